@@ -1,0 +1,1 @@
+"""Checkpoints that know no backend and no world size."""

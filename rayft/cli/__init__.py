@@ -1,0 +1,1 @@
+"""The command line: parse and print. Heavy imports stay inside the commands."""

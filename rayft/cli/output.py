@@ -1,0 +1,20 @@
+"""How every command ends on an error: one message, no traceback, the right exit code."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from rayft.errors import RayftError
+from rayft.redaction import printable
+
+
+@contextlib.contextmanager
+def errors_as_exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except RayftError as error:
+        label = "" if error.exit_code > 128 else "error: "
+        print(f"{label}{printable(str(error))}", file=sys.stderr)
+        raise SystemExit(error.exit_code) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

@@ -1,0 +1,1 @@
+"""Typed settings, from YAML, overrides or Python."""

@@ -1,0 +1,36 @@
+"""Settings that are each valid but cannot go together."""
+
+import re
+from collections.abc import Iterator
+
+from rayft.config.sections import Config
+from rayft.errors import ConfigError
+
+_RUN_NAME = re.compile(r"\w[\w .+@=,()-]{0,99}(?<![ .])")
+
+
+def check_combinations(config: Config) -> None:
+    for fault in _faults(config):
+        raise ConfigError(fault)
+
+
+def _faults(config: Config) -> Iterator[str]:
+    if not _RUN_NAME.fullmatch(config.name) or config.name.startswith("mlflow.db"):
+        yield (
+            f"name is {config.name!r}, which cannot name a run's folder. Use up to 100 letters, digits, "
+            "spaces and . _ - + @ = , ( ), beginning with a letter or digit."
+        )
+    for key, text in (("storage", config.storage), ("model.name", config.model.name)):
+        if not text.strip():
+            yield f"{key} is empty. Give it a value."
+    if "://" in config.storage and not config.storage.startswith(("s3://", "file://")):
+        yield f"storage begins with {config.storage.partition('://')[0]}://. Use a folder or an s3:// URI."
+    if not config.model.pretrained and config.lora is not None:
+        yield "model.pretrained=false with LoRA would leave random weights frozen. Add lora=null."
+    if config.lora is not None and not config.lora.targets:
+        yield "lora.targets is empty. Name some modules, use all-linear, or set lora=null."
+    if config.parallel.hybrid and config.parallel.strategy != "fsdp":
+        yield "parallel.hybrid works with FSDP only. Set parallel.strategy=fsdp or parallel.hybrid=false."
+    workers = config.parallel.workers
+    if isinstance(workers, tuple) and workers[0] > workers[1]:
+        yield f"parallel.workers is {list(workers)}, but the minimum comes first: {sorted(workers)}."

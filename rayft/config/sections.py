@@ -1,0 +1,143 @@
+"""The config: plain frozen dataclasses. The string under each field is its entry in docs/config.md."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from rayft.config.bounds import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Bounds, Count, OptionalCount
+from rayft.config.data import DataConfig
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    name: str
+    """A hub id, or a folder as `save_pretrained` writes it."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. A run keeps the commit that it began with."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` takes bf16 where the hardware has it and fp32 elsewhere, once, and the run keeps that."""
+    pretrained: bool = True
+    """`false` draws the weights from `seed`, by the model's own scheme. Needs `lora: null`."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Values that replace those in the model's `config.json`, such as `num_hidden_layers`."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one, to use in place of the tokenizer's."""
+    add_tokens: tuple[str, ...] = ()
+    """Special tokens to add. The embeddings grow to hold them and are trained, under LoRA too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    r: Count = 16
+    """The adapters' rank."""
+    alpha: Annotated[float, POSITIVE] = 32.0
+    """An adapter's output is scaled by `alpha / r`."""
+    dropout: Annotated[float, FRACTION] = 0.0
+    """Dropout on the adapters' input."""
+    targets: Literal["all-linear"] | tuple[str, ...] = "all-linear"
+    """Module names, or `all-linear` for every linear layer but the output head. Where a model has
+    separate `q_proj`, `k_proj` and `v_proj`, the name `qkv_proj` adapts them as one, with a shared A."""
+    init_from: str | None = None
+    """A PEFT adapter (folder or hub id) to start from. Its rank, scale and targets must match."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(r)` (rank-stabilised LoRA)."""
+    dora: bool = False
+    """Also train a magnitude for each output (DoRA)."""
+    train_modules: tuple[str, ...] = ()
+    """Modules to train in full beside the adapters, such as `lm_head` or `norm`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    batch_size: Count = 32
+    """Examples in an optimizer step, over all workers."""
+    epochs: Count = 1
+    """Passes over the data."""
+    max_steps: OptionalCount = None
+    """When set, it wins over `epochs` and wraps around the data."""
+    eval_every: OptionalCount = None
+    """Steps between evaluations. With evaluation data the last step is always evaluated."""
+    target_eval_loss: Annotated[float | None, NOT_NEGATIVE] = None
+    """Finish at the first evaluation whose loss is this or lower."""
+    stop_after_step: OptionalCount = None
+    """Save and pause here. The schedule is untouched."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    lr: Annotated[float, NOT_NEGATIVE] = 2e-4
+    """AdamW's peak learning rate."""
+    betas: Annotated[tuple[float, float], FRACTION] = (0.9, 0.999)
+    """Decay rates of Adam's two moments."""
+    eps: Annotated[float, POSITIVE] = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0.0
+    """Decoupled weight decay, on every trained parameter."""
+    max_grad_norm: Annotated[float | None, NOT_NEGATIVE] = 1.0
+    """Gradients are clipped to this norm. `null` or 0 turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine", "step"] = "cosine"
+    """`linear` and `cosine` fall to zero as in transformers; `step` decays once per epoch."""
+    warmup_steps: Annotated[int, NOT_NEGATIVE] = 0
+    """Steps over which the rate rises from zero."""
+    step_decay: Annotated[float, POSITIVE] = 0.85
+    """What the `step` schedule multiplies the rate by after each epoch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    strategy: Literal["fsdp", "zero3"] = "fsdp"
+    """PyTorch's FSDP2 or DeepSpeed's ZeRO-3."""
+    workers: Annotated[Literal["auto"] | int | tuple[int, int], COUNT] = "auto"
+    """A count, or `[min, max]` for an elastic run. `auto` takes every GPU, or one worker per CPU node."""
+    micro_batch_tokens: Annotated[Literal["auto"] | int, COUNT] = "auto"
+    """Tokens in one forward pass of one worker. A longer example goes alone."""
+    activation_checkpointing: Literal["auto"] | bool = "auto"
+    """Recompute each block in the backward pass. `auto` does so when memory would be short."""
+    hybrid: bool = False
+    """Shard within a node and replicate across nodes. FSDP only."""
+    offload: bool = False
+    """Keep weights and optimizer state in host memory."""
+    max_wait_s: Annotated[float, NOT_NEGATIVE] = 1800.0
+    """How long to wait while the cluster has too few workers."""
+    max_failures: Annotated[int, NOT_NEGATIVE] = 5
+    """Failures in a row that are retried. A new checkpoint resets the count."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every_steps: OptionalCount = None
+    """Steps between saves. By default the interval follows from what a save costs."""
+    keep: Count = 2
+    """How many of the latest checkpoints to keep."""
+    keep_best: bool = True
+    """Also save and keep the step with the lowest evaluation loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlflowConfig:
+    uri: str | None = None
+    """The tracking server. By default `MLFLOW_TRACKING_URI`, else sqlite in `<storage>/mlflow.db`."""
+    experiment: str = "rayft"
+    """The MLflow experiment that holds the run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Everything about a run. Only `model.name` and `data.train` have no default."""
+
+    name: str = "default"
+    """The run's name, and its folder under `storage`."""
+    storage: str = "runs"
+    """A folder that every node can reach, or `s3://bucket/prefix`."""
+    seed: Annotated[int, Bounds(0, below=2**63)] = 0
+    """Decides the order of the data, the initial weights and dropout."""
+    model: ModelConfig
+    lora: LoraConfig | None = LoraConfig()
+    """`lora: null` trains all weights."""
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    mlflow: MlflowConfig = MlflowConfig()

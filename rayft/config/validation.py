@@ -1,0 +1,162 @@
+"""From untyped values to a Config, with errors that name the key."""
+
+import dataclasses
+import difflib
+import json
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import pydantic
+
+from rayft.config.rules import check_combinations
+from rayft.config.sections import Config
+from rayft.errors import ConfigError
+
+_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+# What people who come from other trainers write.
+_OTHER_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "num_epochs": "train.epochs",
+    "num_train_epochs": "train.epochs",
+    "max_seq_length": "data.max_length",
+    "sequence_len": "data.max_length",
+    "target_modules": "lora.targets",
+    "modules_to_save": "lora.train_modules",
+    "rank": "lora.r",
+    "base_model": "model.name",
+    "output_dir": "storage",
+    "gradient_checkpointing": "parallel.activation_checkpointing",
+}
+
+
+def validated(values: Config | Mapping[str, Any]) -> Config:
+    config: Config = _section(Config, plain(values), "")
+    check_combinations(config)
+    return config
+
+
+def plain(value: Any) -> Any:
+    """The value as dictionaries, lists and scalars."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat.update(flattened(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _section(kind: Any, values: Any, prefix: str) -> Any:
+    if not isinstance(values, Mapping):
+        example = f"{prefix}{dataclasses.fields(kind)[0].name}"
+        raise ConfigError(f"{prefix[:-1]} is a section, not a value. Set a key in it, such as {example}.")
+    hints = typing.get_type_hints(kind, include_extras=True)
+    for key in values:
+        if key not in hints:
+            raise ConfigError(_unknown_key(str(key), prefix, list(hints)))
+    fields = {key: _value(hints[key], value, prefix + key) for key, value in values.items()}
+    for field in dataclasses.fields(kind):
+        required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        if required and field.name not in fields:
+            key = prefix + field.name
+            if dataclasses.is_dataclass(hints[field.name]):
+                _section(hints[field.name], {}, f"{key}.")
+            raise ConfigError(f"{key} is not set. Give it in the config file, or as {key}=...")
+    return kind(**fields)
+
+
+def _value(hint: Any, value: Any, key: str) -> Any:
+    hint, *bounds = get_args(hint) if get_origin(hint) is Annotated else (hint,)
+    options = _options(hint)
+    if value is None and NoneType in options:
+        return None
+    sections = [option for option in options if dataclasses.is_dataclass(option)]
+    if sections and (isinstance(value, Mapping) or set(options) <= {*sections, NoneType}):
+        return _section(sections[0], {} if value is None else value, f"{key}.")
+    if hint == dict[str, Any] and isinstance(value, Mapping):
+        return _with_guessed_types(value)
+    lists = [get_args(option)[0] for option in options if get_args(option)[-1:] == (...,)]
+    if lists and isinstance(value, list):
+        return tuple(_value(lists[0], item, f"{key}[{index}]") for index, item in enumerate(value))
+    try:
+        if isinstance(value, bool) and bool not in options:
+            raise ValueError
+        result = pydantic.TypeAdapter(hint).validate_python(value)
+    except ValueError:
+        if lists == [str] and isinstance(value, str):
+            return tuple(item.strip() for item in value.split(","))
+        raise ConfigError(f"{key} is {_shown(value)}, but must be {described(hint)}.") from None
+    for limit in bounds:
+        numbers = result if isinstance(result, tuple) else (result,)
+        if not all(limit.admit(number) for number in numbers if not isinstance(number, str)):
+            raise ConfigError(f"{key} is {_shown(value)}, but must be {limit}.")
+    return result
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _with_guessed_types(value: Any) -> Any:
+    """Free-form settings have no declared type, so text that reads as a number or a boolean is one."""
+    if isinstance(value, Mapping):
+        return {key: _with_guessed_types(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_guessed_types(item) for item in value]
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) and value[:1] not in '"[{' else value
+    except ValueError:
+        return value
+
+
+def described(hint: Any) -> str:
+    """A type in words."""
+    words = []
+    for option in _options(hint):
+        arguments = get_args(option)
+        if get_origin(option) is Literal:
+            words += [str(choice) for choice in arguments]
+        elif get_origin(option) is tuple:
+            words.append("a list" if arguments[-1] is ... else f"a list of {len(arguments)} numbers")
+        else:
+            words.append(_KIND_NAMES.get(option, "a mapping"))
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} or {words[-1]}"
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, default=repr)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _unknown_key(key: str, prefix: str, siblings: list[str]) -> str:
+    everywhere = list(_all_keys(Config, ""))
+    guesses = [
+        *([_OTHER_NAMES[key]] if key in _OTHER_NAMES else []),
+        *(prefix + near for near in difflib.get_close_matches(key, siblings, cutoff=0.75)),
+        *(known for known in everywhere if known.endswith(f".{key}")),
+        *(prefix + near for near in difflib.get_close_matches(key, siblings, cutoff=0.5)),
+        *difflib.get_close_matches(prefix + key, everywhere, cutoff=0.7),
+    ]
+    advice = f"Did you mean {guesses[0]}?" if guesses else f"The keys here are {', '.join(siblings)}."
+    return f"Unknown key {_shown(prefix + key)}. {advice}"
+
+
+def _all_keys(kind: Any, prefix: str) -> Iterator[str]:
+    for name, hint in typing.get_type_hints(kind).items():
+        yield prefix + name
+        if dataclasses.is_dataclass(section := _options(hint)[0]):
+            yield from _all_keys(section, f"{prefix}{name}.")

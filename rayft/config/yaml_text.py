@@ -1,0 +1,87 @@
+"""YAML read without guessing: a scalar stays text until its key's type says what it is.
+
+So `1e-4` can be a number, and `007`, `no` and `2024-01-02` can be names.
+"""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rayft.errors import ConfigError
+
+MAX_BYTES = 1 << 20
+_MAX_VALUES = 100_000  # aliases can make a small file stand for billions
+_NULLS = ("", "~", "null", "Null", "NULL", "None")
+_MERGE_KEY = "<<"
+
+
+def read_yaml_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read the config file {path}: {error.strerror}. Check the path; settings on the "
+            "command line are written key=value."
+        ) from None
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(f"{path} is over 1 MiB, so it is not a config. Data goes in data.train=...")
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+    values = parse_yaml(text, str(path))
+    if values is not None and not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon.")
+    return values or {}
+
+
+def parse_yaml(text: str, place: str) -> Any:
+    # Tabs after a value are invisible and mean nothing, yet the parser refuses them.
+    text = text if re.search(r": *[|>]", text) else re.sub(r"[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)
+    try:
+        node = yaml.compose(text, Loader=yaml.BaseLoader)
+        return None if node is None else _Reader(place).value(node)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(
+            f"{place}{line}: not valid YAML ({error.problem}). Indent with spaces, and put single quotes "
+            "around text that holds a colon, a backslash or a bracket."
+        ) from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{place}: not text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise ConfigError(f"{place} is nested too deeply, or an alias refers to itself.") from None
+
+
+class _Reader:
+    def __init__(self, place: str) -> None:
+        self._place = place
+        self._values = 0
+
+    def value(self, node: yaml.Node) -> Any:
+        self._values += 1
+        if self._values > _MAX_VALUES:
+            raise ConfigError(f"{self._place} stands for over {_MAX_VALUES:,} values. Use fewer aliases.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node)
+        return None if getattr(node, "style", None) is None and node.value in _NULLS else node.value
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key = str(key_node.value)
+            if key in values:
+                line = key_node.start_mark.line + 1
+                raise ConfigError(f"{self._place}, line {line}: {key!r} is set twice. Keep one of them.")
+            values[key] = self.value(value_node)
+        if isinstance(values.get(_MERGE_KEY), dict):
+            return {**values.pop(_MERGE_KEY), **values}
+        return values

@@ -1,0 +1,1 @@
+"""From the user's files to each rank's share of each step."""

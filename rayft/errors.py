@@ -1,0 +1,45 @@
+"""The errors that rayft reports without a traceback. Each message gives the place, cause and remedy."""
+
+
+class RayftError(Exception):
+    """Base of every error that rayft raises on purpose."""
+
+    exit_code = 1
+
+
+class InputError(RayftError):
+    """A fault in config, data or environment. Trying again cannot help, so it is never retried."""
+
+    exit_code = 2
+
+
+class ConfigError(InputError):
+    """A setting is unknown, out of range, or at odds with another one or with the stored run."""
+
+
+class DataError(InputError):
+    """A data source cannot be found or read, or one of its rows is unusable."""
+
+
+class ModelError(InputError):
+    """The model cannot be found, or cannot be trained as configured."""
+
+
+class SetupError(InputError):
+    """The machine, the cluster or the storage is not fit for the run."""
+
+
+class TrainingError(RayftError):
+    """Training began and could not go on."""
+
+
+class DamagedCheckpointError(RayftError):
+    """A checkpoint's file is missing, truncated or altered."""
+
+
+class Interrupted(RayftError):
+    """A signal ended the run."""
+
+    def __init__(self, message: str, signal_number: int = 2) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number

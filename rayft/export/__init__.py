@@ -1,0 +1,1 @@
+"""Turning a checkpoint into something that loads without rayft."""

@@ -1,0 +1,1 @@
+"""Everything that knows Ray Train: the cluster, the workers, restarts and resizing."""

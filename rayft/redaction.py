@@ -1,0 +1,25 @@
+"""Making text safe to store or show."""
+
+import os
+import re
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY|ACCESS_KEY_ID)$")
+_SHORTEST_SECRET = 6
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/]+(?=@)")
+_URL_SECRET_PARAMETER = re.compile(
+    r"(?i)([?&][\w-]*(?:token|secret|password|key|signature)[\w-]*=)[^\s&'\"]+"
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def without_secrets(text: str) -> str:
+    """The text without credentials in URLs, and without the values of secret environment variables."""
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name.upper()):
+            text = text.replace(value, "***")
+    return _URL_SECRET_PARAMETER.sub(r"\1***", _URL_CREDENTIALS.sub("***", text))
+
+
+def printable(text: str) -> str:
+    """The text without secrets, and with control characters spelt out so that a terminal obeys none."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_secrets(text))

@@ -1,0 +1,1 @@
+"""FSDP2 and ZeRO-3 behind one protocol."""

@@ -1,0 +1,62 @@
+"""The interface that all stored things go through. It asks no more than an object store can give."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO
+
+
+class Folder(ABC):
+    """A place that holds files. Names are relative and may contain `/`.
+
+    Reading a missing file raises FileNotFoundError. A written file appears whole or not at all.
+    """
+
+    uri: str
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
+
+    @abstractmethod
+    def open_read(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A seekable file."""
+
+    @abstractmethod
+    def open_write(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A file that takes the name, durably, when the block ends without an error."""
+
+    @abstractmethod
+    def files(self) -> dict[str, int]:
+        """The size of every file at any depth, by name. Empty if the folder does not exist."""
+
+    @abstractmethod
+    def children(self) -> list[str]:
+        """The sorted names of the files and folders directly inside."""
+
+    @abstractmethod
+    def exists(self, name: str) -> bool:
+        """Whether there is a file of that name."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def delete_all(self) -> None:
+        """Remove the folder and all in it, if it is there."""
+
+    @property
+    def local_path(self) -> Path | None:
+        """The path on this machine, or None in an object store."""
+        return None
+
+    def read(self, name: str) -> bytes:
+        with self.open_read(name) as file:
+            return file.read()
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.open_write(name) as file:
+            file.write(content)
+
+    def __str__(self) -> str:
+        return self.uri

@@ -1,0 +1,1 @@
+"""The run's logs, MLflow and the console."""
