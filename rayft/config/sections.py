@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from rayft.config.bounds import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Bounds, Count, OptionalCount
 from rayft.config.data import DataConfig
+from rayft.config.k8s import K8sConfig
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -120,6 +121,8 @@ class MlflowConfig:
     """The tracking server. By default `MLFLOW_TRACKING_URI`, else sqlite in `<storage>/mlflow.db`."""
     experiment: str = "rayft"
     """The MLflow experiment that holds the run."""
+    register_as: str | None = None
+    """Register the final model under this name in MLflow's model registry."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,3 +144,4 @@ class Config:
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     mlflow: MlflowConfig = MlflowConfig()
+    k8s: K8sConfig = K8sConfig()
