@@ -1,0 +1,164 @@
+"""A folder in S3, or in any store that speaks its protocol."""
+
+import contextlib
+import io
+import mmap
+import posixpath
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, TypeVar, cast
+
+import pyarrow
+from pyarrow.fs import FileInfo, FileSelector, FileType, S3FileSystem
+
+from rayft.errors import ConfigError
+from rayft.storage.folder import Folder
+from rayft.storage.s3_bucket import Bucket, open_bucket
+
+T = TypeVar("T")
+
+_BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_BYTES_IN_FLIGHT = 80 << 20  # eight of Arrow's parts, which it sends side by side
+_READ_AHEAD_BYTES = 64 << 10
+
+
+class S3Folder(Folder):
+    def __init__(self, uri: str) -> None:
+        self._bucket_name, _, key = uri.removeprefix("s3://").partition("/")
+        if not _BUCKET_NAME.fullmatch(self._bucket_name):
+            raise ConfigError(
+                f"{uri} does not name a bucket. Write s3://bucket/prefix; credentials go in "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and a server's address in AWS_ENDPOINT_URL."
+            )
+        self.path = (self._bucket_name + posixpath.normpath(f"/{key.lstrip('/')}")).rstrip("/")
+        """`bucket/prefix`, as `arrow_filesystem()` takes it."""
+        self.uri = f"s3://{self.path}"
+
+    def __truediv__(self, name: str) -> "S3Folder":
+        return S3Folder(f"{self.uri}/{name}")
+
+    def arrow_filesystem(self) -> S3FileSystem:
+        """For Arrow's own readers. It retries through an outage, but a pickled copy of it does not:
+        send the folder to another process instead."""
+        return self._bucket.patient_filesystem
+
+    def open_read(self, name: str) -> BinaryIO:
+        file = self._request(name, lambda filesystem, path: filesystem.open_input_file(path))
+        ranges = _RangeReader(
+            file.size(), lambda count, offset: self._request(name, lambda *_: file.read_at(count, offset))
+        )
+        return cast(BinaryIO, io.BufferedReader(ranges, _READ_AHEAD_BYTES))
+
+    def read(self, name: str) -> bytes:
+        def read_whole(filesystem: S3FileSystem, path: str) -> bytes:
+            # Arrow asks for the size and then for that many bytes, which cuts short a file replaced between.
+            while True:
+                content: bytes = filesystem.open_input_file(path).read()
+                if filesystem.get_file_info(path).size == len(content):
+                    return content
+
+        return self._request(name, read_whole)
+
+    @contextlib.contextmanager
+    def open_write(self, name: str) -> Iterator[BinaryIO]:
+        # Arrow cannot abandon an upload: a dropped stream publishes what it holds. So nothing is sent
+        # until the content is whole, which also lets an upload that the server lost begin again.
+        with tempfile.TemporaryFile(prefix="rayft-upload-") as staged:
+            with open(staged.fileno(), "wb", closefd=False) as file:
+                yield file
+            empty = not staged.seek(0, io.SEEK_END)
+            content = b"" if empty else mmap.mmap(staged.fileno(), 0, access=mmap.ACCESS_READ)
+        self._upload(name, pyarrow.py_buffer(content))
+
+    def write(self, name: str, content: bytes) -> None:
+        self._upload(name, pyarrow.py_buffer(content))
+
+    def files(self) -> dict[str, int]:
+        entries = self._listing(recursive=True)
+        return {entry.path[len(self.path) + 1 :]: entry.size for entry in entries if entry.is_file}
+
+    def children(self) -> list[str]:
+        return sorted({entry.base_name for entry in self._listing(recursive=False)})
+
+    def exists(self, name: str) -> bool:
+        return (
+            self._request(name, lambda filesystem, path: filesystem.get_file_info(path).type) == FileType.File
+        )
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._request(name, lambda filesystem, path: filesystem.delete_file(path))
+
+    def delete_all(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self.path == self._bucket_name:
+                self._request("", lambda filesystem, path: filesystem.delete_dir_contents(path))
+            else:
+                self._request("", lambda filesystem, path: filesystem.delete_dir(path))
+
+    @property
+    def _bucket(self) -> Bucket:
+        return open_bucket(self._bucket_name)
+
+    def _request(self, name: str, action: Callable[[S3FileSystem, str], T]) -> T:
+        bucket, path = self._bucket, (self / name).path
+        return bucket.with_retries(path, lambda: action(bucket.filesystem, path))
+
+    def _listing(self, *, recursive: bool) -> list[FileInfo]:
+        selector = FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        return self._request("", lambda filesystem, _: filesystem.get_file_info(selector))
+
+    def _upload(self, name: str, content: pyarrow.Buffer) -> None:
+        if content.size <= _BYTES_IN_FLIGHT:
+            self._request(name, lambda filesystem, path: _send(filesystem, path, content))
+            return
+        # The patient filesystem repeats one part rather than the file. Ctrl-C is raised in the main
+        # thread only, so on another it cannot drop the stream half-way.
+        patient = self.arrow_filesystem()
+        with ThreadPoolExecutor(1) as thread:
+            self._request(name, lambda _, path: thread.submit(_send, patient, path, content).result())
+
+
+def _send(filesystem: S3FileSystem, path: str, content: pyarrow.Buffer) -> None:
+    with filesystem.open_output_stream(path, compression=None) as stream:
+        for offset in range(0, content.size, _BYTES_IN_FLIGHT):
+            stream.write(content[offset : offset + _BYTES_IN_FLIGHT])
+            stream.flush()  # or Arrow queues a copy of the whole file in memory
+
+
+class _RangeReader(io.RawIOBase):
+    """A seekable file whose every read is one ranged request."""
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._size = size
+        self._fetch = fetch
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        if position < 0:
+            raise OSError(f"Cannot seek to {position}, before the start of the file.")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self._next(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._next(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def _next(self, count: int) -> bytes:
+        count = min(count, self._size - self._position)
+        content = self._fetch(count, self._position) if count > 0 else b""
+        self._position += len(content)
+        return content
