@@ -1,0 +1,124 @@
+"""What the console shows of a run while it trains and when it ends."""
+
+import math
+import shlex
+import time
+from pathlib import Path
+
+from rayft.storage.folder import Folder
+from rayft.tracking import history, wording
+from rayft.tracking.console import PLAIN_INTERVAL_S, Console
+from rayft.tracking.runlog import Record
+
+_REDRAW_INTERVAL_S = 0.1
+_SAVE_LINE_INTERVAL_S = 60.0
+_WARNINGS = ("failure", "checkpoint_damaged")
+
+
+class TrainingDisplay:
+    def __init__(self, console: Console, folder: Folder, total_steps: int) -> None:
+        self._console, self._folder, self._total_steps = console, folder, total_steps
+        self._recent: list[Record] = []
+        self._step_shown_at = self._save_shown_at = -math.inf
+        self._step_unshown = False
+        self._last_waiting: str | None = None
+
+    def step(self, metrics: Record) -> None:
+        self._recent = history.recent_steps([*self._recent, metrics])
+        self._step_unshown, self._last_waiting = True, None
+        self._show_step(always="eval_loss" in metrics or metrics["step"] == self._total_steps)
+
+    def tick(self) -> None:
+        if self._console.is_terminal:
+            self._show_step(always=False)
+
+    def event(self, event: Record) -> None:
+        kind, line = event["event"], wording.describe_event(event)
+        if kind == "workers":
+            self._step_shown_at = -math.inf
+            self._step_unshown = False
+        if line is None or line == self._last_waiting:
+            return
+        if kind == "waiting":
+            self._last_waiting = line
+        if kind == "save":
+            if time.monotonic() - self._save_shown_at < _SAVE_LINE_INTERVAL_S:
+                return
+            self._save_shown_at = time.monotonic()
+        (self._console.warn if kind in _WARNINGS else self._console.say)(line)
+
+    def end(self, steps: list[Record], events: list[Record], mlflow: str | None) -> None:
+        if not self._console.is_terminal:
+            self._show_step(always=True)
+        self._step_unshown = False
+        self._console.close()
+        self._console.say("\n".join(["", *self._closing_lines(steps, events, mlflow)]))
+
+    def _show_step(self, *, always: bool) -> None:
+        interval = _REDRAW_INTERVAL_S if self._console.is_terminal else PLAIN_INTERVAL_S
+        if not self._step_unshown or (not always and time.monotonic() - self._step_shown_at < interval):
+            return
+        self._step_unshown, self._step_shown_at = False, time.monotonic()
+        metrics = self._recent[-1]
+        label = f"step {metrics['step']}/{self._total_steps}"
+        parts = [f"{key} {wording.loss(metrics[key])}" for key in ("loss", "eval_loss") if key in metrics]
+        if speed := history.tokens_per_s(self._recent):
+            parts.append(f"{speed:,.0f} tokens/s")
+        if left := history.seconds_left(self._recent, self._total_steps):
+            parts.append(f"{wording.duration(left)} left")
+        if "eval_loss" in metrics or not self._console.is_terminal:
+            self._console.say("  ".join([label, *parts]))
+        self._console.bar(label, metrics["step"] / max(self._total_steps, 1), "  ".join(parts))
+
+    def _closing_lines(self, steps: list[Record], events: list[Record], mlflow: str | None) -> list[str]:
+        end, run = events[-1], shlex.quote(_short_location(self._folder.uri))
+        headline = f"{end['state'].capitalize()} at step {end.get('step') or 0} of {self._total_steps}"
+        # The cause of a failure follows in full, as the error.
+        cause = "" if end["state"] == "failed" else wording.first_line(end.get("cause"))
+        rows = []
+        if steps:
+            rows.append(("Loss", _loss_summary(steps)))
+        if end.get("time_to_target_s") is not None:
+            rows.append(("Target", f"reached in {wording.duration(end['time_to_target_s'])}"))
+        if end.get("goodput") is not None:
+            rows.append(("Goodput", f"{end['goodput']:.0%} of the time went into steps that stand"))
+        kept = [record for record in history.checkpoint_records(events).values() if record.state == "kept"]
+        if end.get("final"):
+            rows.append(("Result", _short_location(end["final"])))
+        elif kept:
+            rows.append(("Saved", _short_location(kept[-1].uri)))
+        if mlflow:
+            rows.append(("MLflow", mlflow))
+        if end["state"] == "finished":
+            rows += [
+                ("Next", f"rayft generate {run} --prompt 'Your text'"),
+                ("", f"rayft export {run} merged-model --merge"),
+            ]
+        else:
+            rows += [("Next", _HOW_TO_CONTINUE[end["state"]]), ("", f"rayft status {run}")]
+        return [f"{headline}: {cause}." if cause else f"{headline}.", *(f"  {k:<9}{v}" for k, v in rows)]
+
+
+_HOW_TO_CONTINUE = {
+    "paused": "to continue, run the same command with train.stop_after_step=null",
+    "interrupted": "to continue, run the same command again",
+    "failed": "to continue, remove the cause and run the same command again",
+}
+
+
+def _loss_summary(steps: list[Record]) -> str:
+    text = wording.loss(steps[-1].get("loss"))
+    if len(steps) > 1:
+        text += f", from {wording.loss(steps[0].get('loss'))} at step {steps[0]['step']}"
+    if evaluated := [step for step in steps if "eval_loss" in step]:
+        text += f"; eval_loss {wording.loss(evaluated[-1]['eval_loss'])} at step {evaluated[-1]['step']}"
+    return text
+
+
+def _short_location(uri: str) -> str:
+    """A path below the working directory, relative to it. Any other location as it is."""
+    try:
+        relative = str(Path(uri).relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return uri
+    return f"./{relative}" if relative.startswith(("-", "~")) else relative

@@ -1,0 +1,61 @@
+"""What follows from a run's steps and events. Pure functions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rayft.tracking.runlog import Record
+
+RECENT_STEPS = 50
+
+
+@dataclass(frozen=True)
+class CheckpointRecord:
+    step: int
+    uri: str
+    bytes: int | None
+    state: Literal["kept", "deleted", "damaged"]
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoints/step-{step:06d}"
+
+
+def checkpoint_records(events: Sequence[Record]) -> dict[int, CheckpointRecord]:
+    """Every checkpoint that was saved, by step, with what became of it."""
+    records: dict[int, CheckpointRecord] = {}
+    for event in events:
+        kind, step = event["event"], event.get("step", 0)
+        if kind == "save":
+            records[step] = CheckpointRecord(step, event["uri"], event.get("bytes"), "kept")
+        elif kind in ("checkpoint_removed", "checkpoint_damaged") and (old := records.get(step)):
+            state: Literal["deleted", "damaged"] = "deleted" if kind == "checkpoint_removed" else "damaged"
+            records[step] = CheckpointRecord(step, old.uri, old.bytes, state)
+    return dict(sorted(records.items()))
+
+
+def last_event(events: Sequence[Record], *kinds: str) -> Record | None:
+    return next((event for event in reversed(events) if event["event"] in kinds), None)
+
+
+def ending(events: Sequence[Record]) -> Record | None:
+    """The `end` event of the latest attempt, if it has one."""
+    event = last_event(events, "start", "end")
+    return event if event and event["event"] == "end" else None
+
+
+def recent_steps(steps: Sequence[Record]) -> list[Record]:
+    """The latest steps that ran on as many workers as the last one."""
+    recent = list(steps[-RECENT_STEPS:])
+    return [step for step in recent if step.get("workers") == recent[-1].get("workers")]
+
+
+def seconds_left(steps: Sequence[Record], total_steps: int) -> float | None:
+    times = [step["step_s"] for step in recent_steps(steps) if step.get("step_s")]
+    return sum(times) / len(times) * max(total_steps - steps[-1]["step"], 0) if times else None
+
+
+def tokens_per_s(steps: Sequence[Record]) -> float | None:
+    timed = [step for step in recent_steps(steps) if step.get("tokens") and step.get("tokens_per_s")]
+    seconds = sum(step["tokens"] / step["tokens_per_s"] for step in timed)
+    return sum(step["tokens"] for step in timed) / seconds if timed else None

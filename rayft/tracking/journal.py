@@ -1,0 +1,150 @@
+"""A file of JSON lines that grows at its end and can be cut back, on a disk or in an object store.
+
+An object store cannot append, so there each change is a segment, `segments-v1/<file>/<number>-<first>`,
+which replaces the lines from index `first` on. The journal is the file with its segments applied in order.
+Folding writes the whole file and then deletes the segments, oldest first. Applying the ones that are left
+to the new file changes nothing, so a reader is right wherever a writer stops.
+"""
+
+import contextlib
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from rayft.storage.folder import Folder
+
+MOST_SEGMENTS = 32
+_SEGMENTS = "segments-v1"
+_SEGMENT_NAME = re.compile(r"(\d{9})-(\d+)")
+_READ_ATTEMPTS = 8
+
+
+def read_lines(folder: Folder, name: str) -> list[bytes]:
+    """The whole lines, each with its newline. Safe beside a live writer."""
+    return [line for line in _stored_lines(folder, name) if _is_whole(line)]
+
+
+def open_journal(folder: Folder, name: str) -> "Journal":
+    path = folder.local_path
+    return SegmentJournal(folder, name) if path is None else DiskJournal(folder, name, path / name)
+
+
+class Journal(ABC):
+    """Holds the lines in memory, so that a write that fails can be made good by a later one."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder, self._name = folder, name
+        stored = _stored_lines(folder, name)
+        self.lines = [line for line in stored if _is_whole(line)]
+        self._first_unwritten: int | None = None if self.lines == stored else 0
+        self._segments = _segment_names(folder, name)
+
+    def append(self, line: bytes) -> None:
+        self._changed_from(len(self.lines))
+        self.lines.append(line)
+
+    def truncate(self, count: int) -> None:
+        if count < len(self.lines):
+            self._changed_from(count)
+            del self.lines[count:]
+
+    @abstractmethod
+    def write(self) -> None:
+        """Let readers see every change."""
+
+    def sync(self) -> None:
+        """Make every change durable."""
+        self.write()
+
+    def close(self) -> None:
+        """Leave one whole file."""
+        self.sync()
+        if self._segments:
+            self._fold()
+
+    def _changed_from(self, index: int) -> None:
+        self._first_unwritten = index if self._first_unwritten is None else min(index, self._first_unwritten)
+
+    def _fold(self) -> None:
+        self._folder.write(self._name, b"".join(self.lines))
+        while self._segments:
+            _segment_folder(self._folder, self._name).delete(self._segments[0])
+            del self._segments[0]
+
+
+class DiskJournal(Journal):
+    def __init__(self, folder: Folder, name: str, path: Path) -> None:
+        super().__init__(folder, name)
+        self._path = path
+        self._lines_on_disk = len(self.lines)
+
+    def write(self) -> None:
+        if self._segments:  # the run was copied here from an object store
+            self._fold()
+        elif self._first_unwritten is None:
+            return
+        elif 0 < self._first_unwritten == self._lines_on_disk:
+            first, self._first_unwritten = self._first_unwritten, 0  # a failed append may leave half a line
+            with self._path.open("ab") as file:
+                file.write(b"".join(self.lines[first:]))
+        else:
+            self._folder.write(self._name, b"".join(self.lines))
+        self._first_unwritten, self._lines_on_disk = None, len(self.lines)
+
+    def sync(self) -> None:
+        self.write()
+        if self.lines:
+            with self._path.open("ab") as file:
+                os.fsync(file.fileno())
+
+
+class SegmentJournal(Journal):
+    def write(self) -> None:
+        if self._first_unwritten is None:
+            return
+        number = int(self._segments[-1].partition("-")[0]) + 1 if self._segments else 0
+        # Noted first, because a write that reports a failure may have been stored all the same.
+        self._segments.append(f"{number:09d}-{self._first_unwritten}")
+        content = b"".join(self.lines[self._first_unwritten :])
+        _segment_folder(self._folder, self._name).write(self._segments[-1], content)
+        self._first_unwritten = None
+        if len(self._segments) >= MOST_SEGMENTS:
+            self._fold()
+
+
+def _segment_folder(folder: Folder, name: str) -> Folder:
+    return folder / _SEGMENTS / name
+
+
+def _segment_names(folder: Folder, name: str) -> list[str]:
+    return [child for child in _segment_folder(folder, name).children() if _SEGMENT_NAME.fullmatch(child)]
+
+
+def _stored_lines(folder: Folder, name: str) -> list[bytes]:
+    lines: list[bytes] = []
+    segments = _segment_names(folder, name)
+    contents: dict[str, bytes] = {}  # kept between attempts, so that a slow reader catches up with the writer
+    for _ in range(_READ_ATTEMPTS):
+        with contextlib.suppress(FileNotFoundError):  # folded meanwhile, which the next listing shows
+            for segment in segments:
+                if segment not in contents:
+                    contents[segment] = _segment_folder(folder, name).read(segment)
+        try:
+            lines = folder.read(name).splitlines(keepends=True)
+        except FileNotFoundError:
+            lines = []
+        for segment in filter(contents.__contains__, segments):
+            lines[int(segment.partition("-")[2]) :] = contents[segment].splitlines(keepends=True)
+        listed_before, segments = segments, _segment_names(folder, name)
+        if segments == listed_before:
+            break
+    return lines
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        return line.endswith(b"\n") and isinstance(json.loads(line), dict)
+    except ValueError:
+        return False

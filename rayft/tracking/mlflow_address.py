@@ -1,0 +1,79 @@
+"""Which MLflow store a run uses, and how a person gets to see the run there. Does not import MLflow."""
+
+import dataclasses
+import json
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from rayft.config.sections import Config
+from rayft.redaction import without_secrets
+from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
+
+LINK_FILE = "mlflow.json"
+_LINK_FORMAT = 1
+_SQLITE = "sqlite:///"
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+
+
+def tracking_uri(config: Config) -> str | None:
+    """None when nothing is configured and the storage cannot hold a sqlite file."""
+    if uri := config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI"):
+        path = sqlite_path(uri)
+        return sqlite_uri(path) if path and "?" not in uri else uri
+    storage = open_folder(config.storage).local_path
+    return sqlite_uri(storage / "mlflow.db") if storage else None
+
+
+def sqlite_uri(path: Path) -> str:
+    return _SQLITE + re.sub(r"[%?]", lambda match: quote(match[0]), str(path))
+
+
+def sqlite_path(uri: str) -> Path | None:
+    name = unquote(uri.removeprefix(_SQLITE).partition("?")[0])
+    return Path(name).absolute() if uri.startswith(_SQLITE) and name not in ("", ":memory:") else None
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
+
+
+def is_database(uri: str) -> bool:
+    return uri.partition(":")[0].partition("+")[0] in _DATABASES
+
+
+@dataclass(frozen=True)
+class MlflowLink:
+    uri: str
+    experiment_id: str | None = None
+    run_id: str | None = None
+
+    def where_to_look(self) -> str:
+        """The run's page on a server, or the command that serves a database."""
+        uri = without_secrets(self.uri)
+        if is_database(uri):
+            return f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        uri = uri.replace("://***@", "://")
+        if is_server(uri) and self.run_id:
+            return f"{uri.rstrip('/')}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+        return uri
+
+
+def write_link(folder: Folder, link: MlflowLink) -> None:
+    content = {"format": _LINK_FORMAT, **dataclasses.asdict(link), "uri": without_secrets(link.uri)}
+    folder.write(LINK_FILE, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def read_link(folder: Folder) -> MlflowLink | None:
+    """None if there is none that this version can read. It is only a convenience."""
+    try:
+        content = json.loads(folder.read(LINK_FILE))
+        if content["format"] == _LINK_FORMAT:
+            return MlflowLink(content["uri"], content["experiment_id"], content["run_id"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        pass
+    return None

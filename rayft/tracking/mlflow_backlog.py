@@ -1,0 +1,42 @@
+"""What the MLflow process has been told by the driver."""
+
+from dataclasses import dataclass, field
+
+from rayft.tracking.runlog import Record
+
+
+@dataclass(frozen=True)
+class Target:
+    """The first message: which run goes where."""
+
+    uri: str
+    storage: str
+    experiment: str
+    register_as: str | None
+    name: str
+    folder: str
+    run_id: str
+    parameters: dict[str, str]
+    config_text: str | None
+
+
+@dataclass
+class Backlog:
+    """Steps and manifests stay until they are delivered. Events stay for good."""
+
+    steps: list[Record] = field(default_factory=list)
+    manifests: dict[int, str] = field(default_factory=dict)
+    events: list[Record] = field(default_factory=list)
+    training: bool = False
+    """Whether this driver has begun an attempt, and is not only delivering what is missing."""
+    closing: bool = False
+
+    def add(self, message: Record) -> None:
+        if "cut_back" in message:
+            self.steps = [step for step in self.steps if step["step"] <= message["cut_back"]]
+        if "manifest" in message:
+            self.manifests[message["manifest"]["step"]] = message["manifest"]["text"]
+        self.steps += message.get("steps", [])
+        self.events += message.get("events", [])
+        self.training = message.get("training", self.training)
+        self.closing = "close" in message

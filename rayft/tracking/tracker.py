@@ -1,0 +1,98 @@
+"""The driver's one way to report: to the run's logs, to MLflow and to the console."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rayft.config.sections import Config
+from rayft.errors import SetupError
+from rayft.storage.folder import Folder
+from rayft.tracking.console import Console
+from rayft.tracking.display import TrainingDisplay
+from rayft.tracking.mlflow_mirror import MlflowMirror
+from rayft.tracking.runlog import Record, RunLog
+
+
+class Tracker:
+    """For one thread of the driver that holds the run's lease."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: Folder,
+        *,
+        run_id: str,
+        parameters: dict[str, str],
+        total_steps: int,
+        console: Console,
+        on_step: Callable[[Record], None] | None = None,
+    ) -> None:
+        self.log = RunLog(folder)
+        self.log.take_over()
+        self._console, self._on_step = console, on_step
+        self._display = TrainingDisplay(console, folder, total_steps)
+        self._mirror = MlflowMirror(
+            config, folder, self.log, run_id=run_id, parameters=parameters, console=console
+        )
+        self._first_step_began: float | None = None
+        self._standing_steps: list[tuple[int, float]] = []  # with the seconds that each took
+
+    def step(self, metrics: Record) -> None:
+        step, seconds = metrics["step"], metrics.get("step_s", 0.0)
+        if self._first_step_began is None:
+            self._first_step_began = time.monotonic() - seconds
+        self._forget_steps_after(step - 1)
+        self._standing_steps.append((step, seconds))
+        stored = self.log.add_step(metrics)
+        self._mirror.step(stored)
+        self._display.step(stored)
+        if self._on_step:
+            self._on_step(dict(metrics))
+
+    def event(self, kind: str, **fields: Any) -> None:
+        event = self.log.add_event(kind, **fields)
+        self._mirror.event(event)
+        if kind == "end":
+            self._display.end(self.log.steps(), self.log.events(), self._mirror.where_to_look())
+        else:
+            self._display.event(event)
+
+    def cut_back(self, step: int) -> None:
+        """Drop the steps after this one, which will be done again."""
+        self._forget_steps_after(step)
+        self.log.cut_back(step)
+        self._mirror.cut_back(step)
+
+    def flush(self) -> None:
+        """Make the logs durable, or raise SetupError. Never waits for MLflow."""
+        self.log.flush()
+
+    def tick(self) -> None:
+        self.log.tick()
+        self._mirror.tick()
+        self._display.tick()
+
+    def goodput(self) -> float | None:
+        """The share of the time since this driver's first step began that went into steps that stand."""
+        if self._first_step_began is None or (elapsed := time.monotonic() - self._first_step_began) <= 0:
+            return None
+        return min(sum(seconds for _, seconds in self._standing_steps) / elapsed, 1.0)
+
+    def close(self) -> None:
+        """Leave the logs whole, and wait a bounded time for MLflow. Warns of what it could not store."""
+        self._console.close()
+        try:
+            self.log.close()
+        except SetupError as error:
+            self._console.warn(str(error))
+        finally:
+            self._mirror.close()
+
+    def abandon(self) -> None:
+        """Stop without writing or waiting, in place of `close`: for a driver that has lost its lease."""
+        self._console.close()
+        self._mirror.abandon()
+
+    def _forget_steps_after(self, step: int) -> None:
+        while self._standing_steps and self._standing_steps[-1][0] > step:
+            self._standing_steps.pop()
