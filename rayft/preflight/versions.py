@@ -1,4 +1,4 @@
-"""Installed versions against rayft's floors, against each other, and against the torch they were built for."""
+"""Installed versions against rayft's floors, each other, and the torch that they were built for."""
 
 import contextlib
 import re
