@@ -1,0 +1,89 @@
+"""A checkpoint's manifest: what it holds and where. A checkpoint exists once this file does."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rayft.errors import DamagedCheckpointError, SetupError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a run remembers besides tensors. The step is also Adam's count, and the place in the data."""
+
+    step: int = 0
+    eval_loss: float | None = None  # of this very step
+    best_eval_loss: float | None = None
+    loss_scale: float = 2.0**16  # used in fp16 only
+    steps_at_this_scale: int = 0
+
+
+@dataclass(frozen=True)
+class Parameter:
+    shape: tuple[int, ...]
+    stride: int  # file `i` holds up to this many elements of the flattened parameter, from `i * stride` on
+
+
+@dataclass(frozen=True)
+class ShardFile:
+    name: str
+    size: int
+    header_sha256: str  # the header in turn holds the checksums of the data
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: Progress
+    parameters: dict[str, Parameter]
+    files: list[ShardFile]
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    def encode(self) -> bytes:
+        body = {
+            "format_version": FORMAT_VERSION,
+            **dataclasses.asdict(self.progress),
+            "files": [dataclasses.asdict(file) for file in self.files],
+            "parameters": {
+                name: {"shape": item.shape, "stride": item.stride} for name, item in self.parameters.items()
+            },
+        }
+        return json.dumps({**body, "sha256": _checksum(body)}).encode()
+
+    @staticmethod
+    def decode(content: bytes, place: str) -> "Manifest":
+        try:
+            body = json.loads(content)
+            if body["format_version"] > FORMAT_VERSION:
+                raise SetupError(
+                    f"{place} has checkpoint format {body['format_version']}, and this rayft reads up to "
+                    f"{FORMAT_VERSION}. Upgrade rayft."
+                )
+            whole = body.pop("sha256") == _checksum(body)
+        except (ValueError, KeyError, TypeError):
+            whole = False
+        if not whole:
+            raise DamagedCheckpointError(f"{place} is truncated or altered")
+        return Manifest(
+            Progress(**{field.name: body[field.name] for field in dataclasses.fields(Progress)}),
+            {
+                name: Parameter(tuple(item["shape"]), item["stride"])
+                for name, item in body["parameters"].items()
+            },
+            [ShardFile(**file) for file in body["files"]],
+        )
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def step_folder_name(step: int) -> str:
+    return f"step-{step:06d}"

@@ -1,0 +1,95 @@
+"""A run's checkpoints: committing, finding and removing them. One process does this, for all ranks.
+
+The manifest is written last and removed first, so stopping anywhere leaves each checkpoint whole or absent.
+"""
+
+import re
+from collections.abc import Mapping
+
+from rayft.checkpoint.manifest import MANIFEST, Manifest, step_folder_name
+from rayft.config.sections import CheckpointConfig
+from rayft.errors import DamagedCheckpointError, SetupError
+from rayft.storage.folder import Folder
+
+_STEP_FOLDER = re.compile(r"step-(\d+)")
+
+
+class CheckpointStore:
+    def __init__(self, run: Folder) -> None:
+        self._root = run / "checkpoints"
+
+    def folder(self, step: int) -> Folder:
+        return self._root / step_folder_name(step)
+
+    def steps(self) -> list[int]:
+        """The committed steps, oldest first."""
+        return [step for step in self._begun() if self.folder(step).exists(MANIFEST)]
+
+    def checked(self, step: int) -> Manifest:
+        """The manifest, if every file is there at its size. Contents are verified as they are read."""
+        folder = self.folder(step)
+        manifest = Manifest.decode(folder.read(MANIFEST), f"{folder}/{MANIFEST}")
+        if manifest.step != step:
+            raise DamagedCheckpointError(f"{folder} holds step {manifest.step}")
+        if fault := _first_fault(folder, manifest):
+            raise DamagedCheckpointError(fault)
+        return manifest
+
+    def commit(self, manifest: Manifest) -> None:
+        folder = self.folder(manifest.step)
+        if fault := _first_fault(folder, manifest):
+            raise SetupError(
+                f"A worker saved its shard, but for the driver {fault}. Use storage that all nodes share."
+            )
+        folder.write(MANIFEST, manifest.encode())
+        for name in folder.files().keys() - {MANIFEST, *(file.name for file in manifest.files)}:
+            folder.delete(name)  # left by an attempt that died while saving this step
+
+    def remove(self, step: int) -> None:
+        self.folder(step).delete(MANIFEST)
+        self.folder(step).delete_all()
+
+    def prune(self, settings: CheckpointConfig) -> list[int]:
+        """Remove what need not be kept, and return those steps. A damaged checkpoint counts for nothing."""
+        committed = self.steps()
+        eval_losses = {}
+        for step in committed:
+            try:
+                eval_losses[step] = self.checked(step).progress.eval_loss
+            except DamagedCheckpointError:
+                continue
+        kept = steps_to_keep(eval_losses, settings)
+        removed = [step for step in committed if step not in kept]
+        for step in removed:
+            self.remove(step)
+        return removed
+
+    def remove_unfinished(self) -> None:
+        """Only while no worker is saving."""
+        for step in set(self._begun()) - set(self.steps()):
+            self.remove(step)
+
+    def _begun(self) -> list[int]:
+        return sorted(
+            int(match[1]) for name in self._root.children() if (match := _STEP_FOLDER.fullmatch(name))
+        )
+
+
+def best_step(eval_losses: Mapping[int, float | None]) -> int | None:
+    scored = [(loss, step) for step, loss in eval_losses.items() if loss is not None]
+    return min(scored)[1] if scored else None
+
+
+def steps_to_keep(eval_losses: Mapping[int, float | None], settings: CheckpointConfig) -> set[int]:
+    best = best_step(eval_losses) if settings.keep_best else None
+    return set(sorted(eval_losses)[-settings.keep :]) | (set() if best is None else {best})
+
+
+def _first_fault(folder: Folder, manifest: Manifest) -> str | None:
+    sizes = folder.files()
+    for file in manifest.files:
+        if file.name not in sizes:
+            return f"{folder}/{file.name} is missing"
+        if sizes[file.name] != file.size:
+            return f"{folder}/{file.name} has {sizes[file.name]:,} bytes instead of {file.size:,}"
+    return None

@@ -1,0 +1,95 @@
+"""From a job to a sharded model that holds its weights and is ready to step."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from rayft.checkpoint.manifest import Progress
+from rayft.checkpoint.shards import ShardReader
+from rayft.checkpoint.store import CheckpointStore
+from rayft.engine.budget import Budget, choose_budget
+from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
+from rayft.engine.job import Job, Ready
+from rayft.engine.probe import Probe
+from rayft.engine.ranks import Ranks
+from rayft.errors import ModelError
+from rayft.models.hub import weight_files
+from rayft.models.initial import InitialWeights
+from rayft.models.loss import LossModel, recompute_in_backward
+from rayft.models.names import parameter_names
+from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton
+from rayft.models.stored import TensorFiles
+from rayft.sharding.backend import Backend, Placement, Slice
+from rayft.storage.location import open_folder
+
+
+@dataclass(frozen=True)
+class Assembly:
+    model: LossModel
+    backend: Backend
+    placement: Placement
+    budget: Budget
+    trained: dict[str, Slice]
+    shapes: dict[str, tuple[int, ...]]
+
+
+def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
+    config, device = job.config, current_device()
+    precision: str = config.model.precision
+    if precision == "auto":
+        precision = "bf16" if ranks.all(has_fast_bf16(device)) else "fp32"
+    shard_count = math.gcd(*job.node_sizes) if config.parallel.hybrid else ranks.count
+    placement = Placement(
+        device, DTYPES[precision], ranks.rank, ranks.count, shard_count, config.parallel.offload
+    )
+
+    files = TensorFiles(weight_files(config.model)) if config.model.pretrained else None
+    skeleton = build_skeleton(config, files, placement.dtype)
+    initial = InitialWeights(config, skeleton)
+    initial.load_buffers()
+    free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())
+    budget = choose_budget(config.parallel, skeleton, placement, job.longest, free_bytes)
+    if budget.activation_checkpointing:
+        recompute_in_backward(skeleton.blocks)
+
+    model = LossModel(skeleton.model)
+    backend = _backend_class(config.parallel.strategy)(model, skeleton.blocks, placement, config.optimizer)
+    names = parameter_names(skeleton.model)
+    trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
+    progress = _restore(job, skeleton, trained) if job.resume_step else Progress()
+    for parameter, part in (backend.frozen if job.resume_step else backend.frozen | backend.trained).items():
+        part.value.copy_(initial.read(names[parameter][0], part.start, part.stop))
+    backend.filled(progress.step)
+
+    path, notices = Probe(model, backend, placement, ranks, job.longest).choose(len(skeleton.blocks))
+    model.take(path)
+    ready = Ready(precision, str(path), budget.micro_batch_tokens, budget.activation_checkpointing, notices)
+    return Assembly(model, backend, placement, budget, trained, skeleton.shapes), progress, ready
+
+
+def _backend_class(strategy: str) -> type:
+    if strategy == "zero3":
+        from rayft.sharding.zero3 import Zero3Backend
+
+        return Zero3Backend
+    from rayft.sharding.fsdp import FsdpBackend
+
+    return FsdpBackend
+
+
+@torch.no_grad()
+def _restore(job: Job, skeleton: Skeleton, trained: dict[str, Slice]) -> Progress:
+    store = CheckpointStore(open_folder(job.run_uri))
+    manifest = store.checked(job.resume_step)
+    saved = {(name, parameter.shape) for name, parameter in manifest.parameters.items()}
+    if different := saved ^ {(name, skeleton.shapes[name]) for name in trained}:
+        raise ModelError(
+            f"{store.folder(job.resume_step)} and the model disagree about {min(different)[0]}. "
+            "Use the package versions in the run's config.yaml, or start a run under another name."
+        )
+    with ShardReader(store.folder(job.resume_step), manifest) as reader:
+        for name, part in trained.items():
+            for kind, tensor in part.tensors.items():
+                reader.read_into(tensor, name, kind, part.start)
+    return manifest.progress

@@ -1,0 +1,76 @@
+"""What the engine is given, and what it says back."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from rayft.checkpoint.parts import ShardWritten
+from rayft.config.sections import Config
+from rayft.errors import TrainingError
+
+Outcome = Literal["finished", "paused", "stopped"]
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    run_uri: str
+    steps_per_epoch: int
+    longest: int  # tokens in the longest example
+    has_eval: bool
+    resume_step: int  # 0 starts afresh
+    attempt: str  # goes into file names, so that two attempts never write the same file
+    node_sizes: tuple[int, ...]  # ranks on each node, in rank order
+
+    @property
+    def total_steps(self) -> int:
+        return total_steps(self.config, self.steps_per_epoch)
+
+    @property
+    def last_step(self) -> int:
+        pause = self.config.train.stop_after_step
+        return self.total_steps if pause is None else min(pause, self.total_steps)
+
+
+def total_steps(config: Config, steps_per_epoch: int) -> int:
+    return config.train.max_steps or config.train.epochs * steps_per_epoch
+
+
+def reaches_target(config: Config, eval_loss: float | None) -> bool:
+    target = config.train.target_eval_loss
+    return target is not None and eval_loss is not None and eval_loss <= target
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The model is loaded, and these are the choices that `auto` and the probe made."""
+
+    precision: str
+    path: str
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class StepDone:
+    metrics: dict[str, Any]
+
+
+Message = Ready | StepDone | ShardWritten
+
+
+class Reporter(Protocol):
+    stop: threading.Event  # finish the step, save and return
+    hurry: threading.Event  # there may be no time for that: save the last finished step now
+
+    def send(self, message: Message) -> None:
+        """Never blocks. Messages from one rank arrive in order."""
+
+    def advance(self, step: int, activity: str) -> None:
+        """Called whenever work moves on, so that a hang can be told from slow work."""
+
+
+class NotFiniteError(TrainingError):
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(f"The {what} of step {step} is not finite, so it was not used.")

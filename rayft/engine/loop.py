@@ -1,0 +1,154 @@
+"""The training loop: the same for every backend, model family and way of tuning."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from rayft.batch import Feed, Share
+from rayft.checkpoint.manifest import Progress
+from rayft.engine.assembly import Assembly, assemble
+from rayft.engine.device import peak_memory_bytes
+from rayft.engine.job import Job, NotFiniteError, Outcome, Reporter, StepDone, reaches_target
+from rayft.engine.passes import Passes, Work
+from rayft.engine.ranks import Ranks
+from rayft.engine.saving import Saver
+from rayft.engine.schedule import learning_rate
+from rayft.models.initial import derived_seed
+
+_STEPS_BEFORE_RAISING_SCALE = 1000
+
+
+def run(job: Job, feed: Feed, reporter: Reporter) -> Outcome:
+    """Train on this rank from `job.resume_step`. The default process group must exist."""
+    shares = feed.train_shares(job.resume_step + 1, job.last_step)  # fetches while the model loads
+    try:
+        ranks = Ranks()
+        assembly, progress, ready = assemble(job, ranks)
+        if ranks.rank == 0:
+            reporter.send(ready)
+        with Saver(job, assembly, progress, reporter) as saver:
+            return _Loop(job, feed, reporter, ranks, assembly, saver).run(shares)
+    finally:
+        getattr(shares, "close", lambda: None)()
+
+
+class _Loop:
+    def __init__(
+        self, job: Job, feed: Feed, reporter: Reporter, ranks: Ranks, assembly: Assembly, saver: Saver
+    ) -> None:
+        self._job = job
+        self._feed = feed
+        self._reporter = reporter
+        self._ranks = ranks
+        self._assembly = assembly
+        self._saver = saver
+        self._passes = Passes(assembly, ranks)
+        self._scales_loss = assembly.placement.dtype == torch.float16
+
+    def run(self, shares: Iterator[Share]) -> Outcome:
+        job, saver, reporter = self._job, self._saver, self._reporter
+        for step in range(saver.progress.step + 1, job.last_step + 1):
+            began = time.monotonic()
+            reporter.advance(step, "data")
+            share = next(shares)
+            data_wait_s = time.monotonic() - began
+            work = self._passes.divide(share)
+            loss, grad_norm, progress = self._gradient(
+                work, step, functools.partial(reporter.advance, step, "step")
+            )
+            with saver.lock:
+                lr = learning_rate(job.config.optimizer, step, job.total_steps, job.steps_per_epoch)
+                self._update(lr, grad_norm, progress)
+                train_s = time.monotonic() - began
+                evaluation = self._evaluation(step)
+                saver.progress = _with_eval_loss(progress, evaluation.get("eval_loss"))
+                memory = peak_memory_bytes(self._assembly.placement.device)
+                agreed = self._ranks.gather(reporter.stop.is_set(), saver.is_due(step), memory, data_wait_s)
+                stop, save_due, memory, data_wait_s = agreed.amax(dim=1).tolist()
+                metrics = {"step": step, "time": time.time(), "loss": loss, "grad_norm": grad_norm, "lr": lr}
+                metrics |= {
+                    **self._counts(work, step, train_s),
+                    **evaluation,
+                    "step_s": time.monotonic() - began,
+                }
+                metrics |= {"data_wait_s": data_wait_s, "peak_memory_bytes": int(memory)}
+                if self._ranks.rank == 0:
+                    reporter.send(StepDone(metrics))
+                outcome = self._outcome(step, bool(stop))
+                if cause := outcome or self._reason_to_save(bool(save_due)):
+                    reporter.advance(step, "save")
+                    saver.save(cause)
+            if outcome:
+                return outcome
+        return "paused"
+
+    def _gradient(self, work: Work, step: int, advance: Callable[[], None]) -> tuple[float, float, Progress]:
+        """When fp16 overflows, the step is done again at half the scale: skipping it would lose its examples."""
+        scale, steady = self._saver.progress.loss_scale, self._saver.progress.steps_at_this_scale
+        if self._scales_loss and steady >= _STEPS_BEFORE_RAISING_SCALE:
+            scale, steady = scale * 2, 0
+        while True:
+            advance()
+            torch.manual_seed(derived_seed(self._job.config.seed, "dropout", step, self._ranks.rank))
+            loss, grad_norm = self._passes.accumulate(work, scale if self._scales_loss else 1.0, advance)
+            if not math.isfinite(loss):
+                raise NotFiniteError("loss", step)
+            if math.isfinite(grad_norm):
+                return (
+                    loss,
+                    grad_norm,
+                    Progress(step, None, self._saver.progress.best_eval_loss, scale, steady + 1),
+                )
+            if not self._scales_loss or scale <= 1:
+                raise NotFiniteError("gradient", step)
+            self._assembly.backend.discard_gradients()
+            scale, steady = scale / 2, 0
+
+    def _update(self, lr: float, grad_norm: float, progress: Progress) -> None:
+        limit = self._job.config.optimizer.max_grad_norm
+        factor = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0  # as torch's clip_grad_norm_
+        self._assembly.backend.update(lr, factor / progress.loss_scale if self._scales_loss else factor)
+
+    def _evaluation(self, step: int) -> dict[str, float]:
+        every = self._job.config.train.eval_every
+        if not self._job.has_eval or not (step == self._job.total_steps or (every and step % every == 0)):
+            return {}
+        advance = functools.partial(self._reporter.advance, step, "evaluation")
+        advance()
+        return {"eval_loss": self._passes.evaluate(self._feed.eval_shares(), advance)}
+
+    def _counts(self, work: Work, step: int, train_s: float) -> dict[str, Any]:
+        counts = {
+            "examples": work.examples,
+            "tokens": work.tokens,
+            "target_tokens": work.target_tokens,
+            "tokens_per_s": work.tokens / train_s,
+            "workers": self._ranks.count,
+            "batch_digest": work.digest,
+            "epoch": (step - 1) // self._job.steps_per_epoch + 1,
+        }
+        return counts | ({"loss_scale": self._saver.progress.loss_scale} if self._scales_loss else {})
+
+    def _outcome(self, step: int, stop: bool) -> Outcome | None:
+        if step == self._job.total_steps or reaches_target(self._job.config, self._saver.progress.eval_loss):
+            return "finished"
+        return "paused" if step == self._job.last_step else "stopped" if stop else None
+
+    def _reason_to_save(self, due: bool) -> str | None:
+        progress = self._saver.progress
+        if self._reporter.hurry.is_set():
+            return "stop"  # another rank's hurried save may have caught this step
+        is_best = progress.eval_loss is not None and progress.eval_loss == progress.best_eval_loss
+        return "best" if is_best and self._job.config.checkpoint.keep_best else "interval" if due else None
+
+
+def _with_eval_loss(progress: Progress, eval_loss: float | None) -> Progress:
+    if eval_loss is None or not math.isfinite(eval_loss):
+        return progress
+    best = eval_loss if progress.best_eval_loss is None else min(eval_loss, progress.best_eval_loss)
+    return dataclasses.replace(progress, eval_loss=eval_loss, best_eval_loss=best)

@@ -1,0 +1,36 @@
+"""Cutting a rank's share of a step into forward passes."""
+
+import math
+from collections.abc import Sequence
+
+from rayft.models.collate import Layout
+
+
+def cut(lengths: Sequence[int], layout: Layout, budget: int) -> list[list[int]]:
+    """Groups of indices whose tokens, padding included, fit the budget. A longer example goes alone."""
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    if layout == "packed":
+        return _packed(longest_first, lengths, budget)
+    groups: list[list[int]] = []
+    for index in longest_first:
+        if layout == "padded" and groups and lengths[groups[-1][0]] * (len(groups[-1]) + 1) <= budget:
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
+
+
+def _packed(longest_first: list[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Even groups, since ranks wait for each other at every block."""
+    count = math.ceil(sum(min(length, budget) for length in lengths) / budget)
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for index in longest_first:
+        lightest = loads.index(min(loads))
+        if groups[lightest] and loads[lightest] + lengths[index] > budget:
+            lightest = len(groups)
+            groups.append([])
+            loads.append(0)
+        groups[lightest].append(index)
+        loads[lightest] += lengths[index]
+    return groups

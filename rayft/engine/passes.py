@@ -1,0 +1,103 @@
+"""Forward and backward passes over a share, with the same number of them on every rank."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rayft.batch import Example, Share
+from rayft.engine.assembly import Assembly
+from rayft.engine.micro_batches import cut
+from rayft.engine.ranks import Ranks
+from rayft.models.collate import MicroBatch, collate, target_count
+
+# Ranks with unequal numbers of passes would hang, so the short ones run this with no weight.
+_FILLER = Example(np.array([0, 0]), np.array([0, 0]))
+
+
+@dataclass(frozen=True)
+class Work:
+    """A global batch as one rank runs it."""
+
+    groups: list[list[Example]]  # an empty group is a filler
+    examples: int
+    tokens: int
+    target_tokens: int
+    digest: str
+
+
+class Passes:
+    def __init__(self, assembly: Assembly, ranks: Ranks) -> None:
+        self._assembly = assembly
+        self._ranks = ranks
+        self._encoder_decoder: bool = assembly.model.model.config.is_encoder_decoder
+
+    def divide(self, share: Share) -> Work:
+        """Targets are counted over all ranks first, so that each one weighs the same wherever it runs."""
+        examples, ranks = share.examples, self._ranks
+        lengths = [len(one.input_ids) + (len(one.labels) if self._encoder_decoder else 0) for one in examples]
+        cuts = cut(lengths, self._assembly.model.path.layout, self._assembly.budget.micro_batch_tokens)
+        table = torch.zeros(2 + ranks.count + share.batch_size, dtype=torch.int64)
+        totals, pass_counts, hashes = table.split([2, ranks.count, share.batch_size])
+        totals[0], totals[1] = sum(lengths), sum(target_count(one, self._encoder_decoder) for one in examples)
+        pass_counts[ranks.rank] = len(cuts)
+        hashes[share.positions] = torch.tensor([self._hash(one) for one in examples], dtype=torch.int64)
+        ranks.sum(table)
+        groups = [[examples[index] for index in group] for group in cuts]
+        groups += [[]] * (int(pass_counts.max()) - len(groups))
+        digest = hashlib.sha256(hashes.numpy().astype("<i8").tobytes()).hexdigest()[:16]
+        return Work(groups, share.batch_size, int(totals[0]), int(totals[1]), digest)
+
+    def accumulate(self, work: Work, loss_scale: float, advance: Callable[[], None]) -> tuple[float, float]:
+        """Accumulate the scaled gradient of the mean loss. Returns that loss and the true gradient norm."""
+        backend, placement = self._assembly.backend, self._assembly.placement
+        self._set_training(True)
+        weight = loss_scale * self._ranks.count / work.target_tokens  # the backends average over ranks
+        loss_sum = torch.zeros((), dtype=torch.float64, device=placement.device)
+        for batch, real in self._batches(work):
+            loss, token_losses = backend.forward(batch, weight if real else 0.0)
+            backend.backward(loss)
+            if real:
+                loss_sum += token_losses.sum(dtype=torch.float64)
+            advance()
+        norm = (
+            torch.nn.utils.get_total_norm(backend.gradients()).item() if placement.in_first_replica else 0.0
+        )
+        losses, squares = self._ranks.gather(loss_sum.item(), norm * norm).sum(dim=1).tolist()
+        return losses / work.target_tokens, math.sqrt(squares) / loss_scale
+
+    @torch.no_grad()
+    def evaluate(self, shares: Iterable[Share], advance: Callable[[], None]) -> float:
+        self._set_training(False)
+        loss_sum, targets = torch.zeros((), dtype=torch.float64, device=self._assembly.placement.device), 0
+        for work in map(self.divide, shares):
+            targets += work.target_tokens
+            for batch, real in self._batches(work):
+                token_losses = self._assembly.backend.forward(batch)[1]
+                if real:
+                    loss_sum += token_losses.sum(dtype=torch.float64)
+                advance()
+        return self._ranks.gather(loss_sum.item()).sum().item() / targets
+
+    def _set_training(self, training: bool) -> None:
+        if self._assembly.model.training != training:  # it walks every module
+            self._assembly.model.train(training)
+
+    def _batches(self, work: Work) -> Iterator[tuple[MicroBatch, bool]]:
+        model = self._assembly.model
+        for group in work.groups:
+            yield (
+                collate(group or [_FILLER], model.path.layout, model.model, self._assembly.placement.device),
+                bool(group),
+            )
+
+    def _hash(self, example: Example) -> int:
+        ids = (
+            np.concatenate([example.input_ids, example.labels])
+            if self._encoder_decoder
+            else example.input_ids
+        )
+        return int.from_bytes(hashlib.sha256(ids.astype("<i8").tobytes()).digest()[:7], "little")

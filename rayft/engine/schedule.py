@@ -1,0 +1,22 @@
+"""The learning rate of a step."""
+
+import math
+
+from rayft.config.sections import OptimizerConfig
+
+
+def learning_rate(settings: OptimizerConfig, step: int, total_steps: int, steps_per_epoch: int) -> float:
+    """As transformers' schedulers give it: step 1 sees none done, so a warm-up begins at zero."""
+    done, warmup = step - 1, settings.warmup_steps
+    if done < warmup:
+        return settings.lr * done / warmup
+    progress = (done - warmup) / max(1, total_steps - warmup)
+    match settings.schedule:
+        case "constant":
+            return settings.lr
+        case "linear":
+            return settings.lr * (1 - progress)
+        case "cosine":
+            return settings.lr * (1 + math.cos(math.pi * progress)) / 2
+        case "step":
+            return settings.lr * settings.step_decay ** (done // steps_per_epoch)

@@ -1,0 +1,90 @@
+"""The output head and the loss as one operation, a chunk of positions at a time.
+
+Each chunk's gradient is computed at once and its logits dropped, so memory does not grow with
+positions times vocabulary.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_CPU_LOGITS_PER_CHUNK = 1 << 23
+_ACCELERATOR_LOGITS_PER_CHUNK = 1 << 27
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: Cohere and Granite scale it, Gemma caps it."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        scaled = logits if self.scale == 1.0 else logits * self.scale
+        return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
+
+
+def head_loss(
+    hidden: torch.Tensor,
+    head: torch.nn.Linear,
+    targets: torch.Tensor,
+    transform: LogitTransform,
+    weight: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`weight` times the summed loss, and each target's own loss (without a gradient)."""
+    result: tuple[torch.Tensor, torch.Tensor] = _HeadLoss.apply(
+        hidden, head.weight, head.bias, targets, transform, weight, torch.is_grad_enabled()
+    )
+    return result
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        matrix: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        transform: LogitTransform,
+        weight: float,
+        training: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
+        hidden_grad = torch.empty_like(hidden) if wanted[0] else None
+        matrix_grad = torch.zeros_like(matrix, dtype=torch.float32) if wanted[1] else None
+        bias_grad = hidden.new_zeros(len(matrix), dtype=torch.float32) if wanted[2] else None
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        budget = _CPU_LOGITS_PER_CHUNK if hidden.device.type == "cpu" else _ACCELERATOR_LOGITS_PER_CHUNK
+        rows_per_chunk = max(1, budget // len(matrix))
+        for start in range(0, len(hidden), rows_per_chunk):
+            rows = slice(start, start + rows_per_chunk)
+            logits = hidden[rows] @ matrix.T
+            logits = transform((logits if bias is None else logits.add_(bias)).float())
+            log_probabilities, target = logits.log_softmax(dim=1), targets[rows, None]
+            losses[rows] = -log_probabilities.gather(1, target)[:, 0]
+            if not any(wanted):
+                continue
+            grad = log_probabilities.exp_().scatter_add_(1, target, losses.new_full(target.shape, -1.0))
+            if transform.cap is not None:
+                grad *= 1 - (logits / transform.cap).square()
+            # The weight goes in before the cast, since it carries fp16's loss scale.
+            narrow = grad.mul_(weight * transform.scale).to(hidden.dtype)
+            if hidden_grad is not None:
+                torch.mm(narrow, matrix, out=hidden_grad[rows])
+            if matrix_grad is not None and narrow.dtype == torch.float32:
+                matrix_grad.addmm_(narrow.T, hidden[rows])
+            elif matrix_grad is not None:
+                matrix_grad += narrow.T @ hidden[rows]
+            if bias_grad is not None:
+                bias_grad += grad.sum(dim=0)
+        grads = (hidden_grad, matrix_grad, bias_grad)
+        ctx.grads = [None if grad is None else grad.to(hidden.dtype) for grad in grads]
+        ctx.mark_non_differentiable(losses)
+        return losses.sum() * weight, losses
+
+    @staticmethod
+    def backward(ctx: Any, outer: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(None if grad is None else grad.mul_(outer) for grad in grads), None, None, None, None

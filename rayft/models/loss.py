@@ -1,0 +1,109 @@
+"""The module that the backends shard: a language model that returns its loss."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from rayft.models import attention
+from rayft.models.collate import Layout, MicroBatch
+from rayft.models.head import LogitTransform, head_loss
+
+
+@dataclass(frozen=True)
+class ForwardPath:
+    layout: Layout
+    head: LogitTransform | None  # None: the model computes all its logits itself
+
+    def __str__(self) -> str:
+        return f"{self.layout}, {'loss on targets only' if self.head else 'full logits'}"
+
+
+OWN_PATH = ForwardPath("single", None)
+
+
+class LossModel(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.path = OWN_PATH
+        self._own_attention = model.config.get_text_config()._attn_implementation
+
+    def take(self, path: ForwardPath) -> None:
+        attention.register()
+        _select_attention(
+            self.model, attention.IMPLEMENTATION if path.layout == "packed" else self._own_attention
+        )
+        self.path = path
+
+    def forward(
+        self, batch: MicroBatch, weight: float = 1.0, head_output: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`weight` times the summed loss, and each target's own loss.
+
+        With `head_output`, that and the logits which the model makes of it instead.
+        """
+        head, transform = self.model.get_output_embeddings(), self.path.head
+        if head_output is not None:
+            with _head_replaced(head, lambda _: head_output, head_output):
+                return head_output, self.model(**batch.inputs).logits
+        if transform is None:
+            logits = self.model(**batch.inputs).logits.flatten(0, -2)[batch.positions]
+            losses = functional.cross_entropy(logits.float(), batch.targets, reduction="none")
+            return losses.sum() * weight, losses.detach()
+
+        def loss_of(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return head_loss(hidden.flatten(0, -2)[batch.positions], head, batch.targets, transform, weight)
+
+        no_logits = torch.zeros(1, 1, head.out_features, device=batch.targets.device)
+        with _head_replaced(head, loss_of, no_logits) as outputs:
+            self.model(**batch.inputs)
+        [(loss, losses)] = outputs
+        return loss, losses
+
+
+@contextlib.contextmanager
+def _head_replaced(
+    head: nn.Module, forward: Callable[[torch.Tensor], Any], logits: torch.Tensor
+) -> Iterator[list[Any]]:
+    """Run `forward` as the head, collect its outputs, and let the model go on with `logits`.
+
+    Inside the head's own call its weights are gathered under either backend, and all that the model
+    does before the head still happens.
+    """
+    outputs = []
+
+    def collect(_: nn.Module, __: Any, output: Any) -> torch.Tensor:
+        outputs.append(output)
+        return logits
+
+    own_forward, head.forward = head.forward, forward
+    try:
+        with head.register_forward_hook(collect):
+            yield outputs
+    finally:
+        head.forward = own_forward
+
+
+def _select_attention(model: Any, name: str) -> None:
+    """Sets transformers' private field: the public setter inspects source files and may decline quietly."""
+    if not model.config.is_encoder_decoder:
+        model.config.get_text_config()._attn_implementation = name
+
+
+def recompute_in_backward(blocks: list[nn.Module]) -> None:
+    """Activation checkpointing, inside the backend's hooks so that weights are not gathered twice."""
+    for block in blocks:
+        block.forward = functools.partial(_checkpointed, block.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,71 @@
+"""Where a run's inputs are, and the vocabulary that its data is tokenized for."""
+
+import dataclasses
+import glob
+import os
+from pathlib import Path
+
+import psutil
+
+from rayft.config.sections import Config
+from rayft.data.prepare import Vocabulary, with_absolute_sources
+from rayft.models.hub import load_architecture
+from rayft.models.tokenizer import load_tokenizer
+from rayft.storage.location import open_folder
+
+_RAY_WORKING_COPY = "/runtime_resources/working_dir_files/"
+
+
+def vocabulary_for(config: Config) -> Vocabulary:
+    architecture = load_architecture(config.model)
+    tokenizer = load_tokenizer(config.model)
+    size = architecture.get_text_config().vocab_size
+    size = max(size, len(tokenizer)) if config.model.add_tokens else size
+    return Vocabulary(tokenizer=tokenizer, size=size, encoder_decoder=architecture.is_encoder_decoder)
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """The config with paths that mean the same in every process, whatever its working directory."""
+    model, lora, mlflow = config.model, config.lora, config.mlflow
+    model = dataclasses.replace(model, name=_located(model.name))
+    if model.chat_template and "{" not in model.chat_template:
+        model = dataclasses.replace(model, chat_template=_located(model.chat_template))
+    if lora and lora.init_from:
+        lora = dataclasses.replace(lora, init_from=_located(lora.init_from))
+    if mlflow.uri and mlflow.uri.startswith("sqlite:///"):
+        mlflow = dataclasses.replace(
+            mlflow, uri=f"sqlite:///{_lasting(mlflow.uri.removeprefix('sqlite:///'))}"
+        )
+    storage = config.storage if "://" in config.storage else _lasting(config.storage)
+    data = with_absolute_sources(config.data, _located)
+    return dataclasses.replace(
+        config, storage=open_folder(storage).uri, model=model, lora=lora, data=data, mlflow=mlflow
+    )
+
+
+def lasting_directory() -> Path:
+    """The working directory; for a job in Ray's temporary copy of one, where the cluster was started."""
+    for process in [psutil.Process(), *psutil.Process().parents()]:
+        try:
+            directory = Path(process.cwd())
+        except psutil.Error:
+            break
+        if _RAY_WORKING_COPY not in str(directory):
+            return directory if process.pid == os.getpid() or os.access(directory, os.W_OK) else Path.home()
+    return Path.home()
+
+
+def _lasting(path: str) -> str:
+    return os.path.normpath(lasting_directory() / Path(path).expanduser())
+
+
+def _located(name: str) -> str:
+    """An absolute path if something is there, else the text as it is: it may be a hub id or a URI."""
+    if "://" in name or not name:
+        return name
+    # Ray uploads neither ignored files nor those outside the working directory, so look in both places.
+    for root in (Path.cwd(), lasting_directory()):
+        expanded = os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+        if os.path.lexists(root / expanded) or any(glob.iglob(expanded, root_dir=root, recursive=True)):  # noqa: PTH207
+            return os.path.normpath(root / expanded)
+    return name

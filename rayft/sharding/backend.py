@@ -1,0 +1,116 @@
+"""What the engine needs from a way of sharding."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from rayft.config.sections import OptimizerConfig
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    rank: int
+    world_size: int
+    shard_count: int  # ranks that hold one copy between them: fewer than all under hybrid sharding
+    offload: bool
+
+    @property
+    def shard_index(self) -> int:
+        return self.rank % self.shard_count
+
+    @property
+    def in_first_replica(self) -> bool:
+        return self.rank < self.shard_count
+
+
+@dataclass(frozen=True)
+class Slice:
+    """This rank's part of a flattened parameter, as views of the live tensors.
+
+    Shard `i` holds up to `stride` elements from `i * stride` on, so the last shards may be short or empty.
+    """
+
+    start: int
+    stride: int
+    tensors: dict[str, torch.Tensor]  # "value", and for a trained parameter Adam's moments, all in fp32
+
+    @property
+    def value(self) -> torch.Tensor:
+        return self.tensors["value"]
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.value.numel()
+
+
+class Backend(Protocol):
+    """Holds a model whose slices are allocated but not filled."""
+
+    frozen: dict[nn.Parameter, Slice]
+    trained: dict[nn.Parameter, Slice]
+
+    def filled(self, steps_taken: int) -> None:
+        """Take up what was written into the slices."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def recover(self) -> None:
+        """Return to a clean state after a forward pass that raised."""
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradient, averaged over ranks in fp32, to what has accumulated."""
+
+    def gradients(self) -> list[torch.Tensor]:
+        """This rank's slices of the accumulated gradients. Not before the last backward pass."""
+
+    def update(self, lr: float, factor: float) -> None:
+        """Take an optimizer step on the gradients times `factor`, and forget them."""
+
+    def discard_gradients(self) -> None:
+        """Forget gradients that are not finite."""
+
+
+def allocate(
+    parameters: Iterable[nn.Parameter], device: torch.device, frozen: torch.dtype, trained: torch.dtype
+) -> None:
+    """Give meta parameters memory, in place: unlike `to_empty`, this keeps ties and buffers."""
+    for parameter in parameters:
+        if parameter.is_meta:
+            dtype = (
+                trained
+                if parameter.requires_grad
+                else frozen
+                if parameter.is_floating_point()
+                else parameter.dtype
+            )
+            memory = torch.empty(parameter.shape, dtype=dtype, device=device)
+            torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))
+
+
+def adamw(parameters: Iterable[torch.Tensor], settings: OptimizerConfig) -> torch.optim.AdamW:
+    return torch.optim.AdamW(
+        parameters, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True
+    )
+
+
+def create_adam_state(optimizer: torch.optim.Optimizer, weights: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A fresh optimizer has no state until its first step, so there would be nothing to restore into."""
+    moments = {"exp_avg": torch.zeros_like(weights), "exp_avg_sq": torch.zeros_like(weights)}
+    optimizer.state[weights] = {"step": weights.new_zeros(()), **moments}
+    return moments
+
+
+def scale(gradients: list[torch.Tensor], factor: float) -> None:
+    if factor != 1.0:
+        for gradient in gradients:
+            gradient.mul_(factor)
+
+
+def set_adam_steps(optimizer: torch.optim.Optimizer, steps_taken: int) -> None:
+    for state in optimizer.state.values():
+        state["step"].fill_(steps_taken)

@@ -1,0 +1,95 @@
+"""PyTorch's FSDP2."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from rayft.config.sections import OptimizerConfig
+from rayft.sharding.backend import Placement, Slice, adamw, allocate, create_adam_state, scale, set_adam_steps
+
+
+class FsdpBackend:
+    def __init__(
+        self, model: nn.Module, blocks: list[nn.Module], placement: Placement, optimizer: OptimizerConfig
+    ) -> None:
+        self._model: Any = model
+        _shard(model, blocks, placement)
+        slices = {parameter: _slice(parameter, placement) for parameter in model.parameters()}
+        self.frozen = {parameter: part for parameter, part in slices.items() if not parameter.requires_grad}
+        self.trained = {parameter: part for parameter, part in slices.items() if parameter.requires_grad}
+        # The optimizer sees plain flat tensors: dispatching on DTensors costs more than LoRA's arithmetic.
+        self._optimizer = adamw([part.value for part in self.trained.values()], optimizer)
+        for part in self.trained.values():
+            part.tensors.update(create_adam_state(self._optimizer, part.value))
+
+    def filled(self, steps_taken: int) -> None:
+        set_adam_steps(self._optimizer, steps_taken)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model(*args, **kwargs)
+
+    def recover(self) -> None:
+        self._model.reset_iter_state()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def gradients(self) -> list[torch.Tensor]:
+        gradients = []
+        for parameter, part in self.trained.items():
+            unused = parameter.grad is None
+            part.value.grad = torch.zeros_like(part.value) if unused else _flat(parameter.grad)
+            gradients.append(part.value.grad)
+        return gradients
+
+    def update(self, lr: float, factor: float) -> None:
+        scale(self.gradients(), factor)
+        self._optimizer.param_groups[0]["lr"] = lr
+        self._optimizer.step()
+        self._model.reshard()  # an evaluation or a probe leaves the root's old weights gathered
+        self.discard_gradients()
+
+    def discard_gradients(self) -> None:
+        for parameter, part in self.trained.items():
+            parameter.grad = part.value.grad = None
+
+
+def _shard(model: nn.Module, blocks: list[nn.Module], placement: Placement) -> None:
+    replicas = placement.world_size // placement.shard_count
+    layout = (
+        {"replicate": replicas, "shard": placement.shard_count}
+        if replicas > 1
+        else {"shard": placement.shard_count}
+    )
+    mesh = init_device_mesh(placement.device.type, tuple(layout.values()), mesh_dim_names=tuple(layout))
+    precision = MixedPrecisionPolicy(placement.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = (
+        CPUOffloadPolicy(pin_memory=placement.device.type != "cpu") if placement.offload else OffloadPolicy()
+    )
+    # With nothing to split, FSDP would still copy each frozen weight for every pass.
+    unsplit = placement.shard_count == 1 and not placement.offload
+    whole = {
+        weight for weight in model.parameters() if not weight.requires_grad and (unsplit or weight.ndim == 0)
+    }
+    for module in [*blocks, model]:
+        # One block at a time, so that no rank ever allocates the whole model.
+        allocate(module.parameters(), placement.device, frozen=placement.dtype, trained=torch.float32)
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=whole)
+
+
+def _flat(tensor: Any) -> torch.Tensor:
+    with torch.no_grad():
+        local: torch.Tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return local.detach().view(-1)
+
+
+def _slice(parameter: nn.Parameter, placement: Placement) -> Slice:
+    if not isinstance(parameter, DTensor):
+        return Slice(0, parameter.numel(), {"value": _flat(parameter)})
+    stride = math.ceil(len(parameter) / placement.shard_count) * math.prod(parameter.shape[1:])
+    return Slice(min(placement.shard_index * stride, parameter.numel()), stride, {"value": _flat(parameter)})

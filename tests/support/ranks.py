@@ -1,0 +1,174 @@
+"""The engine on bare ranks, without Ray or MLflow. Ranks are forked from a server that has done the imports."""
+
+import functools
+import math
+import multiprocessing
+import os
+import queue
+import secrets
+import tempfile
+import threading
+import traceback
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rayft.batch import Example, Share
+from rayft.checkpoint.parts import PartCollector, ShardWritten, manifest_of
+from rayft.checkpoint.store import CheckpointStore
+from rayft.engine import loop
+from rayft.engine.job import Job, Ready, StepDone
+from rayft.storage.location import open_folder
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(
+    [__name__, "transformers.modeling_utils", "peft", "rayft.sharding.fsdp", "deepspeed"]
+)
+_PATIENCE_S = 600
+
+
+class RankError(Exception):
+    """Carries the exception that a rank raised, with its traceback as text."""
+
+    def __init__(self, error, text):
+        super().__init__(text)
+        self.error = error
+
+
+def on_ranks(count, function, *arguments, on_message=None, accelerator=False):
+    """Call `function(send, *arguments)` on each rank of a new process group, and return the results."""
+    messages, results = _PROCESSES.Queue(), {}
+    with tempfile.TemporaryDirectory() as meeting:
+        shared = (count, meeting, accelerator, messages, function, arguments)
+        processes = [_PROCESSES.Process(target=_rank_main, args=(rank, *shared)) for rank in range(count)]
+        for process in processes:
+            process.start()
+        try:
+            for kind, rank, content in _until_all_return(messages, processes):
+                if kind == "error":
+                    raise RankError(*content)
+                if kind == "result":
+                    results[rank] = content
+                else:
+                    on_message(content)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return [results[rank] for rank in range(count)]
+
+
+def _until_all_return(messages, processes):
+    running, silent_s = len(processes), 0
+    while running:
+        try:
+            message = messages.get(timeout=1)
+        except queue.Empty:
+            silent_s += 1
+            if silent_s > _PATIENCE_S or any(process.exitcode for process in processes):
+                raise RankError(None, f"exit codes: {[process.exitcode for process in processes]}") from None
+            continue
+        running, silent_s = running - (message[0] == "result"), 0
+        yield message
+
+
+def _rank_main(rank, count, meeting, accelerator, messages, function, arguments):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // count))
+    try:
+        backend = "gloo"
+        if accelerator:
+            torch.accelerator.set_device_index(rank)
+            backend = dist.get_default_backend_for_device(torch.accelerator.current_accelerator())
+        dist.init_process_group(backend, f"file://{meeting}/store", rank=rank, world_size=count)
+        result = function(lambda message: messages.put(("message", rank, message)), *arguments)
+        messages.put(("result", rank, result))
+    except Exception as error:
+        messages.put(("error", rank, (type(error), traceback.format_exc())))
+    threading.Event().wait()  # leaving would break the other ranks' connections
+
+
+@dataclass
+class ListFeed:
+    """Rows in order, dealt out in turn."""
+
+    rows: list
+    eval_rows: list
+    batch_size: int
+
+    def train_shares(self, first_step, last_step):
+        return (
+            self._share(batch_of(self.rows, self.batch_size, step))
+            for step in range(first_step, last_step + 1)
+        )
+
+    def eval_shares(self):
+        starts = range(0, len(self.eval_rows), self.batch_size)
+        return (self._share(self.eval_rows[start : start + self.batch_size]) for start in starts)
+
+    def _share(self, batch):
+        positions = list(range(dist.get_rank(), len(batch), dist.get_world_size()))
+        examples = [
+            Example(np.array(batch[at]["input_ids"]), np.array(batch[at]["labels"])) for at in positions
+        ]
+        return Share(examples, positions, len(batch))
+
+
+def batch_of(rows, batch_size, step):
+    start = (step - 1) % math.ceil(len(rows) / batch_size) * batch_size
+    return rows[start : start + batch_size]
+
+
+@dataclass
+class QueueReporter:
+    send: object
+    stop: threading.Event = field(default_factory=threading.Event)
+    hurry: threading.Event = field(default_factory=threading.Event)
+
+    def advance(self, step, activity):
+        pass
+
+
+@dataclass
+class BareRun:
+    store: CheckpointStore
+    steps: list = field(default_factory=list)
+    ready: Ready | None = None
+    results: list = field(default_factory=list)  # what each rank returned
+
+
+def run_engine(send, job, feed):
+    return loop.run(job, feed, QueueReporter(send))
+
+
+def train_bare(
+    config, rows, workers=1, eval_rows=(), node_sizes=None, function=run_engine, accelerator=False
+):
+    """Train from the last checkpoint, committing new ones as the driver would."""
+    folder = open_folder(config.storage) / config.name
+    run, collector = BareRun(CheckpointStore(folder)), PartCollector()
+    job = Job(
+        config=config,
+        run_uri=folder.uri,
+        steps_per_epoch=math.ceil(len(rows) / config.train.batch_size),
+        longest=max(len(row["input_ids"]) for row in [*rows, *eval_rows]),
+        has_eval=bool(eval_rows),
+        resume_step=max(run.store.steps(), default=0),
+        attempt=secrets.token_hex(4),
+        node_sizes=node_sizes or (workers,),
+    )
+    feed = ListFeed(list(rows), list(eval_rows), config.train.batch_size)
+    on_message = functools.partial(_record, run, collector)
+    run.results = on_ranks(workers, function, job, feed, on_message=on_message, accelerator=accelerator)
+    return run
+
+
+def _record(run, collector, message):
+    if isinstance(message, Ready):
+        run.ready = message
+    elif isinstance(message, StepDone):
+        run.steps.append(message.metrics)
+    elif isinstance(message, ShardWritten) and (parts := collector.add(message)):
+        run.store.commit(manifest_of(parts))
