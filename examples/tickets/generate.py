@@ -1,0 +1,94 @@
+"""Write train.jsonl and eval.jsonl: made-up support tickets, each answered by one line of JSON."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+ROWS = {"train.jsonl": 400, "eval.jsonl": 32}
+SYSTEM = "File the ticket as JSON."
+PRODUCTS = [
+    "kettle",
+    "router",
+    "monitor",
+    "printer",
+    "blender",
+    "camera",
+    "keyboard",
+    "lamp",
+    "tablet",
+    "heater",
+]
+COMPLAINTS = {
+    "billing": [
+        "I was charged twice for the {}.",
+        "The invoice for my {} shows the wrong price.",
+        "You billed me too much for a {}.",
+        "My discount is missing from the bill for the {}.",
+        "Why is there an extra fee on my {} invoice?",
+    ],
+    "shipping": [
+        "My {} still has not arrived.",
+        "The {} was delivered to the wrong address.",
+        "Tracking for my {} has not moved in a week.",
+        "Where is the {} I ordered?",
+        "The courier seems to have lost my {}.",
+    ],
+    "defect": [
+        "The {} will not turn on.",
+        "My {} stopped working after two days.",
+        "The new {} makes a loud buzzing noise.",
+        "There is a crack in my {}.",
+        "The {} keeps switching itself off.",
+    ],
+    "return": [
+        "I want to send the {} back.",
+        "How do I return this {}?",
+        "I changed my mind about the {}.",
+        "Please email me a return label for the {}.",
+        "I no longer need the {}, can you take it back?",
+    ],
+}
+URGENCY = {
+    "high": ["This is urgent!", "I need this sorted today.", "Please help right away.", "It cannot wait."],
+    "normal": ["", "Thanks.", "Please let me know.", "Can you help?"],
+    "low": ["No rush.", "Whenever you have time.", "Next month is fine.", "Take your time."],
+}
+GREETINGS = ["", "", "Hi,", "Hello.", "Good morning.", "Dear support,"]
+ORDER_MENTIONS = ["Order {}.", "My order number is {}.", "This is about order #{}.", "(order {})"]
+
+
+def ticket(rng: random.Random, order: int) -> dict:
+    category, priority = rng.choice(list(COMPLAINTS)), rng.choice(list(URGENCY))
+    product, has_order = rng.choice(PRODUCTS), rng.random() < 0.85
+    body = [
+        rng.choice(COMPLAINTS[category]).format(product),
+        rng.choice(ORDER_MENTIONS).format(order) * has_order,
+    ]
+    rng.shuffle(body)
+    text = " ".join(filter(None, [rng.choice(GREETINGS), *body, rng.choice(URGENCY[priority])]))
+    answer = {
+        "category": category,
+        "priority": priority,
+        "product": product,
+        "order": order if has_order else None,
+    }
+    turns = {"system": SYSTEM, "user": text, "assistant": json.dumps(answer)}
+    return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+
+
+def main(folder: Path) -> None:
+    rng, seen = random.Random(0), set()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, count in ROWS.items():
+        lines: list[str] = []
+        while len(lines) < count:
+            line = json.dumps(ticket(rng, order=rng.randrange(1000, 10000))) + "\n"
+            if line not in seen:
+                seen.add(line)
+                lines.append(line)
+        (folder / name).write_text("".join(lines))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent)
