@@ -1,1 +1,1 @@
-"""From the user's files to each rank's share of each step."""
+"""From the files that people have to each rank's share of each step."""

@@ -1,0 +1,60 @@
+"""Many tokenized examples in two flat arrays: how they travel between processes and into shards."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayft.batch import Example
+
+TOKEN = np.dtype("<i4")
+ENTRY = np.dtype(
+    [
+        ("inputs", "<u4"),  # how many ids
+        ("labels", "<u4"),  # how many labels follow them; 0 when the ids are their own labels
+        ("checksum", "<u8"),  # of both; it also stands for the example where rows are compared
+        ("file", "<u4"),
+        ("position", "<i8"),
+    ]
+)
+
+
+def checksum(content: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+
+
+def sizes(entries: np.ndarray) -> np.ndarray:
+    """How many stored numbers each example has."""
+    return entries["inputs"].astype(np.int64) + entries["labels"]
+
+
+def as_example(stored: np.ndarray, inputs: int) -> Example:
+    labels = stored[inputs:] if len(stored) > inputs else stored
+    return Example(stored[:inputs].astype(np.int64), labels.astype(np.int64))
+
+
+@dataclass(frozen=True)
+class Examples:
+    entries: np.ndarray
+    tokens: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[np.ndarray, int, int, int]]) -> "Examples":
+        """Each row is an example's ids and labels in one array, the number of ids, its file and position."""
+        entries = [
+            (inputs, len(stored) - inputs, checksum(stored.data), file, position)
+            for stored, inputs, file, position in rows
+        ]
+        return cls(np.array(entries, ENTRY), np.concatenate([np.empty(0, TOKEN), *(row[0] for row in rows)]))
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Example]:
+        ends = np.cumsum(sizes(self.entries))
+        for end, size, inputs in zip(ends, sizes(self.entries), self.entries["inputs"], strict=True):
+            yield as_example(self.tokens[end - size : end], inputs)
+
+    def where(self, chosen: np.ndarray) -> "Examples":
+        return Examples(self.entries[chosen], self.tokens[np.repeat(chosen, sizes(self.entries))])

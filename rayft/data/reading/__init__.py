@@ -1,0 +1,1 @@
+"""Finding sources and reading their rows. Nothing here knows about tokens."""

@@ -1,0 +1,84 @@
+"""What a row is before it has a meaning: its place, its limits, and its JSON."""
+
+import json
+from typing import Any
+
+MAX_ROW_SIZE = 16 * 2**20  # characters
+MAX_NESTING = 64
+
+NOT_UTF8 = "it is not UTF-8 text. Save the file as UTF-8 (in Excel: CSV UTF-8)"
+TOO_LARGE = f"it is longer than {MAX_ROW_SIZE:,} characters. Split it into several rows"
+TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep. Flatten it"
+
+
+class BadRow(Exception):
+    """One row is unusable, and the rest of its file can still be read. The message is the cause."""
+
+
+# A position is a line number, or minus the row number where lines say nothing, as in Parquet.
+Record = tuple[int, str | BadRow]  # a row's position, and its JSON
+
+
+def place(file_name: str, position: int) -> str:
+    return f"{file_name}:{position}" if position > 0 else f"{file_name}, row {-position}"
+
+
+class Decimal(float):
+    """A JSON number that remembers its spelling, so that an answer of 1.50 is not learned as 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Decimal":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise BadRow(f"it has the key {shown(key)} twice. Keep one")
+            seen.add(key)
+    return fields
+
+
+# strict=False admits the raw tabs that people type inside strings.
+_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object, strict=False)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise BadRow(json_fault(error)) from None
+    except ValueError:
+        raise BadRow("it holds a number with thousands of digits. Put it in quotes") from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        check_nesting(value)
+    return value
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    near = error.doc[max(0, error.pos - 20) : error.pos + 20].strip()
+    return f"it is not valid JSON: {error.msg.removesuffix(' at')}, near {shown(near)}. Correct it"
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    raise BadRow(TOO_DEEP)
+
+
+def shown(value: Any) -> str:
+    """A user's value, short enough for a message."""
+    text = repr(value[:60] if isinstance(value, str | list) else value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

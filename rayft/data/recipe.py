@@ -1,0 +1,86 @@
+"""Everything but the data that decides what the tokens are, in a form that is light to send to a task."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rayft.config.data import DataConfig
+from rayft.errors import ConfigError, ModelError
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Any
+    size: int  # rows of the model's embedding
+    encoder_decoder: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tokenizer: str  # as the tokenizers library saves it, so that tasks need not import any model code
+    split_special_tokens: bool
+    special_tokens: dict[str, str]
+    templates: dict[str, str]  # "default" and perhaps "tool_use"; none for a base model
+    vocabulary_size: int
+    encoder_decoder: bool
+    train_on: str
+    max_length: int
+    max_target_length: int
+    prefix: str
+    join_text: bool
+    skip_bad_rows: bool
+    digest: str = ""
+
+
+def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
+    _check_settings(data, vocabulary.encoder_decoder)
+    tokenizer = vocabulary.tokenizer
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelError(
+            f"The model's tokenizer ({type(tokenizer).__name__}) cannot say which text each token came from, "
+            "which labels need. Use a copy of the model that has a tokenizer.json."
+        )
+    templates = tokenizer.chat_template or {}
+    templates = {"default": templates} if isinstance(templates, str) else dict(templates)
+    if templates and "default" not in templates:
+        raise ModelError(
+            f"The tokenizer has the chat templates {', '.join(templates)} and no default. "
+            "Give one in model.chat_template."
+        )
+    # A tokenizer keeps the padding and truncation of its last call.
+    saved = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+    recipe = Recipe(
+        tokenizer=json.dumps(saved),
+        split_special_tokens=bool(tokenizer.split_special_tokens),
+        special_tokens={
+            name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
+        },
+        templates=templates,
+        vocabulary_size=vocabulary.size,
+        encoder_decoder=vocabulary.encoder_decoder,
+        train_on=data.train_on,
+        max_length=data.max_length,
+        max_target_length=data.max_target_length,
+        prefix=data.prefix,
+        join_text=data.join_text,
+        skip_bad_rows=data.skip_bad_rows,
+    )
+    digest = hashlib.sha256(json.dumps(vars(recipe), sort_keys=True).encode()).hexdigest()
+    return dataclasses.replace(recipe, digest=digest)
+
+
+def _check_settings(data: DataConfig, encoder_decoder: bool) -> None:
+    if encoder_decoder and data.join_text:
+        raise ConfigError("data.join_text is for causal models, and this is an encoder-decoder. Remove it.")
+    if encoder_decoder and data.train_on == "all":
+        raise ConfigError(
+            "data.train_on=all is for causal models, and this is an encoder-decoder. Remove it."
+        )
+    if not encoder_decoder and data.prefix:
+        raise ConfigError(
+            "data.prefix is for encoder-decoder models. Remove it, and put the text in a system message."
+        )
+    if not encoder_decoder and data.max_length < 2:
+        raise ConfigError("data.max_length is 1, but one token predicts nothing. Raise it.")

@@ -1,0 +1,117 @@
+"""One rank's share of each step, through Ray Data.
+
+Each worker runs its own ordered datasets, each over a stretch of the coming steps. A stretch is fetched
+whole while the one before it is trained on, so prefetching is bounded, and between fetches neither an
+executor nor a task competes with training for a core.
+"""
+
+import contextlib
+import itertools
+import queue
+import threading
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from rayft.batch import Share
+from rayft.config.sections import Config
+from rayft.data.feed import Schedule, ShareReader, as_share, eval_schedule, train_schedule
+from rayft.data.prepared import PreparedData
+from rayft.data.ray_data import map_blocks
+
+_READS_PER_STRETCH = 8
+_CLOSE_WAIT_S = 30.0
+
+
+class RayFeed:
+    """A Feed with the same shares as LocalFeed."""
+
+    def __init__(self, prepared: PreparedData, config: Config, rank: int, world_size: int) -> None:
+        self._train = train_schedule(prepared, config, rank, world_size)
+        self._eval = eval_schedule(prepared, config, rank, world_size)
+        self._kept_eval: list[dict[str, Any]] | None = None
+
+    def train_shares(self, first_step: int, last_step: int) -> "ShareStream":
+        return ShareStream(self._train, first_step, last_step)
+
+    def eval_shares(self) -> Generator[Share, None, None]:
+        steps = self._eval.order().steps_per_epoch
+        if len(list(itertools.islice(_stretches(self._eval, 1, steps), 2))) > 1:
+            with contextlib.closing(ShareStream(self._eval, 1, steps)) as stream:
+                yield from stream
+            return
+        if self._kept_eval is None:  # small enough to keep for the next evaluation
+            tables = (
+                table for reads in _stretches(self._eval, 1, steps) for table in _fetch(self._eval, reads)
+            )
+            self._kept_eval = [flat for table in tables for flat in table.to_pylist()]
+        yield from map(as_share, self._kept_eval)
+
+
+class ShareStream(Iterator[Share]):
+    """Begins to fetch when it is made. Close it if it is not read to the end."""
+
+    def __init__(self, schedule: Schedule, first_step: int, last_step: int) -> None:
+        self._fetched: queue.SimpleQueue[list[dict[str, Any]] | BaseException | None] = queue.SimpleQueue()
+        self._room = threading.Semaphore(2 * _READS_PER_STRETCH)
+        self._closed = threading.Event()
+        self._current: Iterator[dict[str, Any]] = iter(())
+        self._thread = threading.Thread(
+            target=self._fetch_all, args=(schedule, first_step, last_step), name="rayft-data", daemon=True
+        )
+        self._thread.start()
+
+    def __next__(self) -> Share:
+        while not self._closed.is_set():
+            if (flat := next(self._current, None)) is not None:
+                return as_share(flat)
+            fetched = self._fetched.get()
+            if isinstance(fetched, list):
+                self._current = iter(fetched)
+                self._room.release()
+                continue
+            self.close()
+            if fetched is not None:
+                raise fetched
+        raise StopIteration
+
+    def close(self) -> None:
+        self._closed.set()
+        self._room.release(_READS_PER_STRETCH)
+        self._thread.join(_CLOSE_WAIT_S)
+
+    def _fetch_all(self, schedule: Schedule, first_step: int, last_step: int) -> None:
+        try:
+            for reads in _stretches(schedule, first_step, last_step):
+                for _ in reads:
+                    self._room.acquire()
+                if self._closed.is_set():
+                    return
+                with contextlib.closing(_fetch(schedule, reads)) as tables:
+                    for table in tables:
+                        if self._closed.is_set():
+                            return
+                        self._fetched.put(table.to_pylist())
+        except BaseException as error:
+            self._fetched.put(error)
+        finally:
+            self._fetched.put(None)
+
+
+def _stretches(schedule: Schedule, first_step: int, last_step: int) -> Iterator[list[range]]:
+    reads = schedule.reads(first_step, last_step)
+    while stretch := list(itertools.islice(reads, _READS_PER_STRETCH)):
+        yield stretch
+
+
+def _fetch(schedule: Schedule, reads: list[range]) -> Generator[pa.Table, None, None]:
+    blocks = [pa.table({"step": list(steps)}) for steps in reads]
+    # The workers may hold every CPU, so tasks ask for none. On this node, they are lost only with it.
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return map_blocks(_read_block, schedule, blocks, tasks=1, num_cpus=0, label_selector=here)
+
+
+def _read_block(schedule: Schedule, block: pa.Table) -> pa.Table:
+    return pa.Table.from_pylist(ShareReader(schedule).read(block["step"].to_pylist()))
