@@ -95,15 +95,8 @@ class TrainingDisplay:
                 ("", f"rayft export {run} merged-model --merge"),
             ]
         else:
-            rows += [("Next", _HOW_TO_CONTINUE[end["state"]]), ("", f"rayft status {run}")]
+            rows += [("Next", wording.HOW_TO_CONTINUE[end["state"]]), ("", f"rayft status {run}")]
         return [f"{headline}: {cause}." if cause else f"{headline}.", *(f"  {k:<9}{v}" for k, v in rows)]
-
-
-_HOW_TO_CONTINUE = {
-    "paused": "to continue, run the same command with train.stop_after_step=null",
-    "interrupted": "to continue, run the same command again",
-    "failed": "to continue, remove the cause and run the same command again",
-}
 
 
 def _loss_summary(steps: list[Record]) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from rayft.config.sections import Config
+from rayft.errors import ConfigError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
@@ -23,6 +24,12 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 def tracking_uri(config: Config) -> str | None:
     """None when nothing is configured and the storage cannot hold a sqlite file."""
     if uri := config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI"):
+        if uri.startswith("file:") or not ("://" in uri or uri.startswith(("databricks", "arn:"))):
+            setting = "mlflow.uri" if config.mlflow.uri else "MLFLOW_TRACKING_URI"
+            raise ConfigError(
+                f"{setting} is {without_secrets(uri)!r}, which MLflow cannot store runs in. "
+                "Give a server (http://host:5000) or a database (sqlite:////path/mlflow.db)."
+            )
         path = sqlite_path(uri)
         return sqlite_uri(path) if path and "?" not in uri else uri
     storage = open_folder(config.storage).local_path

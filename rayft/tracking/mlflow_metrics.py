@@ -47,7 +47,7 @@ class MetricWriter:
         if time.monotonic() - self._sampled_at < _SYSTEM_INTERVAL_S:
             return
         self._sampled_at = time.monotonic()
-        sample = {}
+        sample: dict[str, float] = {}
         for monitor in self._monitors:
             monitor.collect_metrics()
             sample |= {f"system/{key}": value for key, value in monitor.aggregate_metrics().items()}

@@ -19,7 +19,7 @@ from rayft.tracking.mlflow_backlog import Backlog, Target
 from rayft.tracking.runlog import Record
 
 _DELIVERY_INTERVAL_S = 2.0
-_LONGEST_RETRY_INTERVAL_S = 30.0
+_RETRY_INTERVAL_S = 5.0
 _LONGEST_CAUSE = 300
 
 
@@ -46,19 +46,24 @@ def _listen(messages: queue.SimpleQueue[Record]) -> NoReturn:
 def _deliver_until_closed(
     target: Target, messages: queue.SimpleQueue[Record], reply: Callable[[Record], None]
 ) -> None:
-    backlog, run, interval = Backlog(), None, _DELIVERY_INTERVAL_S
+    backlog, run, run_id = Backlog(), None, None
     while True:
         try:
             if run is None:
+                _take(messages, backlog, wait_s=0)  # to know whether this is the last try
                 from rayft.tracking.mlflow_run import MlflowRun  # slow, and it may fail like the rest
 
                 run = MlflowRun(target, warn=lambda text: reply({"warning": text}))
+                if run_id not in (None, run.run_id):
+                    # The store lost the run. The driver starts another process, and tells it everything.
+                    os._exit(0)
+                run_id = run.run_id
                 reply({"link": {"experiment_id": run.experiment_id, "run_id": run.run_id}})
             _take(messages, backlog, wait_s=0)
             run.deliver(backlog)
             problem, interval = None, _DELIVERY_INTERVAL_S
         except Exception as error:
-            run, problem, interval = None, _cause(error), min(2 * interval, _LONGEST_RETRY_INTERVAL_S)
+            run, problem, interval = None, _cause(error), _RETRY_INTERVAL_S
         if backlog.closing:
             reply({"problem": problem, "closed": True})
             return

@@ -2,6 +2,13 @@
 
 from rayft.tracking.runlog import Record
 
+HOW_TO_CONTINUE = {
+    "paused": "to continue, run the same training command with train.stop_after_step=null",
+    "interrupted": "to continue, run the same training command again",
+    "dead": "to continue, run the same training command again",
+    "failed": "to continue, remove the cause and run the same training command again",
+}
+
 
 def duration(seconds: float) -> str:
     if seconds < 9.95:

@@ -1,0 +1,1 @@
+"""Tests of the run log, MLflow, the console and `rayft status`."""
