@@ -37,7 +37,7 @@ class Source:
     path: str
     """A file, folder, glob, `s3://` URI or hub dataset."""
     weight: Annotated[float | None, POSITIVE] = None
-    """This source's share of the examples, relative to the others. Where only some have one, the rest have 1."""
+    """This source's share of the examples. Where only some sources have a weight, the rest have 1."""
     config: str | None = None
     """A hub dataset's configuration."""
     split: str | None = None

@@ -36,7 +36,7 @@ class Schedule:
         return Order(tuple(shards.examples for shards in self.sets), self.quotas, self.batch_size, self.seed)
 
     def reads(self, first_step: int, last_step: int) -> Iterator[range]:
-        """The steps in runs that are read together. The first run is short, so that training starts at once."""
+        """The steps in runs that are read together. The first is short, so that training starts at once."""
         if first_step > last_step:
             return
         length = max(shards.tokens / shards.examples for shards in self.sets)

@@ -40,7 +40,7 @@ class Corpus:
 
 
 def find_corpora(config: Config) -> list[Corpus]:
-    """One for the training data, or one for each of its sources if they have weights; then the evaluation's."""
+    """One for the training data, or for each of its sources if they have weights; then the evaluation's."""
     data = config.data
     train, evaluation = listed(data.train), listed(data.eval)
     if not train:
@@ -77,8 +77,8 @@ def _check_layout(layout: Layout, file: SourceFile, recipe: Recipe) -> None:
         )
     if recipe.encoder_decoder and layout.format == "text":
         raise DataError(
-            f"{file.name}: an encoder-decoder model needs a source and a target, but these rows are plain text. "
-            "Name them in data.columns.prompt and data.columns.completion."
+            f"{file.name}: an encoder-decoder model needs a source and a target, but these rows are "
+            "plain text. Name them in data.columns.prompt and data.columns.completion."
         )
     if layout.format in CONVERSATIONS and not recipe.encoder_decoder:
         _ = encoder_for(recipe).template  # a broken template fails here, and not in every task

@@ -169,7 +169,8 @@ def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> I
             text += f"; {held.examples:,} more held out for evaluation"
         if len(prepared.quotas) > 1 and corpus.key == "data.train":
             quota = prepared.quotas[index]
-            text += f"; {quota / prepared.train_examples:.1%} of the mixture, {quota / kept.examples:.2f} passes an epoch"
+            share, passes = quota / prepared.train_examples, quota / kept.examples
+            text += f"; {share:.1%} of the mixture, {passes:.2f} passes an epoch"
         yield f"{corpus.key}: {manifest.tally.description(corpus.names, recipe)}: {text}."
         for warning in manifest.tally.warnings(corpus.names, recipe, f"{folder}/{cache.REPORT}"):
             yield f"{corpus.key}: {warning}."
@@ -178,8 +179,8 @@ def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> I
         yield "The chat template ends an answer with no token, so the model will not learn to stop."
     if shared := _shared_examples(prepared):
         yield (
-            f"{shared:,} of {counted(prepared.eval_examples, 'evaluation example')} also in the training data: "
-            "the evaluation loss will look better than it is."
+            f"{shared:,} of {counted(prepared.eval_examples, 'evaluation example')} also in the training "
+            "data: the evaluation loss will look better than it is."
         )
 
 

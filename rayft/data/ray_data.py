@@ -20,7 +20,7 @@ def map_blocks(
 ) -> Generator[pa.Table, None, None]:
     """`function(shared, block)` of each block, with at most `tasks` running at a time."""
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    dataset = ray.data.from_blocks(blocks)
+    dataset, tasks = ray.data.from_blocks(blocks), min(tasks, len(blocks))
     blocks.clear()  # the object store has them now
     context = dataset.context
     context.enable_progress_bars = context.enable_operator_progress_bars = False

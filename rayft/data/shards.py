@@ -211,7 +211,8 @@ class ShardReader:
         with contextlib.suppress(OSError):
             open_folder(self._shards.cache).delete(MANIFEST)
         return DataError(
-            f"The tokenized data {self._folder}/{name} is damaged. Run the same command again to tokenize anew."
+            f"The tokenized data {self._folder}/{name} is damaged. "
+            "Run the same command again to tokenize anew."
         )
 
 

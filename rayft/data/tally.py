@@ -62,7 +62,7 @@ class Tally:
                 count, file, position = self.remarks[remark]
                 yield f"{counted(count, 'row')} {words} (first: {place(names[file], position)})"
         if self.leftover_tokens:
-            yield f"the last {counted(self.leftover_tokens, 'token')} left out: too few for a block of {limit}"
+            yield f"the last {counted(self.leftover_tokens, 'token')} left out: no full block of {limit}"
 
 
 def counted(number: int, noun: str) -> str:

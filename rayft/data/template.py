@@ -97,7 +97,7 @@ class ChatTemplate:
             if (match := token.match(earlier)) and token.search(earlier, match.end()):
                 closings.append(match[0])
             elif not match:
-                closings.append(commonprefix([earlier, closings[0]]).rstrip())
+                closings.append(commonprefix([earlier, closings[0]]).rstrip())  # noqa: RUF071
         return [closing for closing in closings if closing]
 
     def _margins(self, before: str, after: str) -> tuple[int, int]:

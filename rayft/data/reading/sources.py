@@ -40,7 +40,7 @@ class SourceFile:
 
     def open(self) -> BinaryIO:
         if self.name.startswith("s3://"):
-            return _s3().open_input_file(self.name.removeprefix("s3://"))
+            return _s3(self.name).open_input_file(self.name.removeprefix("s3://"))
         return Path(self.name).open("rb")
 
 
@@ -170,12 +170,12 @@ def _s3_files(uri: str, columns: Columns) -> dict[str, SourceFile] | None:
     from pyarrow.fs import FileSelector
 
     path = uri.removeprefix("s3://").rstrip("/")
-    if (info := _s3().get_file_info(path)).is_file:
+    if (info := _s3(uri).get_file_info(path)).is_file:
         found = {"": info}
     else:
         wildcard = _WILDCARD.search(path)
         base = path[: wildcard.start()].rpartition("/")[0] if wildcard else path
-        listing = _s3().get_file_info(FileSelector(base, allow_not_found=True, recursive=True))
+        listing = _s3(uri).get_file_info(FileSelector(base, allow_not_found=True, recursive=True))
         found = {
             f"/{item.path}" if wildcard else item.path[len(base) + 1 :]: item
             for item in listing
@@ -196,7 +196,7 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
-def _s3() -> Any:
-    from rayft.storage.s3 import arrow_filesystem
+def _s3(uri: str) -> Any:
+    from rayft.storage.s3 import S3Folder
 
-    return arrow_filesystem()
+    return S3Folder(uri).arrow_filesystem()

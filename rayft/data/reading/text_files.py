@@ -48,6 +48,7 @@ def table_records(text: TextIO, header: Header, name: str) -> Iterator[Record]:
     if len(set(named)) < len(named):
         twice = next(column for column in named if named.count(column) > 1)
         raise DataError(f"{place(name, header.line)}: two columns are named {shown(twice)}. Rename one.")
+    width = max(index for index, column in enumerate(names, 1) if column)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     reader = csv.reader(
         _whole_lines(text, header.line, name),
@@ -70,11 +71,10 @@ def table_records(text: TextIO, header: Header, name: str) -> Iterator[Record]:
             ) from None
         if not any(cell.strip() for cell in cells) or cells == names:
             continue
-        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            if len(cells) > len(names) or any(names[len(cells) :]):
-                advice = f"Quote each cell that holds {header.delimiter!r} or a line break"
-                yield line, BadRow(f"it has {len(cells)} cells under {len(names)} columns. {advice}")
-                continue
+        if any(names[len(cells) :]) or any(cell.strip() for cell in cells[width:]):
+            advice = f"Fill each column, and quote cells that hold {header.delimiter!r} or a line break"
+            yield line, BadRow(f"it has {len(cells)} cells under {width} columns. {advice}")
+            continue
         row = {column: cell for column, cell in zip(names, cells, strict=False) if column}
         yield line, _as_json(row)
 

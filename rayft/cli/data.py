@@ -1,0 +1,147 @@
+"""`rayft data preview` and `rayft data prepare`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rayft.cli.arguments import ConfigArguments
+from rayft.cli.output import errors_as_exit_codes
+from rayft.config.sections import Config
+from rayft.redaction import printable
+
+if TYPE_CHECKING:
+    from rayft.data.recipe import Vocabulary
+
+_SHOWN_ROWS = 3
+_SUMMARY_ROWS = 10_000
+
+app = typer.Typer(
+    help="See the data as the model will, or tokenize it ahead of training.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def preview(
+    arguments: ConfigArguments = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="How many examples to show: by default 3, or all with --json.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print input_ids and labels, a line each.")] = False,
+) -> None:
+    """Show the first examples with their targets marked, and a summary. Needs no cluster and no weights.
+
+    Example: rayft data preview model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.train=train.jsonl
+    """
+    with _inputs(arguments) as (config, vocabulary):
+        if as_json:
+            _print_json(config, vocabulary, rows)
+        else:
+            _print_text(config, vocabulary, rows or _SHOWN_ROWS)
+
+
+@app.command()
+def prepare(arguments: ConfigArguments = None) -> None:
+    """Tokenize the data on the cluster, into the cache that training reads.
+
+    Example: rayft data prepare config.yaml storage=s3://my-bucket/runs
+    """
+    with _inputs(arguments) as (config, vocabulary), contextlib.ExitStack() as stack:
+        from rayft.data import prepare as data
+
+        data.check_sources(config, vocabulary)
+        cached = data.is_prepared(config, vocabulary)
+        if not cached:
+            from rayft.launch.cluster import connected
+
+            stack.enter_context(connected(config))
+        with _progress() as progress:
+            prepared = data.prepare(
+                config, vocabulary, on_cluster=not cached, notice=_notice, progress=progress
+            )
+        print(
+            f"{'Already prepared' if cached else 'Prepared'} in {printable(config.storage)}/.shards: "
+            f"{prepared.train_examples:,} training examples ({prepared.train_tokens:,} tokens) "
+            f"and {prepared.eval_examples:,} for evaluation.\n"
+            "Next: rayft train, with the same settings."
+        )
+
+
+@contextlib.contextmanager
+def _inputs(arguments: list[str] | None) -> Iterator[tuple[Config, "Vocabulary"]]:
+    from rayft.config.loading import config_from_arguments
+    from rayft.tracking.quiet import quiet_libraries
+
+    with errors_as_exit_codes(), quiet_libraries():
+        config = config_from_arguments(arguments or [], None)
+
+        from rayft.run.inputs import vocabulary_for, with_absolute_paths
+
+        config = with_absolute_paths(config)
+        yield config, vocabulary_for(config)
+
+
+def _notice(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _print_json(config: Config, vocabulary: "Vocabulary", rows: int | None) -> None:
+    from rayft.data.preview import training_examples
+
+    for index, row in enumerate(training_examples(config, vocabulary, _notice, rows)):
+        if rows is None or index < rows:
+            print(
+                json.dumps(
+                    {"input_ids": row.example.input_ids.tolist(), "labels": row.example.labels.tolist()}
+                )
+            )
+
+
+def _print_text(config: Config, vocabulary: "Vocabulary", rows: int) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from rayft.data.preview import stretches, summary, training_examples
+
+    console = Console(soft_wrap=True, highlight=False)
+    coloured = console.color_system is not None and not console.no_color
+    lengths, targets = [], 0
+    for row in training_examples(config, vocabulary, _notice, max(rows, _SUMMARY_ROWS)):
+        lengths.append(row.tokens)
+        targets += row.targets
+        if len(lengths) <= rows:
+            text = Text()
+            text.append(
+                f"{printable(row.place)} (tokens: {row.tokens:,}, targets: {row.targets:,})\n", "bold"
+            )
+            for piece, learned in stretches(row.example, vocabulary):
+                marked = f"[[{piece}]]" if learned and not coloured else piece
+                text.append(printable(marked), "bold green" if learned else "dim")
+            console.print(text, end="\n\n")
+    print(f"Targets are {'green' if coloured else 'inside [[ ]]'}.\n{summary(lengths, targets)}")
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal; elsewhere a line for each tenth."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, tenths = Console(stderr=True), 0
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("Tokenizing", total=1, visible=False)
+
+    def show(done: float) -> None:
+        nonlocal tenths
+        bar.update(task, completed=done, visible=True)
+        if not console.is_terminal and int(done * 10) > tenths:
+            tenths = int(done * 10)
+            _notice(f"Tokenizing: {done:.0%}")
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield show

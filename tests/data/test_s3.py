@@ -1,0 +1,34 @@
+"""Sources and the cache in a real S3 server."""
+
+import gzip
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from rayft.data.prepare import is_prepared
+from rayft.errors import DataError
+from tests.data.samples import config_for, numbered, prepared_for, steps, vocabulary, write
+from tests.support.services import s3, s3_server  # noqa: F401
+
+
+def test_s3_sources_and_storage_give_the_same_steps_as_a_disk(s3, tmp_path):  # noqa: F811
+    uri, client, rows = s3.new_uri(), s3.client(), numbered(600)
+    folder = uri.removeprefix("s3://") + "/in"
+    with client.open_output_stream(f"{folder}/part-1.jsonl.gz", compression=None) as file:
+        file.write(gzip.compress("\n".join(map(json.dumps, rows[:200])).encode()))
+    with client.open_output_stream(f"{folder}/part-2.json") as file:
+        file.write(json.dumps(rows[200:400]).encode())
+    parquet.write_table(pa.Table.from_pylist(rows[400:]), f"{folder}/sub/part-3.parquet", filesystem=client)
+    local = config_for(write(tmp_path / "t.jsonl", rows), tmp_path)
+    expected = steps(prepared_for(local), local, 140, 160)
+
+    for source in (f"{uri}/in/", f"{uri}/in/**/part-*"):
+        config = config_for(source, f"{uri}/runs")
+        assert steps(prepared_for(config), config, 140, 160, 2) == expected
+        assert is_prepared(config, vocabulary())
+    assert prepared_for(config_for(f"{uri}/in/part-*", tmp_path)).train_examples == 400
+    assert prepared_for(config_for(f"{uri}/in/part-2.json", tmp_path)).train_examples == 200
+    with pytest.raises(DataError, match="nothing is at"):
+        prepared_for(config_for(f"{uri}/in/other.jsonl", tmp_path))
