@@ -1,1 +1,62 @@
-"""Fine-tune Hugging Face models on a Ray cluster whose machines come and go."""
+"""Fine-tune Hugging Face models on a Ray cluster whose machines come and go.
+
+The names in `__all__` are the public interface. Everything in the submodules may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rayft.config.data import DataConfig
+from rayft.config.k8s import K8sConfig
+from rayft.config.sections import (
+    CheckpointConfig,
+    Config,
+    LoraConfig,
+    MlflowConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    TrainConfig,
+)
+from rayft.errors import InputError, Interrupted, RayftError, TrainingError
+
+if TYPE_CHECKING:
+    from rayft.cli.train import main
+    from rayft.config.loading import load_config
+    from rayft.launch.driver import train
+    from rayft.run.result import Result
+
+# Imported on first use, so that a worker that needs only the engine needs none of their dependencies.
+_HOMES = {
+    "Result": "rayft.run.result",
+    "load_config": "rayft.config.loading",
+    "main": "rayft.cli.train",
+    "train": "rayft.launch.driver",
+}
+
+__all__ = [
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "InputError",
+    "Interrupted",
+    "K8sConfig",
+    "LoraConfig",
+    "MlflowConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "ParallelConfig",
+    "RayftError",
+    "Result",
+    "TrainConfig",
+    "TrainingError",
+    "load_config",
+    "main",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rayft' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

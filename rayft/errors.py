@@ -33,6 +33,17 @@ class TrainingError(RayftError):
     """Training began and could not go on."""
 
 
+class NotFiniteError(TrainingError):
+    """A step produced NaN or infinity."""
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(what, step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"The {self.args[0]} of step {self.step} is not finite, so it was not used."
+
+
 class DamagedCheckpointError(RayftError):
     """A checkpoint's file is missing, truncated or altered."""
 

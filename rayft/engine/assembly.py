@@ -14,12 +14,10 @@ from rayft.engine.job import Job, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError
-from rayft.models.hub import weight_files
 from rayft.models.initial import InitialWeights
 from rayft.models.loss import LossModel, recompute_in_backward
 from rayft.models.names import parameter_names
-from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton
-from rayft.models.stored import TensorFiles
+from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton, pretrained_files
 from rayft.sharding.backend import Backend, Placement, Slice
 from rayft.storage.location import open_folder
 
@@ -44,8 +42,7 @@ def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
         device, DTYPES[precision], ranks.rank, ranks.count, shard_count, config.parallel.offload
     )
 
-    files = TensorFiles(weight_files(config.model)) if config.model.pretrained else None
-    skeleton = build_skeleton(config, files, placement.dtype)
+    skeleton = build_skeleton(config, pretrained_files(config.model), placement.dtype)
     initial = InitialWeights(config, skeleton)
     initial.load_buffers()
     free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())

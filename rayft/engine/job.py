@@ -6,7 +6,6 @@ from typing import Any, Literal, Protocol
 
 from rayft.checkpoint.parts import ShardWritten
 from rayft.config.sections import Config
-from rayft.errors import TrainingError
 
 Outcome = Literal["finished", "paused", "stopped"]
 
@@ -69,8 +68,3 @@ class Reporter(Protocol):
 
     def advance(self, step: int, activity: str) -> None:
         """Called whenever work moves on, so that a hang can be told from slow work."""
-
-
-class NotFiniteError(TrainingError):
-    def __init__(self, what: str, step: int) -> None:
-        super().__init__(f"The {what} of step {step} is not finite, so it was not used.")

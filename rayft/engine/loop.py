@@ -13,11 +13,12 @@ from rayft.batch import Feed, Share
 from rayft.checkpoint.manifest import Progress
 from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.device import peak_memory_bytes
-from rayft.engine.job import Job, NotFiniteError, Outcome, Reporter, StepDone, reaches_target
+from rayft.engine.job import Job, Outcome, Reporter, StepDone, reaches_target
 from rayft.engine.passes import Passes, Work
 from rayft.engine.ranks import Ranks
 from rayft.engine.saving import Saver
 from rayft.engine.schedule import learning_rate
+from rayft.errors import NotFiniteError
 from rayft.models.initial import derived_seed
 
 _STEPS_BEFORE_RAISING_SCALE = 1000
@@ -88,7 +89,7 @@ class _Loop:
         return "paused"
 
     def _gradient(self, work: Work, step: int, advance: Callable[[], None]) -> tuple[float, float, Progress]:
-        """When fp16 overflows, the step is done again at half the scale: skipping it would lose its examples."""
+        """An fp16 overflow redoes the step at half the scale: skipping it would lose its examples."""
         scale, steady = self._saver.progress.loss_scale, self._saver.progress.steps_at_this_scale
         if self._scales_loss and steady >= _STEPS_BEFORE_RAISING_SCALE:
             scale, steady = scale * 2, 0

@@ -12,7 +12,8 @@ from rayft.checkpoint.parts import ShardWritten
 from rayft.checkpoint.shards import write_shard
 from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.assembly import Assembly
-from rayft.engine.job import Job, NotFiniteError, Reporter
+from rayft.engine.job import Job, Reporter
+from rayft.errors import NotFiniteError
 from rayft.storage.location import open_folder
 
 _SHORTEST_INTERVAL_S = 5.0

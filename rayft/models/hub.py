@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rayft.config.sections import ModelConfig
+from rayft.config.sections import Config, ModelConfig
 from rayft.errors import ConfigError, ModelError, RayftError
 
 _WEIGHTS = "model.safetensors"
@@ -65,7 +65,7 @@ def load_architecture(model: ModelConfig) -> Any:
 
 def hub_commit(model: ModelConfig) -> str | None:
     """The commit that the model's revision stands for now, or None for a folder."""
-    if Path(model.name).is_dir():
+    if is_folder(model):
         return None
     with model_errors(model, "config"):
         return _model_file(model, "config.json").parent.name
@@ -73,12 +73,16 @@ def hub_commit(model: ModelConfig) -> str | None:
 
 def weight_files(model: ModelConfig) -> list[Path]:
     """The model's safetensors files, downloaded unless they are cached. No other copies are fetched."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    absent = (FileNotFoundError, EntryNotFoundError)
     with model_errors(model, "weights"):
-        with contextlib.suppress(OSError):
+        _model_file(model, "config.json")
+        with contextlib.suppress(*absent):
             return [_model_file(model, _WEIGHTS)]
         try:
             index = json.loads(_model_file(model, _WEIGHT_INDEX).read_text())
-        except OSError:
+        except absent:
             raise ModelError(
                 f"model.name: found no {_WEIGHTS} for {model.name}. rayft loads no pickled (.bin) weights: "
                 "save the model again with save_pretrained, or check the network if the hub has that file."
@@ -86,7 +90,29 @@ def weight_files(model: ModelConfig) -> list[Path]:
         return [_model_file(model, name) for name in sorted(set(index["weight_map"].values()))]
 
 
-def _model_file(model: ModelConfig, name: str) -> Path:
-    from transformers.utils import cached_file
+def fetch_model(config: Config) -> None:
+    """Bring what a worker will read into this node's cache."""
+    with model_errors(config.model, "config"):
+        _model_file(config.model, "config.json")
+        if config.lora and config.lora.init_from:
+            repository_file(config.lora.init_from, "adapter_model.safetensors")
+    if config.model.pretrained:
+        weight_files(config.model)
 
-    return Path(cached_file(model.name, name, revision=model.revision))
+
+def _model_file(model: ModelConfig, name: str) -> Path:
+    return repository_file(model.name, name, model.revision)
+
+
+def repository_file(source: str, name: str, revision: str | None = None) -> Path:
+    """A file of a folder or of a hub repository. Raises OSError or ValueError if it cannot be had."""
+    if Path(source).is_dir():
+        Path(source, name).stat()
+        return Path(source, name)
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(source, name, revision=revision))
+
+
+def is_folder(model: ModelConfig) -> bool:
+    return Path(model.name).is_dir()

@@ -48,7 +48,8 @@ def check_length(model: Any, longest: int) -> None:
     else:
         return
     raise ConfigError(
-        f"The longest example has {longest:,} tokens, and beyond {limit:,} {cause}. Set data.max_length={limit}."
+        f"The longest example has {longest:,} tokens, and beyond {limit:,} {cause}. "
+        f"Set data.max_length={limit}."
     )
 
 

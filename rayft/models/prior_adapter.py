@@ -7,6 +7,7 @@ import torch
 
 from rayft.config.sections import LoraConfig
 from rayft.errors import ConfigError, ModelError
+from rayft.models.hub import repository_file
 from rayft.models.lora import ADAPTER_KEY_PREFIX
 from rayft.models.skeleton import Skeleton
 from rayft.models.stored import TensorFiles
@@ -44,11 +45,9 @@ class PriorAdapter:
         return self.files.read(self._keys[name], start, stop)
 
     def _file(self, name: str) -> Path:
-        from transformers.utils import cached_file
-
         try:
-            return Path(cached_file(self._source, name))
-        except (OSError, ValueError, TypeError):
+            return repository_file(self._source, name)
+        except (OSError, ValueError):
             raise ModelError(
                 f"lora.init_from: found no {name} in {self._source}. Give the folder or hub id of a PEFT "
                 "adapter saved as safetensors, such as a run's final folder."
@@ -81,7 +80,7 @@ class PriorAdapter:
             )
         if not all(torch.equal(self.files.whole(keys[0]), self.files.whole(key)) for key in keys[1:]):
             raise ConfigError(
-                f"lora.init_from: {keys[0]} and {keys[1]} differ in {self._source}, but are one weight here. "
+                f"lora.init_from: {keys[0]} and {keys[1]} differ, but are one weight in this run. "
                 "For separate attention adapters, target q_proj, k_proj and v_proj instead of qkv_proj."
             )
 

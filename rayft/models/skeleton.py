@@ -10,7 +10,7 @@ from torch import nn
 
 from rayft.config.sections import Config, ModelConfig
 from rayft.errors import ModelError
-from rayft.models.hub import load_architecture
+from rayft.models.hub import load_architecture, weight_files
 from rayft.models.lora import Adapter, add_adapter
 from rayft.models.names import parameter_names
 from rayft.models.stored import StoredWeights, TensorFiles
@@ -49,6 +49,10 @@ def build_skeleton(
         shapes={aliases[0]: tuple(parameter.shape) for parameter, aliases in names.items()},
         trainable=[aliases[0] for parameter, aliases in names.items() if parameter.requires_grad],
     )
+
+
+def pretrained_files(model: ModelConfig) -> TensorFiles | None:
+    return TensorFiles(weight_files(model)) if model.pretrained else None
 
 
 def architecture_for(model: ModelConfig) -> Any:

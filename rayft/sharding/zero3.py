@@ -40,7 +40,8 @@ class Zero3Backend:
                 pin_memory=placement.offload and placement.device.type != "cpu",
             )
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = adamw(trained, optimizer)
+        self._optimizer, self._factor = adamw(trained, optimizer), 1.0
+        self._optimizer.register_step_pre_hook(self._scale_gradients)
         self.engine = deepspeed.initialize(
             model=model.to(placement.device), optimizer=self._optimizer, config=settings
         )[0]
@@ -76,7 +77,7 @@ class Zero3Backend:
         ]
 
     def update(self, lr: float, factor: float) -> None:
-        scale(self.gradients(), factor)
+        self._factor = factor
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self.engine.step()
@@ -87,6 +88,10 @@ class Zero3Backend:
         self.engine.step()  # it sees the overflow, and clears up without updating
         if self.engine.was_step_applied():
             raise TrainingError("DeepSpeed applied an update whose gradients were not finite.")
+
+    def _scale_gradients(self, *_: Any) -> None:
+        """Only now are they in the buffers that the optimizer reads, with offload or without."""
+        scale([flat.grad for group in self._optimizer.param_groups for flat in group["params"]], self._factor)
 
 
 def check_partitioned(model: nn.Module) -> None:

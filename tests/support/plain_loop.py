@@ -1,4 +1,4 @@
-"""The yardstick: transformers and PEFT in one process, one example at a time. It uses none of rayft's code."""
+"""The yardstick: transformers and PEFT in one process, one example at a time."""
 
 import math
 

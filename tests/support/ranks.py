@@ -1,4 +1,4 @@
-"""The engine on bare ranks, without Ray or MLflow. Ranks are forked from a server that has done the imports."""
+"""The engine on bare ranks, without Ray or MLflow. They are forked with their imports done."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Tiny random models and generated data. A large initial scale makes them react to a wrong mask or position."""
+"""Tiny random models and generated data. A large initial scale shows a wrong mask or position."""
 
 import json
 import random

@@ -1,0 +1,69 @@
+"""Joining a Ray cluster, or starting one that stays on this machine."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from unittest import mock
+
+from rayft.config.sections import Config
+from rayft.preflight import ray_cluster
+
+_OBJECT_STORE_BYTES = 1 << 30  # only token ids pass through it
+_LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback only, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+@contextlib.contextmanager
+def connected(config: Config) -> Iterator[None]:
+    """Use this process's Ray session, else the cluster in RAY_ADDRESS, else a new local one."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+    elif address := ray_cluster.cluster_address():
+        with ray_cluster.connected(address):
+            yield
+    else:
+        with _local_cluster(config):
+            yield
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def _local_cluster(config: Config) -> Iterator[None]:
+    import ray
+
+    workers = config.parallel.workers
+    needed = 1 if workers == "auto" else workers if isinstance(workers, int) else workers[0]
+    with mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT), _on_loopback_without_dashboard():
+        try:
+            ray.init(
+                "local",
+                num_cpus=needed if needed > usable_cores() else None,  # Ray's own count respects cgroups
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _on_loopback_without_dashboard() -> Iterator[None]:
+    """Even with the dashboard off, Ray starts its server, which asks cloud metadata addresses who hosts
+    it. No public setting prevents that, and the loopback switch is read only when Ray is imported."""
+    from ray._private import node, ray_constants
+
+    with (
+        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield

@@ -1,0 +1,130 @@
+"""From what each rank went through to one cause, with advice."""
+
+import errno
+import re
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from rayft import errors
+
+# In order of blame: a failure of a later kind is usually the echo of one of an earlier kind.
+Kind = Literal[
+    "input",
+    "damaged",
+    "disk",
+    "not finite",
+    "memory",
+    "node lost",
+    "error",
+    "killed",
+    "frozen",
+    "stalled",
+    "collective",
+]
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|low on memory|bad_alloc", re.IGNORECASE)
+_COLLECTIVE = re.compile(r"\b(gloo|nccl|hccl)|connection (reset|closed) by", re.IGNORECASE)
+_LONGEST_TEXT = 2000
+_ADVICE: dict[Kind, str] = {
+    "disk": "Free some space, or lower checkpoint.keep. "
+    "The last checkpoint is whole, and the same command continues from it.",
+    "not finite": "Look at those rows, lower optimizer.lr, or leave fp16 for bf16. "
+    "No checkpoint holds its effects.",
+    "memory": "Lower parallel.micro_batch_tokens or data.max_length, "
+    "set parallel.activation_checkpointing=true, or add workers. `rayft plan` shows what fits.",
+    "killed": "Most often the kernel killed it for lack of host memory: see `dmesg` or the pod's last state. "
+    "Use fewer workers on a node, or a node with more memory.",
+    "node lost": "Use steadier nodes, or raise parallel.max_failures.",
+    "frozen": "Check that node for swapping, a stuck disk or a faulty device.",
+    "stalled": "Check the network between the nodes with `rayft doctor`.",
+    "collective": "The ranks could not reach each other in time. Check the network with `rayft doctor`, "
+    "and set NCCL_DEBUG=INFO to see which link fails.",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int | None  # None: the group as a whole
+    kind: Kind
+    text: str
+    step: int = 0
+    details: str = ""
+    error_name: str = ""
+
+
+@dataclass(frozen=True)
+class Cause:
+    first: Failure
+    ranks: list[int]
+    nodes: list[str]
+
+    def headline(self) -> str:
+        places = [_listed("rank", _spans(self.ranks)), _listed("node", self.nodes)]
+        return f"{self.first.text}\nOn {', '.join(places)}." if self.ranks else self.first.text
+
+    def as_error(self, *notes: str) -> errors.RayftError:
+        kind = self.first.kind
+        named = getattr(errors, self.first.error_name, errors.InputError)
+        error_class = (
+            named if kind == "input" else errors.SetupError if kind == "disk" else errors.TrainingError
+        )
+        error: errors.RayftError = error_class(
+            "\n".join(filter(None, [self.headline(), *notes, _ADVICE.get(kind)]))
+        )
+        return error
+
+
+def failure_from(error: BaseException, rank: int | None, step: int) -> Failure:
+    name, kind = type(error).__name__, _kind_of(error)
+    text = str(error).strip() if isinstance(error, errors.RayftError) else f"{name}: {str(error).strip()}"
+    text = "\n".join(text.splitlines()[:12])[:_LONGEST_TEXT]
+    text = f"The disk is full ({text})." if kind == "disk" else text
+    step = error.step if isinstance(error, errors.NotFiniteError) else step
+    return Failure(rank, kind, text, step, "".join(traceback.format_exception(error)), name)
+
+
+def is_out_of_memory(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text))
+
+
+def first_cause(failures: Iterable[Failure], node_of_rank: Mapping[int, str]) -> Cause:
+    """`failures` in the order in which they became known."""
+    failures = list(failures)
+    first = min(failures, key=lambda failure: get_args(Kind).index(failure.kind))
+    alike = [failure for failure in failures if signature(failure) == signature(first)]
+    ranks = sorted({failure.rank for failure in alike if failure.rank is not None})
+    return Cause(
+        first, ranks, list(dict.fromkeys(node_of_rank[rank] for rank in ranks if rank in node_of_rank))
+    )
+
+
+def signature(failure: Failure) -> tuple[str, str]:
+    """Equal for the same fault, whichever sizes, addresses and ranks its text names."""
+    return failure.kind, re.sub(r"0x[0-9a-f]+|\d+", "", failure.text)
+
+
+def _kind_of(error: BaseException) -> Kind:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "disk"
+    if isinstance(error, errors.InputError):
+        return "input"
+    if isinstance(error, errors.DamagedCheckpointError):
+        return "damaged"
+    if isinstance(error, errors.NotFiniteError):
+        return "not finite"
+    if isinstance(error, MemoryError) or is_out_of_memory(str(error)):
+        return "memory"
+    from_elsewhere = type(error).__module__.startswith(("torch.distributed", "ray.exceptions"))
+    return "collective" if from_elsewhere or _COLLECTIVE.search(str(error)) else "error"
+
+
+def _spans(ranks: list[int]) -> list[str]:
+    starts = [rank for rank in ranks if rank - 1 not in ranks]
+    ends = [rank for rank in ranks if rank + 1 not in ranks]
+    return [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+
+
+def _listed(noun: str, items: list[str]) -> str:
+    plural = "s" if len(items) > 1 or (noun == "rank" and "-" in "".join(items)) else ""
+    return f"{noun}{plural} {', '.join(items[:8])}{' and others' if items[8:] else ''}"

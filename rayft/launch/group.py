@@ -1,0 +1,66 @@
+"""One group of workers, from the driver's order until it ends or fails."""
+
+import time
+from dataclasses import dataclass, field
+
+from rayft.checkpoint.parts import PartCollector
+from rayft.launch.failures import Failure, is_out_of_memory
+from rayft.launch.hangs import HangWatch
+from rayft.launch.messages import GroupBroke, Worker
+
+
+@dataclass
+class Group:
+    chosen: dict[str, int]  # workers by node id
+    names: dict[str, str]  # of those nodes
+    step: int  # the last one finished
+    ordered: float = field(default_factory=time.monotonic)
+    stepping_since: float | None = None
+    step_s: float | None = None  # a running mean
+    workers: list[Worker] = field(default_factory=list)
+    ended: dict[int, str] = field(default_factory=dict)  # outcomes by rank
+    stop_cause: str | None = None
+    failures: list[Failure] = field(default_factory=list)
+    broke: GroupBroke | None = None
+    parts: PartCollector = field(default_factory=PartCollector)
+    hangs: HangWatch = field(default_factory=HangWatch)
+
+    @property
+    def size(self) -> int:
+        return sum(self.chosen.values())
+
+    @property
+    def outcome(self) -> str | None:
+        return self.ended[0] if len(self.ended) == self.size else None
+
+    def node_of_rank(self) -> dict[int, str]:
+        return {worker.rank: self.names[worker.node_id] for worker in self.workers}
+
+    def note_step(self, step: int, seconds: float) -> None:
+        self.step = step
+        self.step_s = seconds if self.step_s is None else 0.8 * self.step_s + 0.2 * seconds
+        self.hangs.observe(seconds)
+
+    def diagnosed(self, living: dict[str, set[int]]) -> list[Failure]:
+        """What the workers reported, and what the nodes say of those that could not. Never empty."""
+        step, found = self.step + 1, list(self.failures)
+        report = self.broke.text if self.broke else ""
+        for worker in self.workers:
+            if worker.node_id not in living:
+                found.append(Failure(worker.rank, "node lost", "A node was lost.", step))
+            elif worker.pid not in living[worker.node_id] and is_out_of_memory(report):
+                found.append(
+                    Failure(
+                        worker.rank, "memory", "Ray ended a worker: its node ran out of memory.", step, report
+                    )
+                )
+            elif worker.pid not in living[worker.node_id]:
+                found.append(Failure(worker.rank, "killed", "A worker's process was killed.", step, report))
+        if not self.workers and self.chosen.keys() - living.keys():
+            found.append(
+                Failure(None, "node lost", "A node was lost while the workers were starting.", step, report)
+            )
+        last_line = (report.strip().splitlines() or ["no cause was given"])[-1]
+        return found or [
+            Failure(None, "collective", f"Ray Train lost the workers: {last_line}", step, report)
+        ]

@@ -1,0 +1,69 @@
+"""The actor through which the driver, the controller and the workers talk.
+
+`ray.train.report` would not do: it is a barrier, and takes seconds. The actor dies with the driver.
+It passes messages on as bytes, so that it never has to import torch for their types.
+"""
+
+import time
+
+from rayft.launch.messages import Attempt, Pulse
+
+STOP, HURRY, CLOSED = "stop", "hurry", "closed"
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._attempt: Attempt | None = None
+        self._claimed: Attempt | None = None
+        self._orders: set[str] = set()
+        self._messages: list[bytes] = []
+        self._beats: dict[int, tuple[float, float, int, str]] = {}
+        self._port: int | None = None
+
+    # From the driver
+
+    def order_attempt(self, attempt: Attempt) -> None:
+        self._attempt, self._orders, self._messages, self._beats, self._port = attempt, set(), [], {}, None
+
+    def order(self, order: str) -> None:
+        self._orders.add(order)
+
+    def collect(self) -> tuple[list[bytes], dict[int, Pulse]]:
+        messages, self._messages, now = self._messages, [], time.monotonic()
+        return messages, {rank: Pulse(now - beat[0], *beat[1:]) for rank, beat in self._beats.items()}
+
+    # From the controller
+
+    def claim(self) -> tuple[list[str] | None, bool]:
+        """The nodes of an attempt that has not been started yet, and whether the run is over."""
+        fresh = self._attempt if self._attempt is not self._claimed else None
+        self._claimed = self._attempt
+        return fresh.node_ids if fresh else None, CLOSED in self._orders
+
+    def claimed(self) -> Attempt | None:
+        return self._claimed
+
+    def post_about_claimed(self, message: bytes) -> None:
+        if self._claimed:
+            self.post(self._claimed.number, message)
+
+    # From the workers. Those of an earlier attempt may linger, and are not heard.
+
+    def post(self, number: int, message: bytes) -> None:
+        if self._is_current(number):
+            self._messages.append(message)
+
+    def beat(self, number: int, rank: int, idle_s: float, step: int, activity: str) -> set[str]:
+        if not self._is_current(number):
+            return set()
+        self._beats[rank] = time.monotonic(), idle_s, step, activity
+        return self._orders
+
+    def meeting_port(self, number: int, port: int | None = None) -> int | None:
+        """Rank 0 gives the port that the others ask for."""
+        if port and self._is_current(number):
+            self._port = port
+        return self._port if self._is_current(number) else None
+
+    def _is_current(self, number: int) -> bool:
+        return self._attempt is not None and self._attempt.number == number

@@ -1,0 +1,49 @@
+"""What the driver, Ray Train's controller and the workers tell each other, besides the engine's messages."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The driver's order for a group of workers."""
+
+    number: int
+    node_ids: list[str]  # one for each worker
+    threads: dict[str, int]  # for each worker of a node
+    task: bytes  # what the workers need, serialized so that the mailbox need not import its types
+
+
+@dataclass(frozen=True)
+class Worker:
+    rank: int
+    node_id: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Placed:
+    workers: list[Worker]
+
+
+@dataclass(frozen=True)
+class GroupBroke:
+    """Ray Train has seen a failure."""
+
+    text: str
+    unplaced: bool  # the workers' resources never became free
+
+
+@dataclass(frozen=True)
+class Ended:
+    rank: int
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A rank's last sign of life."""
+
+    silent_s: float
+    idle_s: float  # since its work last moved on
+    step: int
+    activity: str

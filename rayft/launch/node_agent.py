@@ -1,0 +1,73 @@
+"""A small actor on each node: it makes the node ready to train, and is the driver's eyes and hands there."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from rayft.config.sections import Config
+from rayft.errors import RayftError, SetupError
+from rayft.launch.cluster import usable_cores
+from rayft.models.hub import fetch_model
+from rayft.preflight.quick import check_same_environment, check_this_machine, environment
+from rayft.storage.location import open_folder
+
+
+class NodeAgent:
+    def __init__(self) -> None:
+        self._workers: dict[int, psutil.Process] = {}
+
+    def prepare(
+        self, config: Config, name: str, driver_environment: dict[str, str], run_uri: str, lease_file: str
+    ) -> int | RayftError:
+        """Check the node and fetch the model, once for all its ranks. Returns its cores, or the fault."""
+        try:
+            check_same_environment(driver_environment, environment(), name)
+            check_this_machine(config.parallel.strategy)
+            _check_storage_is_shared(run_uri, lease_file)
+            adapter = config.lora.init_from if config.lora else None
+            for key, source in (("model.name", config.model.name), ("lora.init_from", adapter)):
+                if source and Path(source).is_absolute() and not Path(source).is_dir():
+                    raise SetupError(f"{key}: it has no folder {source}. Use a shared disk or a hub id.")
+            fetch_model(config)
+        except RayftError as error:
+            return error if name in str(error) else type(error)(f"Node {name}: {error}")
+        return usable_cores()
+
+    def watch(self, pids: list[int]) -> None:
+        """Holding the processes, rather than their ids, rules out ever ending a stranger."""
+        self._workers = {}
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                self._workers[pid] = psutil.Process(pid)
+
+    def living_workers(self) -> set[int]:
+        living = set()
+        for pid, process in self._workers.items():
+            with contextlib.suppress(psutil.Error):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    living.add(pid)
+        return living
+
+    def end_workers(self) -> None:
+        """Ray asks a worker to exit, which a frozen one cannot."""
+        for process in self._workers.values():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def _check_storage_is_shared(run_uri: str, lease_file: str) -> None:
+    run = open_folder(run_uri)
+    try:
+        shared = run.exists(lease_file)
+        if shared:
+            probe = f"{lease_file}.{psutil.Process().pid}.probe"
+            run.write(probe, b"")
+            run.delete(probe)
+    except OSError as error:
+        raise SetupError(f"storage: it cannot write to {run}: {error}. Check its permissions.") from None
+    if not shared:
+        raise SetupError(
+            f"storage: it does not see what the driver wrote to {run}. "
+            "Use a folder that all nodes share, or storage=s3://bucket/prefix."
+        )

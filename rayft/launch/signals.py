@@ -1,0 +1,38 @@
+"""Ctrl-C and SIGTERM: the first asks the run to save and stop, a second Ctrl-C ends it at once."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from rayft.errors import Interrupted
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.impatient = False
+        self.can_wait = False  # set while there is work to save
+
+    @contextlib.contextmanager
+    def handled(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        earlier = [signal.signal(number, self._handle) for number in _SIGNALS]
+        try:
+            yield
+        finally:
+            for number, handler in zip(_SIGNALS, earlier, strict=True):
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        repeated, self.received = self.received is not None, self.received or number
+        if self.can_wait:
+            # The supervisor acts on it: an exception here could land in the middle of a write.
+            self.impatient = self.impatient or (repeated and number == signal.SIGINT)
+        elif not repeated:
+            raise Interrupted(f"Stopped by {signal.Signals(number).name}.", number)

@@ -1,0 +1,114 @@
+"""One driver's turn at a run, from the checks to the final model."""
+
+import contextlib
+import functools
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from rayft.config.sections import Config
+from rayft.errors import DamagedCheckpointError, Interrupted, RayftError
+from rayft.export.final import is_whole, write_final
+from rayft.launch.cluster import connected
+from rayft.launch.failures import Cause, failure_from
+from rayft.launch.signals import Signals
+from rayft.preflight.quick import environment
+from rayft.run.inputs import with_absolute_paths
+from rayft.run.lease import Lease, LeaseLostError
+from rayft.run.opening import Opening
+from rayft.run.result import Result
+from rayft.run.session import Session
+from rayft.storage.location import open_folder
+from rayft.tracking.console import Console
+
+
+def take_turn(
+    config: Config, console: Console, signals: Signals, on_step: Callable[[dict[str, Any]], None] | None
+) -> Result:
+    config = with_absolute_paths(config)
+    folder = open_folder(config.storage) / config.name
+    opening = Opening(config, folder)
+    with Lease(folder) as lease, contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def connect() -> None:
+            stack.enter_context(connected(config))
+            stack.enter_context(signals.handled())  # Ray has just put in a SIGTERM handler of its own
+
+        if opening.needs_cluster():
+            connect()
+        data = opening.prepare_data(console)
+        record, notices = opening.record(data, environment())
+        session = Session(folder, lease, record, data, console, on_step)
+        try:
+            return _already_finished(session) or _advance(session, notices, connect, signals)
+        finally:
+            session.close(at_once=signals.impatient)
+
+
+def _already_finished(session: Session) -> Result | None:
+    """By the logs, so that deleting a finished run's checkpoints does not start it again."""
+    steps = session.tracker.log.steps()
+    ends = [event for event in session.tracker.log.events() if event["event"] in ("start", "end")]
+    final = session.folder / "final"
+    if not (steps and ends and ends[-1].get("state") == "finished" and is_whole(final)):
+        return None
+    if not session.is_complete(steps[-1]["step"], steps[-1].get("eval_loss")):
+        return None
+    session.console.say(
+        f"{session.folder} is already finished, at step {steps[-1]['step']}: there is nothing to train.\n"
+        f"The result is in {final}. To go on, raise train.epochs or train.max_steps; for a new run, set name."
+    )
+    return Result(
+        state="finished", step=steps[-1]["step"], run=session.folder.uri, final=final.uri, metrics=steps[-1]
+    )
+
+
+def _advance(session: Session, notices: list[str], connect: Callable[[], None], signals: Signals) -> Result:
+    try:
+        session.begin()
+        for notice in notices:
+            session.tracker.event("notice", cause=notice)
+        while (result := _conclusion(session, signals)) is None:
+            connect()
+            from rayft.launch.supervisor import Supervisor  # Ray Train takes a second to import
+
+            Supervisor(session, signals).run()
+        return result
+    except LeaseLostError:
+        raise
+    except Exception as error:
+        failure = failure_from(error, None, session.ledger.step)
+        with contextlib.suppress(OSError, RayftError):
+            session.end("interrupted" if isinstance(error, Interrupted) else "failed", failure.text)
+        if failure.kind == "disk" or type(error).__module__.startswith("ray."):
+            raise Cause(failure, [], []).as_error() from error
+        raise
+
+
+def _conclusion(session: Session, signals: Signals) -> Result | None:
+    """How the run ends, or None while there are steps to take."""
+    ledger, final = session.ledger, None
+    if ledger.latest and session.has_finished():
+        try:
+            write_final(session.record, ledger.store, ledger.latest, final := session.folder / "final")
+        except DamagedCheckpointError as error:
+            ledger.discard(ledger.step, str(error))
+            ledger.rewind()
+            return _conclusion(session, signals)
+        at_the_end = ledger.step >= session.total_steps
+        session.end("finished", "" if at_the_end else "reached train.target_eval_loss", final.uri)
+    elif signals.received:
+        raise Interrupted(f"Stopped by {signal.Signals(signals.received).name}.", signals.received)
+    elif session.has_arrived():
+        session.end("paused", "reached train.stop_after_step")
+    else:
+        return None
+    steps = session.tracker.log.steps()
+    return Result(
+        state="finished" if final else "paused",
+        step=ledger.step,
+        run=session.folder.uri,
+        final=final.uri if final else None,
+        metrics=steps[-1] if steps else {},
+    )

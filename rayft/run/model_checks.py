@@ -1,0 +1,44 @@
+"""All that can be found wrong with a model before its weights load."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from rayft.config.sections import Config
+from rayft.errors import ConfigError
+from rayft.models.hub import is_folder
+from rayft.models.initial import InitialWeights
+from rayft.models.limits import check_precision
+from rayft.models.skeleton import Skeleton, build_skeleton, pretrained_files
+from rayft.models.stored import TensorFiles
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    skeleton: Skeleton
+    contents: dict[str, str | None]
+
+
+def check_model(config: Config) -> CheckedModel:
+    """A hub model's weights are left to the nodes that train: its commit identifies them."""
+    model = config.model
+    files = pretrained_files(model) if is_folder(model) else None
+    skeleton = build_skeleton(config, files)
+    prior = InitialWeights(config, skeleton).prior
+    check_precision(skeleton.model, model.precision)
+    scalars = [name for name in skeleton.trainable if not skeleton.shapes[name]]
+    if scalars and config.parallel.strategy == "fsdp":
+        raise ConfigError(f"FSDP cannot train {scalars[0]}, a scalar. Use parallel.strategy=zero3, or LoRA.")
+    contents = {
+        "model.name": _folder_digest(Path(model.name), files) if is_folder(model) else None,
+        "lora.init_from": prior.files.fingerprint() if prior else None,
+    }
+    return CheckedModel(skeleton, contents)
+
+
+def _folder_digest(folder: Path, files: TensorFiles | None) -> str:
+    settings = json.loads((folder / "config.json").read_bytes())
+    settings.pop("transformers_version", None)
+    text = json.dumps([settings, files and files.fingerprint()], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,70 @@
+"""A run's `config.yaml`: its settings, and what they were found to stand for."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from rayft.config.loading import RECORD_KEY
+from rayft.config.sections import Config
+from rayft.config.validation import flattened, plain, validated
+from rayft.errors import ConfigError, SetupError
+from rayft.redaction import without_secrets
+from rayft.storage.folder import Folder
+
+FORMAT_VERSION = 1
+RECORD = "config.yaml"
+
+
+@dataclass(frozen=True)
+class Resolved:
+    run_id: str
+    requested_revision: str | None  # `model.revision` itself is stored as a commit
+    contents: dict[str, str | None]  # a digest of what each setting that names files stood for
+    order_version: int
+    steps_per_epoch: int
+    data_format: str
+    end_of_turn_ids: list[int]
+    packages: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    config: Config
+    resolved: Resolved
+
+    def values(self) -> dict[str, Any]:
+        values = plain(self.config)
+        if uri := values["mlflow"]["uri"]:
+            # A masked address would not work as a config, so one with credentials is left out.
+            values["mlflow"]["uri"] = uri if without_secrets(uri) == uri else None
+        return {**values, RECORD_KEY: {"format_version": FORMAT_VERSION, **plain(self.resolved)}}
+
+    def parameters(self) -> dict[str, str]:
+        flat = flattened(self.values())
+        return {key: without_secrets(str(value)) for key, value in flat.items() if not key.startswith("k8s.")}
+
+    def write(self, run: Folder) -> None:
+        run.write(RECORD, yaml.safe_dump(self.values(), sort_keys=False, allow_unicode=True).encode())
+
+
+def read_record(run: Folder) -> RunRecord | None:
+    place = f"{run}/{RECORD}"
+    try:
+        values = yaml.safe_load(run.read(RECORD))
+        resolved = values.pop(RECORD_KEY)
+        if resolved["format_version"] > FORMAT_VERSION:
+            raise SetupError(
+                f"{place} has run format {resolved['format_version']}, and this rayft reads up to "
+                f"{FORMAT_VERSION}. Upgrade rayft."
+            )
+        known = {item.name: resolved[item.name] for item in dataclasses.fields(Resolved)}
+        return RunRecord(validated(values), Resolved(**known))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ConfigError) as error:
+        detail = f" ({error})" if isinstance(error, ConfigError) else ""
+        raise SetupError(
+            f"{place} is not a run's record as rayft writes it{detail}. Restore it, or use another name."
+        ) from None
