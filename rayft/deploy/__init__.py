@@ -1,0 +1,1 @@
+"""Kubernetes manifests from a config. Nothing here contacts a cluster."""

@@ -1,0 +1,148 @@
+"""What in a config would not survive the move from this machine into pods."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from rayft.config.data import listed
+from rayft.config.k8s import K8sConfig
+from rayft.config.sections import Config
+from rayft.deploy.instances import INSTANCES, worker_pods
+from rayft.deploy.pods import SHARED_FOLDER
+from rayft.errors import ConfigError
+from rayft.redaction import without_secrets
+
+_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_OBJECT_NAME = re.compile(rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*")
+_LONGEST_ACCOUNT = 50  # KubeRay cuts a longer name, and then finds no such account
+_IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$")
+_OPERATOR_VARIABLES = (
+    "RAY_ADDRESS",
+    "RAY_AUTH_MODE",
+    "RAY_enable_autoscaler_v2",
+    "RAY_REDIS_ADDRESS",
+    "REDIS_USERNAME",
+)
+_THIS_MACHINE = re.compile(r"://(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1\])([:/]|$)")
+_REMOTE_STORE = re.compile(r"(?!sqlite|file)[\w+-]+://|databricks$|arn:")
+_DATA_FILE = re.compile(r"[*?]|\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt)(\.\w+)?$")
+
+
+def check_portable(config: Config) -> None:
+    for fault in (*_secret_faults(config), *_name_faults(config.k8s), *_storage_faults(config)):
+        raise ConfigError(fault)
+
+
+def doubts(config: Config) -> Iterator[str]:
+    """Likely mistakes that a custom image or cluster could make right."""
+    if config.k8s.image == K8sConfig.image:
+        yield f"k8s.image is {config.k8s.image}, which names no registry. Push it, and set k8s.image."
+    gpus, node = worker_pods(config).each.gpus, INSTANCES[config.k8s.instance_type]
+    if gpus < node.gpus:
+        yield (
+            f"parallel.workers does not fill whole {config.k8s.instance_type} nodes, so each pod takes "
+            f"{gpus} of {node.gpus} GPUs. Use a multiple of {node.gpus}, or a smaller k8s.instance_type."
+        )
+    for key, location in _locations(config):
+        is_path = key == "model.chat_template" or _is_on_this_machine(location)
+        if is_path and not _is_shared(config, location):
+            remedy = "Use s3://" if key.startswith("data.") else "Use the hub"
+            remedy = "Give the template's text" if key == "model.chat_template" else remedy
+            yield (
+                f"{key} is {location}, a path that the pods have only if their image does. "
+                f"{remedy}, or a path under {SHARED_FOLDER} with k8s.volume_claim."
+            )
+    for key, value in _addresses(config):
+        if _THIS_MACHINE.search(value):
+            yield f"{key} is {value}, which in a pod is the pod itself. Use an address that pods can reach."
+
+
+def _secret_faults(config: Config) -> Iterator[str]:
+    remedy = f"and a manifest is no place for one. Put it in the Secret {config.k8s.secret!r} (k8s.secret)"
+    for name in config.k8s.env:
+        if _SECRET_VARIABLE.search(name):
+            yield f"k8s.env.{name} looks like a secret, {remedy}."
+    for key, value in (*_addresses(config), *_locations(config), ("storage", config.storage)):
+        if "://" in value and without_secrets(value) != value:
+            hint = (
+                ", as MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
+                if "mlflow" in key.lower()
+                else ""
+            )
+            yield f"{key} holds a credential, {remedy}{hint}."
+
+
+def _name_faults(k8s: K8sConfig) -> Iterator[str]:
+    if not _IMAGE.fullmatch(k8s.image) or "://" in k8s.image:
+        yield f"k8s.image is {k8s.image!r}, which is not an image. Write registry/repository:tag."
+    for key in ("service_account", "secret", "volume_claim"):
+        name = getattr(k8s, key)
+        if name is not None and not _OBJECT_NAME.fullmatch(name):
+            yield f"k8s.{key} is {name!r}, which is not a Kubernetes name. Use a-z, 0-9, dashes and dots."
+    if len(k8s.service_account) > _LONGEST_ACCOUNT or not k8s.service_account[:1].isalpha():
+        yield (
+            f"k8s.service_account is {k8s.service_account!r}, which KubeRay would alter. "
+            f"Use a name of up to {_LONGEST_ACCOUNT} characters that begins with a letter."
+        )
+    for name in k8s.env:
+        if not _VARIABLE.fullmatch(name):
+            yield f"k8s.env has the key {name!r}, which cannot name a variable. Use letters, digits and _."
+        if name in _OPERATOR_VARIABLES:
+            yield f"k8s.env.{name} is KubeRay's to set. Remove it."
+
+
+def _storage_faults(config: Config) -> Iterator[str]:
+    on_volume = _is_shared(config, config.storage)
+    if not (config.storage.startswith("s3://") or on_volume):
+        yield (
+            f"storage is {config.storage}, which would vanish with the pod, and the checkpoints with it. "
+            f"Set storage=s3://bucket/prefix, or set k8s.volume_claim and a folder under {SHARED_FOLDER}."
+        )
+    if re.match(r"s3://(/|$)", config.storage):
+        yield f"storage is {config.storage}, which names no bucket. Write s3://bucket/prefix."
+    remedy = "Set mlflow.uri to a tracking server, such as http://mlflow:5000 from cluster/mlflow.yaml."
+    uri = config.mlflow.uri or config.k8s.env.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        if not on_volume:
+            yield (
+                "mlflow.uri is not set, and the default sqlite store cannot live in S3 or outlive a pod. "
+                f"{remedy} This machine's MLFLOW_TRACKING_URI does not go into a manifest."
+            )
+    elif not _REMOTE_STORE.match(uri) and not _is_shared(config, uri.removeprefix("sqlite:///")):
+        yield f"The MLflow store {uri} would vanish with the pod. {remedy}"
+
+
+def _addresses(config: Config) -> Iterator[tuple[str, str]]:
+    yield "mlflow.uri", config.mlflow.uri or ""
+    yield from ((f"k8s.env.{name}", value) for name, value in config.k8s.env.items())
+
+
+def _locations(config: Config) -> Iterator[tuple[str, str]]:
+    yield "model.name", config.model.name
+    template = config.model.chat_template
+    if template and "{{" not in template and "{%" not in template:
+        yield "model.chat_template", template
+    if config.lora and config.lora.init_from:
+        yield "lora.init_from", config.lora.init_from
+    for key, sources in (("data.train", config.data.train), ("data.eval", config.data.eval)):
+        yield from ((key, source.path) for source in listed(sources))
+
+
+def _is_on_this_machine(location: str) -> bool:
+    """Whether it is a path rather than a URI or a hub id."""
+    if "://" in location:
+        return location.startswith("file://")
+    if location.startswith(("/", ".", "~")) or _DATA_FILE.search(location):
+        return True
+    try:
+        return Path(location).exists()
+    except OSError:  # too long for a path
+        return False
+
+
+def _is_shared(config: Config, location: str) -> bool:
+    path = PurePosixPath(posixpath.normpath(location.removeprefix("file://")))
+    return config.k8s.volume_claim is not None and path.is_relative_to(SHARED_FOLDER)
