@@ -115,7 +115,7 @@ def _turn(item: Any, what: str) -> tuple[dict[str, Any], bool]:
     item = _decoded(item, what)
     if not isinstance(item, dict):
         raise BadRow(f"{what} is {shown(item)}. Write it as an object with role and content")
-    fields = {key: value for key, value in item.items() if value is not None}  # Parquet fills in nulls
+    fields = {key: value for key, value in item.items() if not is_missing(value)}
     speaker = fields.get("role", fields.get("from"))
     role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
     if role is None:
@@ -139,9 +139,9 @@ def _turn(item: Any, what: str) -> tuple[dict[str, Any], bool]:
     if reasoning := next((fields[key] for key in _REASONING if fields.get(key)), None):
         message["reasoning_content"] = message["thinking"] = as_text(reasoning, f"the reasoning of {what}")
     weight = fields.get("weight", 1)
-    if weight not in (0, 1):
+    if weight not in (0, 1, "0", "1"):
         raise BadRow(f"{what} has the weight {shown(weight)}. Use 1 to learn it or 0 not to")
-    return message, bool(weight)
+    return message, bool(int(weight))
 
 
 def _content(content: Any, what: str) -> str:

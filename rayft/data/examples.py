@@ -30,8 +30,7 @@ def sizes(entries: np.ndarray) -> np.ndarray:
 
 
 def as_example(stored: np.ndarray, inputs: int) -> Example:
-    labels = stored[inputs:] if len(stored) > inputs else stored
-    return Example(stored[:inputs].astype(np.int64), labels.astype(np.int64))
+    return Example(stored[:inputs], stored[inputs:] if len(stored) > inputs else stored.copy())
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Examples:
     def __iter__(self) -> Iterator[Example]:
         ends = np.cumsum(sizes(self.entries))
         for end, size, inputs in zip(ends, sizes(self.entries), self.entries["inputs"], strict=True):
-            yield as_example(self.tokens[end - size : end], inputs)
+            yield as_example(self.tokens[end - size : end].astype(np.int64), inputs)
 
     def where(self, chosen: np.ndarray) -> "Examples":
         return Examples(self.entries[chosen], self.tokens[np.repeat(chosen, sizes(self.entries))])

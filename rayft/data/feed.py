@@ -106,7 +106,7 @@ class ShareReader:
 
 
 def as_share(flat: dict[str, Any]) -> Share:
-    tokens, start = np.frombuffer(flat["tokens"], TOKEN), 0
+    tokens, start = np.frombuffer(flat["tokens"], TOKEN).astype(np.int64), 0
     examples, positions = [], []
     for position, inputs, labels in np.frombuffer(flat["rows"], TOKEN).reshape(-1, 3).tolist():
         examples.append(as_example(tokens[start : start + inputs + labels], inputs))

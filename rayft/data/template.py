@@ -32,6 +32,7 @@ _STAND_INS = re.compile("\ue000([0-9]+)\ue001")
 _ADVICE = "Change the row, or give another template in model.chat_template"
 
 Span = tuple[int, int]
+Bounds = tuple[int | None, int | None]  # a span, where known
 
 
 def compile_template(source: str) -> Any:
@@ -43,11 +44,15 @@ def compile_template(source: str) -> Any:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str], added_tokens: list[str]) -> None:
-        self._variables = {**special_tokens, "documents": None, "strftime_now": _TODAY.strftime}
+        self._variables: dict[str, Any] = {
+            **special_tokens,
+            "documents": None,
+            "strftime_now": _TODAY.strftime,
+        }
         self._frame = functools.lru_cache(maxsize=256)(self._frame_of)
         try:
             self._template = compile_template(source)
-            self._opening = self._find_opening()
+            self._header, self._opening = self._find_beginnings()
             self.closings = self._find_closings(added_tokens)
         except Exception as error:
             cause = str(error).removesuffix(f". {_ADVICE}")
@@ -71,18 +76,20 @@ class ChatTemplate:
             if spans := self._spans_by_frame(messages, text):
                 return (spans[index] for index in conversation.answers)
         else:
-            _check_tools_are_written(conversation, text)
+            for message in messages:
+                _check_names_are_written("call of", message.get("tool_calls"), text)
+            _check_names_are_written("tool", conversation.tools, text)
         return (self._span(conversation, index, text) for index in conversation.answers)
 
-    def _find_opening(self) -> str:
-        """What the model itself writes between the role header and an answer, such as an empty thought."""
+    def _find_beginnings(self) -> tuple[str, str]:
+        """The role header, and what the model itself writes after it, such as an empty thought."""
         question = _stand_ins("user")
         prompt = self.render(question, prompt=True)
         before, found, _ = self.render(_stand_ins("user", "assistant")).partition(_STAND_IN.format(1))
         if not found:
             raise BadRow("it does not write the assistant's message")
-        has_header = prompt != self.render(question)
-        return before[len(prompt) :] if has_header and before.startswith(prompt) else ""
+        header = prompt[len(_shared_start(prompt, self.render(question))) :]
+        return header, before[len(prompt) :] if header and before.startswith(prompt) else ""
 
     def _find_closings(self, added_tokens: list[str]) -> list[str]:
         """What ends the last answer and, if that differs, an earlier one. Empty if nothing does."""
@@ -92,12 +99,17 @@ class ChatTemplate:
         names = "|".join(map(re.escape, sorted(filter(str.strip, added_tokens), key=len, reverse=True)))
         token = re.compile(rf"\s*(?:{names or '(?!)'})")
         closings = [match[0] if (match := token.match(last)) else last.rstrip() or last]
+        with_eos = closings[0] + self._variables.get("eos_token", "")
+        if last.startswith(with_eos) and earlier.startswith(
+            with_eos
+        ):  # one token ends the text, one the turn
+            closings = [with_eos]
         if not earlier.startswith(closings[0]):
             # A lone token between an answer and the next question is that question's header.
             if (match := token.match(earlier)) and token.search(earlier, match.end()):
                 closings.append(match[0])
             elif not match:
-                closings.append(commonprefix([earlier, closings[0]]).rstrip())  # noqa: RUF071
+                closings.append(_shared_start(earlier, closings[0]).rstrip())
         return [closing for closing in closings if closing]
 
     def _margins(self, before: str, after: str) -> tuple[int, int]:
@@ -133,14 +145,16 @@ class ChatTemplate:
         return None
 
     def _span(self, conversation: Conversation, index: int, text: str) -> Span:
-        span = self._span_by_stand_in(conversation, index, text) or self._span_by_prefix(
-            conversation, index, text
-        )
-        if span is None:
+        message = conversation.messages[index]
+        start, end = self._bounds_by_stand_in(conversation, index, text)
+        if start is None or end is None:
+            start, end = self._bounds_by_prefix(conversation, index, text, start)
+        if start is None or end is None or start > end:
             raise BadRow(f"cannot tell where the chat template puts message {index + 1}. {_ADVICE}")
-        return span
+        _check_names_are_written("call of", message.get("tool_calls"), text[start:end])
+        return start, end
 
-    def _span_by_stand_in(self, conversation: Conversation, index: int, text: str) -> Span | None:
+    def _bounds_by_stand_in(self, conversation: Conversation, index: int, text: str) -> Bounds:
         # The stand-in's number has more digits than any that the text may hold.
         digits = max(map(len, _STAND_INS.findall(text)), default=0) + 1
         stand_in = _STAND_IN.format("0" * digits)
@@ -149,31 +163,59 @@ class ChatTemplate:
         try:
             before, after = self.render(messages, conversation.tools).split(stand_in)
         except (BadRow, ValueError):
-            return None
+            return None, None
         opening, closing = self._margins(before, after)
-        start, end = len(before) - opening, len(text) - len(after) + closing
-        fits = start <= end and text.startswith(before[:start]) and text.endswith(after[closing:])
-        return (start, end) if fits else None
+        start: int | None = len(before) - opening
+        if not text.startswith(before[:start]):
+            # A header may end in an empty thought, which a real one replaces.
+            same = len(_shared_start(before, text))
+            start = self._end_of_prompt(conversation, index, text)
+            if start is None and len(before) - opening - same < len(self._header):
+                start = same
+        if not text.endswith(after[closing:]) or self._hides_result(
+            messages, index, conversation.tools, stand_in
+        ):
+            return start, None
+        return start, len(text) - len(after) + closing
 
-    def _span_by_prefix(self, conversation: Conversation, index: int, text: str) -> Span | None:
+    def _hides_result(self, messages: list[dict[str, Any]], index: int, tools: Any, stand_in: str) -> bool:
+        """Some templates write a tool's result only beside its call, where it would pass for the answer."""
+        if index + 1 == len(messages) or messages[index + 1]["role"] != "tool":
+            return False
+        marked = [
+            *messages[: index + 1],
+            {**messages[index + 1], "content": stand_in},
+            *messages[index + 2 :],
+        ]
+        return self.render(marked, tools).count(stand_in) < 2
+
+    def _bounds_by_prefix(
+        self, conversation: Conversation, index: int, text: str, start: int | None
+    ) -> Bounds:
         """For templates in which other turns depend on this one, as a tool's result may on its call."""
         messages, tools = conversation.messages, conversation.tools
-        prompt = self.render(messages[:index], tools, prompt=True)
+        if start is None:
+            start = self._end_of_prompt(conversation, index, text)
         through = self.render(messages[: index + 1], tools).rstrip()
-        fits = through.startswith(prompt) and text.startswith(through)
-        return (len(prompt), len(through)) if fits else None
+        return start, len(through) if text.startswith(through) else None
+
+    def _end_of_prompt(self, conversation: Conversation, index: int, text: str) -> int | None:
+        prompt = self.render(conversation.messages[:index], conversation.tools, prompt=True)
+        return len(prompt) if text.startswith(prompt) else None
 
 
 def _stand_ins(*roles: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": _STAND_IN.format(index)} for index, role in enumerate(roles)]
 
 
-def _check_tools_are_written(conversation: Conversation, text: str) -> None:
+def _shared_start(one: str, other: str) -> str:
+    return commonprefix([one, other])  # noqa: RUF071 - these are not paths
+
+
+def _check_names_are_written(what: str, functions: list[Any] | None, text: str) -> None:
     """A template that knows no tools drops them without a word, and the model would learn empty answers."""
-    calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
-    for what, items in (("call of", calls), ("tool", conversation.tools or [])):
-        for item in items:
-            function = item.get("function", item) if isinstance(item, dict) else None
-            name = function.get("name") if isinstance(function, dict) else None
-            if isinstance(name, str) and name not in text:
-                raise BadRow(f"the chat template does not write the {what} {shown(name)}. {_ADVICE}")
+    for item in functions or []:
+        function = item.get("function", item) if isinstance(item, dict) else None
+        name = function.get("name") if isinstance(function, dict) else None
+        if isinstance(name, str) and name not in text:
+            raise BadRow(f"the chat template does not write the {what} {shown(name)}. {_ADVICE}")

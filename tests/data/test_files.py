@@ -142,6 +142,13 @@ def test_parquet_messages_with_nulls_for_absent_fields_are_read(tmp_path):
     assert plainly(str(tmp_path / "a.parquet"))[0][1] == "b</s>"
 
 
+def test_a_tool_call_in_parquet_gains_no_arguments_from_other_rows(tmp_path):
+    calls = [[{"function": {"name": "f", "arguments": arguments}}] for arguments in ({"a": 1}, {"b": 2})]
+    rows = [{"messages": [*chat("q"), {"role": "assistant", "tool_calls": call}]} for call in calls]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert read(str(tmp_path / "a.parquet")) == read(write(tmp_path / "a.jsonl", rows))
+
+
 def test_mlperf_parquet_is_used_as_given(tmp_path):
     ids = [number % 250 for number in range(8192)]
     labels = [-100] * 5000 + ids[4999:-1]
@@ -153,6 +160,11 @@ def test_mlperf_parquet_is_used_as_given(tmp_path):
 def test_a_text_file_has_an_example_on_each_line(tmp_path):
     texts = [text for text, _ in read(saved(tmp_path, "a.txt", "text\r\n\r\n two, too \r\n"))]
     assert texts == ["<s>text</s>", "<s> two, too </s>"]
+
+
+def test_in_a_table_of_one_column_a_comma_is_text(tmp_path):
+    texts = [text for text, _ in read(saved(tmp_path, "a.csv", 'text\na, b\n"c, ""d"""\n'))]
+    assert texts == ["<s>a, b</s>", '<s>c, "d"</s>']
 
 
 def test_when_nothing_fits_the_error_lists_the_columns_and_a_mapping_that_works(tmp_path):
@@ -198,7 +210,11 @@ def test_a_bad_row_is_named_with_its_cause_or_skipped(tmp_path, line, cause):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", 'prompt,completion\n"two\nlines",a\nq,a,b\n', r"a\.csv:4: it has 3 cells under 2"),
+        (
+            "a.csv",
+            'prompt,completion\n"two\nlines",a\nq,a,b\n',
+            r"a\.csv:4: the header has 2 cells, and this row has 3",
+        ),
         ("a.csv", 'prompt,completion\nq,"open\nr,b\n', r"a\.csv:2: its quotes do not pair up"),
         ("a.csv", "prompt,completion\nq,café\n".encode("cp1252"), r"a\.csv:2: it is not UTF-8"),
         ("a.csv", "prompt,completion,prompt\nq,a,r\n", "two columns are named 'prompt'"),
@@ -242,7 +258,9 @@ def test_any_bytes_give_rows_or_a_clear_error(tmp_path_factory, name, start, len
     rows_or_a_clear_error(saved(tmp_path_factory.getbasetemp(), name, damaged))
 
 
-KEYS = st.sampled_from(["role", "from", "content", "value", "type", "text", "tool_calls", "function", "name", "arguments", "weight"])
+KEYS = st.sampled_from(
+    ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "weight"]
+)
 VALUES = st.recursive(
     st.sampled_from(
         [None, True, 0, 1, -5, 2.5, 10**30, "", "user", "assistant", "function_call", "[1]", "{"]

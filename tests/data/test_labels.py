@@ -62,6 +62,12 @@ WITH_TOOLS = {
         {"role": "assistant", "content": "It is 3."},
     ],
 }
+RESULT_BESIDE_CALL = (
+    "{{ tools | tojson }}{% for m in messages %}{% if m.role != 'tool' %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content }}" + samples.CALLS + "<|im_end|>"
+    "{{ loop.nextitem.content if m.tool_calls and loop.nextitem }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @pytest.fixture
@@ -117,6 +123,20 @@ def test_reasoning_is_learned_only_where_the_template_keeps_it(file):
     assert targets == "a<|im_end|><think>two</think>b<|im_end|>"
 
 
+def test_a_thought_is_learned_when_the_prompt_would_have_held_an_empty_one(file):
+    template = samples.REASONING.replace("assistant\n{% endif %}", "assistant\n<think></think>{% endif %}")
+    rows = [{"messages": chat("q", "<think>why</think>a")}, {"messages": chat("q", "a")}]
+    assert [targets for _, targets in read(file(*rows), vocabulary(template))] == [
+        "why</think>a<|im_end|>",
+        "a<|im_end|>",
+    ]
+
+
+def test_eos_is_learned_where_it_follows_the_end_of_every_turn(file):
+    words = vocabulary(samples.CHATML.replace("<|im_end|>", "<|im_end|></s>"))
+    assert read(file({"messages": chat("q", "a")}), words)[0][1] == "a<|im_end|></s>"
+
+
 def test_a_row_whose_answer_lies_beyond_the_limit_is_left_out_and_counted(file):
     words, notices = vocabulary(samples.MISTRAL), []
     rows = [{"prompt": "p" * 20, "completion": "ab"}, {"prompt": "p", "completion": "a" * 20}]
@@ -163,6 +183,7 @@ def test_train_on_and_message_weights_choose_the_targets(file, train_on, expecte
             ),
             CALL_TEXT + "<|im_end|>It is 3.<|im_end|>",
         ),
+        (RESULT_BESIDE_CALL, CALL_TEXT + "<|im_end|>It is 3.<|im_end|>"),
         (None, ' {"name": "add", "arguments": {"a": 1.5}}</s> It is 3.</s>'),
     ],
 )
@@ -174,6 +195,7 @@ def test_tool_calls_are_learned_and_tool_results_are_not(file, template, expecte
     ("template", "row", "cause"),
     [
         (samples.GEMMA, WITH_TOOLS, "does not write the call of 'add'"),
+        (samples.CHATML.replace(samples.CALLS, ""), WITH_TOOLS, "does not write the call of 'add'"),
         (samples.GEMMA, {"system": "s", "messages": chat("q", "a")}, "refuses it .no system role here"),
         (
             samples.CHATML.replace("in messages", "in messages if m.role != 'system'"),

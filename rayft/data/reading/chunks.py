@@ -227,8 +227,19 @@ def _arrow_rows(table: pa.Table, first_row: int) -> Iterator[tuple[int, dict[str
         rows = table.to_pylist() if table.nbytes <= MAX_ROW_SIZE else None
     except (ValueError, OverflowError):
         rows = None
+    structured = [field.name for field in table.schema if "struct<" in str(field.type)]
     for index in range(table.num_rows):
-        yield -(first_row + index), rows[index] if rows else _arrow_row(table.slice(index, 1))
+        row = rows[index] if rows else _arrow_row(table.slice(index, 1))
+        if isinstance(row, dict):
+            row.update({name: _without_nulls(row[name]) for name in structured})
+        yield -(first_row + index), row
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the fields of all the others, as nulls: a tool call would gain arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _arrow_row(table: pa.Table) -> dict[str, Any] | BadRow:

@@ -12,6 +12,7 @@ from rayft.data.reading.streams import numbered_lines
 from rayft.errors import DataError
 
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"  # in a file of one column, a comma is text
 _TITLE_LINES = 20
 _PASSAGE_SIZE = 2**16
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
@@ -52,7 +53,7 @@ def table_records(text: TextIO, header: Header, name: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     reader = csv.reader(
         _whole_lines(text, header.line, name),
-        delimiter=header.delimiter,
+        delimiter=header.delimiter if len(names) > 1 else _NO_DELIMITER,
         skipinitialspace=header.spaced,
         strict=True,
     )
@@ -73,7 +74,7 @@ def table_records(text: TextIO, header: Header, name: str) -> Iterator[Record]:
             continue
         if any(names[len(cells) :]) or any(cell.strip() for cell in cells[width:]):
             advice = f"Fill each column, and quote cells that hold {header.delimiter!r} or a line break"
-            yield line, BadRow(f"it has {len(cells)} cells under {width} columns. {advice}")
+            yield line, BadRow(f"the header has {width} cells, and this row has {len(cells)}. {advice}")
             continue
         row = {column: cell for column, cell in zip(names, cells, strict=False) if column}
         yield line, _as_json(row)
