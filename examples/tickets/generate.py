@@ -77,6 +77,11 @@ def ticket(rng: random.Random, order: int) -> dict:
     return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
 
 
+def in_words(answer: str) -> str:
+    """T5's vocabulary has no braces."""
+    return ", ".join(f"{key}: {value or 'none'}" for key, value in json.loads(answer).items())
+
+
 def main(folder: Path) -> None:
     rng, seen = random.Random(0), set()
     folder.mkdir(parents=True, exist_ok=True)
@@ -88,6 +93,13 @@ def main(folder: Path) -> None:
                 seen.add(line)
                 lines.append(line)
         (folder / name).write_text("".join(lines))
+    tickets = [json.loads(line)["messages"][1:] for line in (folder / "train.jsonl").read_text().splitlines()]
+    pairs = [
+        {"prompt": user["content"], "completion": in_words(answer["content"])} for user, answer in tickets
+    ]
+    texts = [{"text": f"{pair['prompt']}\n{pair['completion']}"} for pair in pairs]
+    for name, rows in {"pairs.jsonl": pairs, "text.jsonl": texts}.items():
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":

@@ -89,6 +89,6 @@ class PriorAdapter:
         adapted = sorted({key.partition(".lora_")[0].rpartition(".")[2] for key in keys if ".lora_" in key})
         fault = f"lacks {missing[0]}" if missing else f"has {extra[0]}, which this run does not train"
         return (
-            f"lora.init_from: {self._source} {fault}. It adapts lora.targets=[{','.join(adapted)}]; set that, "
-            "and name in lora.train_modules any modules that it holds in full."
+            f"lora.init_from: {self._source} {fault}. It adapts lora.targets=[{','.join(adapted)}]; "
+            "set that, and name in lora.train_modules any modules that it holds in full."
         )

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
+
+.PHONY: install demo test lint services image lock
+
+install: $(INSTALLED)
+
+# torch goes first and alone, so that pip takes the build that this machine is set up to get.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rayft needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python jobs/llama_fsdp.py name=demo data.eval=examples/tickets/eval.jsonl train.eval_every=25
+	$(BIN)/rayft generate runs/demo --base --system 'File the ticket as JSON.' --prompt '$(TICKET)'
+
+test: install
+	$(BIN)/python -m tests.support.hub_models
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# An S3 server and a Kubernetes API server for the tests, which skip those parts without them.
+services:
+	cluster/install-test-services.sh
+
+image: install
+	docker build -f cluster/Dockerfile -t "$$($(BIN)/python -c 'import rayft; print(rayft.K8sConfig().image)')" .
+
+# Run it in a fresh environment. Build labels such as +cpu are dropped, so that one lock serves every machine.
+lock:
+	{ echo '# The one lock for laptop, CI and GPU image. Written by `make lock`.'; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
