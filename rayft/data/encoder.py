@@ -16,6 +16,9 @@ from rayft.data.recipe import Recipe, Vocabulary, recipe_for
 from rayft.data.template import PLAIN_TEMPLATE, ChatTemplate
 from rayft.errors import DataError, ModelError
 
+_MARGIN_TOKENS = 1024
+_CHARACTERS_PER_TOKEN = 8  # generous; text with more is tokenized whole
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -41,7 +44,8 @@ class Encoder:
             number: token.content for number, token in tokenizer.get_added_tokens_decoder().items()
         }
         eos = recipe.special_tokens.get("eos_token")
-        self._eos = [] if eos is None else [tokenizer.token_to_id(eos)]
+        eos_id = None if eos is None else tokenizer.token_to_id(eos)
+        self._eos = [] if eos_id is None else [eos_id]
 
     def encode(self, cells: dict[str, Any]) -> Encoded:
         """`cells` holds a row's values by the part that they play."""
@@ -93,6 +97,15 @@ class Encoder:
         except Exception as error:  # the library raises nothing more specific
             raise BadRow(f"the tokenizer refuses it ({error}). Change the text") from None
 
+    def _first_tokens(self, text: str, limit: int) -> Any:
+        """All of them, or well over `limit`: a book that will be cut need not be tokenized to its end."""
+        enough = limit + _MARGIN_TOKENS
+        if len(text) > enough * _CHARACTERS_PER_TOKEN:
+            tokens = self._tokens(text[: enough * _CHARACTERS_PER_TOKEN])
+            if len(tokens) >= enough:
+                return tokens
+        return self._tokens(text)
+
     def _with_head(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._head)] == self._head else self._head + ids
 
@@ -103,7 +116,7 @@ class Encoder:
         template = self._tool_template if conversation.tools else self.template
         text = template.render(messages, conversation.tools)
         spans = template.answer_spans(conversation, text)
-        tokens = self._tokens(text)
+        tokens = self._first_tokens(text, limit)
         ids = tokens.ids
         head = [] if self.recipe.templates else self._head
         cut = len(head) + len(ids) > limit
@@ -129,14 +142,13 @@ class Encoder:
         opens, closes = cells.get("opens", True), cells.get("closes", True)
         if opens and closes and not text.strip():
             return Encoded([], None)
-        ids = self._tokens(text).ids
+        joined, limit = self.recipe.join_text, self.recipe.max_length
+        ids = (self._tokens(text) if joined else self._first_tokens(text, limit)).ids
         if opens:
             ids = self._with_head(ids)
         if closes and ids[-1:] != self._eos:
             ids += self._eos
-        if self.recipe.join_text:
-            return Encoded(ids, None)
-        return Encoded(ids[: self.recipe.max_length], None, len(ids) > self.recipe.max_length)
+        return Encoded(ids, None) if joined else Encoded(ids[:limit], None, len(ids) > limit)
 
     def _pair(self, conversation: Conversation) -> Encoded:
         *context, answer = conversation.messages
@@ -153,7 +165,7 @@ class Encoder:
     def _framed(self, text: str, limit: int) -> tuple[list[int], bool]:
         """As the tokenizer truncates: the special tokens at both ends stay."""
         tail = self._tail or self._eos
-        ids = self._with_head(self._tokens(text).ids)
+        ids = self._with_head(self._first_tokens(text, limit).ids)
         if tail and ids[-len(tail) :] == tail:
             ids = ids[: -len(tail)]
         room = max(limit - len(tail), 0)

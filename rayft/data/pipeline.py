@@ -138,7 +138,7 @@ def _joined(batches: Iterable[Examples], length: int, tally: Tally) -> Iterator[
         )
         yield Examples.of(
             [
-                (tokens[start : start + length], length, *places[owner])
+                (tokens[start : start + length], length, places[owner][0], places[owner][1])
                 for start, owner in zip(starts[:-1], owners, strict=False)
             ]
         )

@@ -135,6 +135,11 @@ def test_an_optional_column_counts_although_the_first_row_lacks_it(tmp_path):
     assert plainly(write(tmp_path / "a.jsonl", rows)) == [seen("q", "a"), seen("q\n\ni", "a")]
 
 
+def test_a_files_only_row_is_not_taken_for_a_wrapper(tmp_path):
+    row = {"prompt": "q", "completion": "a", "sources": [{"text": "elsewhere"}]}
+    assert plainly(write(tmp_path / "a.jsonl", [row])) == [seen("q", "a")]
+
+
 def test_parquet_messages_with_nulls_for_absent_fields_are_read(tmp_path):
     messages = chat("1", "a", "2", "b")
     messages[1]["weight"] = 0
@@ -292,7 +297,11 @@ def test_folders_globs_and_lists_are_read_in_natural_order_without_stray_files(t
         write(folder / name, numbered(1, number))
     for name in ("README.md", ".DS_Store", "._part-2.jsonl", "_SUCCESS", "~$lock.csv", "notes.docx"):
         (folder / name).write_text("not data")
-    assert numbers(str(folder)) == numbers(f"{tmp_path}/*/**/part-*.jsonl") == [0, 1, 2]
+    assert numbers(f"{tmp_path}/*/**/part-*.jsonl") == [0, 1, 2]
+    (folder / "circle").symlink_to(folder)
+    assert numbers(str(folder)) == [0, 1, 2]
+    (folder / "notes.docx").unlink()
+    assert numbers(f"{tmp_path}/*/*") == [0, 1]
     assert numbers([str(folder / "sub"), {"path": str(folder / "part-2.jsonl")}]) == [2, 0]
 
 

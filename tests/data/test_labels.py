@@ -148,6 +148,21 @@ def test_a_row_whose_answer_lies_beyond_the_limit_is_left_out_and_counted(file):
         read(file(rows[0]), words, max_length=16)
 
 
+@pytest.mark.parametrize("filler", ["ab", "<|start_header_id|>"])
+def test_a_very_long_row_is_cut_like_any_other(file, filler):
+    words, notices = vocabulary(samples.MISTRAL), []
+    row = {"prompt": "q", "completion": filler * 10_000}
+    (example,) = examples_of(file(row), words, notices, max_length=600)
+    whole = words.tokenizer.apply_chat_template(chat(*row.values()), return_dict=False)
+    assert example.labels.tolist() == [-100] * 4 + whole[4:600]
+    assert "1 row cut" in notices[1]
+
+
+def test_a_template_may_join_prompt_and_completion_directly(file):
+    words = vocabulary("{% for m in messages %}{{ m.content }}{% endfor %}{{ eos_token }}")
+    assert read(file({"prompt": "1 + 1 =", "completion": " 2"}), words) == [("1 + 1 = 2</s>", " 2</s>")]
+
+
 def test_content_may_be_a_string_in_one_message_and_parts_in_the_next(file):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert read(file({"messages": chat("q", parts)})) == read(file({"messages": chat("q", "ab")}))

@@ -116,7 +116,7 @@ def _records(
 
     kind, start = KINDS.get(file.suffix), head.lstrip("\ufeff \t\n")
     if kind == "json" or (kind is None and start.startswith(("{", "["))) or start.startswith(('{"', '[{"')):
-        return json_records(text, head.lstrip("\ufeff"), file.name), None
+        return json_records(text, head.lstrip("\ufeff"), file.name, fits), None
     header = text_files.find_header(head, fits)
     # Excel's "Unicode text" is a table in a .txt file.
     if header and (kind == "table" or (header.fits and header.line == 1 and _is_table(header, kind))):

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from rayft.data.reading.rows import (
@@ -25,15 +25,15 @@ _SCANNER = json.JSONDecoder(strict=False, parse_int=str)
 _MESSAGE_KEYS = {"role", "from"}
 
 
-def json_records(text: TextIO, head: str, name: str) -> Iterator[Record]:
-    """`head` is the beginning of the text."""
+def json_records(text: TextIO, head: str, name: str, fits: Callable[[list[str]], bool]) -> Iterator[Record]:
+    """`head` is the beginning of the text. `fits` says whether columns make a known format."""
     records = _values(text, name) if _spans_lines(head) else _lines(text)
     first = list(itertools.islice(records, 1))
     if first and isinstance(first[0][1], BadRow):  # reported before anything more is read
         yield first.pop()
     else:
         first += itertools.islice(records, 1)
-        if len(first) == 1 and (rows := _unwrapped(str(first[0][1]))):
+        if len(first) == 1 and (rows := _unwrapped(str(first[0][1]), fits)):
             first = [(-number, json.dumps(row, ensure_ascii=False)) for number, row in enumerate(rows, 1)]
     yield from first
     yield from records
@@ -116,7 +116,7 @@ class _Cursor:
         return bool(more)
 
 
-def _unwrapped(text: str) -> list[Any] | None:
+def _unwrapped(text: str, fits: Callable[[list[str]], bool]) -> list[Any] | None:
     """The rows inside a file's only object, if it is a wrapper or a pandas frame and not itself a row."""
     try:
         whole = parse_json(text)
@@ -133,6 +133,8 @@ def _unwrapped(text: str) -> list[Any] | None:
     columns, data = whole.get("columns"), whole.get("data")
     if _is_list_of(columns, str) and _is_list_of(data, list):  # to_json(orient="split")
         return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
+    if fits(list(whole)):
+        return None
     lists = [value for value in values if _is_list_of(value, dict)]
     return lists[0] if len(lists) == 1 and not _MESSAGE_KEYS & lists[0][0].keys() else None
 

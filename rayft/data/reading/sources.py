@@ -6,7 +6,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -133,7 +133,7 @@ def _saved_list(file: SourceFile, field: str) -> list[Any]:
 
 def _is_data(name: str) -> bool:
     if not name or name.startswith("/"):  # named directly, or matched by a glob
-        return True
+        return not _NOT_DATA.match(name.rpartition("/")[2])
     return suffix_of(name) in KINDS and not any(_NOT_DATA.match(part) for part in name.split("/"))
 
 
@@ -145,11 +145,7 @@ def _natural(name: str) -> tuple[list[Any], str]:
 def _local_files(text: str, columns: Columns) -> dict[str, SourceFile] | None:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - unlike Path's, it leaves an unknown ~name alone
     if path.is_dir():
-        found = {
-            Path(folder, name).relative_to(path).as_posix(): Path(folder, name)
-            for folder, _, names in os.walk(path, followlinks=True)
-            for name in names
-        }
+        found = {item.relative_to(path).as_posix(): item for item in _walk(path, frozenset())}
     elif path.is_file():
         found = {"": path}
     elif path.exists():
@@ -164,6 +160,16 @@ def _local_files(text: str, columns: Columns) -> dict[str, SourceFile] | None:
         name: SourceFile(str(found[name]), stat.st_size, (stat.st_ctime_ns, stat.st_mtime_ns), columns)
         for name, stat in stats.items()
     }
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Follows links, but not in circles. Unlike os.walk, it fails on a folder that it may not read."""
+    if (real := folder.resolve()) not in above:
+        for item in folder.iterdir():
+            if not item.is_dir():
+                yield item
+            elif not _NOT_DATA.match(item.name):
+                yield from _walk(item, above | {real})
 
 
 def _s3_files(uri: str, columns: Columns) -> dict[str, SourceFile] | None:

@@ -29,7 +29,7 @@ class Header:
 
 def find_header(head: str, fits: Callable[[list[str]], bool]) -> Header | None:
     """The first line whose names fit a format, under any delimiter; failing that, the likeliest."""
-    candidates = []
+    candidates: list[Header] = []
     for number, line in enumerate(head.split("\n")[:_TITLE_LINES], 1):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             cells = next(csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True), [])
