@@ -16,6 +16,10 @@ def s3_proxy(server, intercept):
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 
+        def handle(self):
+            with contextlib.suppress(ConnectionError):  # the client was killed
+                super().handle()
+
         def relay(self):
             body = self._body()
             if answer := intercept(self.command, self.path, self.headers):
