@@ -73,7 +73,7 @@ def test_updates_too_small_for_bf16_add_up_in_the_master_weights(strategy):
 
 
 def test_a_small_adapter_update_reaches_the_output_in_bf16(tmp_path):
-    """Each entry of the update is under half a bf16 step of its weight, so folding it in would lose it all."""
+    """Each entry of the update is under half a bf16 step of its weight: folding it in would lose it."""
     folder, rows = save_model(tmp_path / "model", hidden_size=256, initializer_range=0.02), token_rows(4)
     base = load_model(folder)
     with torch.no_grad():

@@ -1,0 +1,121 @@
+"""One group of Ray Train workers that scores a snapshot. A failure ends it: there is no work to save."""
+
+import tempfile
+import time
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import TorchTrainer
+
+from rayft.config.sections import Config
+from rayft.errors import Interrupted, SetupError, TrainingError
+from rayft.launch.cluster import usable_cores
+from rayft.launch.failures import Failure, failure_from, first_cause
+from rayft.launch.trainer import _WorkersJoinThemselves
+from rayft.launch.worker import _join_process_group
+
+if TYPE_CHECKING:
+    from rayft.data.prepared import PreparedData
+    from rayft.export.scoring import Losses
+    from rayft.export.snapshot import Snapshot
+
+_WAIT_FOR_FREE_S = 10.0  # Ray's view lags behind the tasks that have just tokenized the data
+_PLACEMENT_ATTEMPT_S = 60.0  # Ray Train's own timeout
+
+
+class _WorkerError(Exception):
+    """Its one argument is a Failure."""
+
+
+def score_on_workers(config: Config, snapshot: "Snapshot", data: "PreparedData") -> "Losses":
+    patience = FailureConfig(controller_failure_limit=int(config.parallel.max_wait_s / _PLACEMENT_ATTEMPT_S))
+    with tempfile.TemporaryDirectory(prefix="rayft-") as unused:
+        trainer = TorchTrainer(
+            _work,
+            # As bytes, so that the controller need not import what they are made of.
+            train_loop_config={"task": ray.cloudpickle.dumps((config, snapshot, data))},
+            torch_config=_WorkersJoinThemselves(),
+            scaling_config=_scaling(config, data.eval_examples),
+            run_config=RunConfig(name="rayft-eval", storage_path=unused, failure_config=patience),
+        )
+        try:
+            losses: Losses = ray.cloudpickle.loads(trainer.fit().return_value)
+        except TrainingFailedError as error:
+            raise _explained(error) from None
+        except SystemExit:  # Ray Train answers Ctrl-C by stopping its workers and exiting with 0
+            raise Interrupted("Stopped by SIGINT.") from None
+    return losses
+
+
+def _scaling(config: Config, examples: int) -> ScalingConfig:
+    from rayft.launch.nodes import _ACCELERATORS, _most_resources
+    from rayft.launch.sizing import worker_range
+
+    possible = _most_resources()
+    resource = next((name for name in _ACCELERATORS if possible.get(name)), "CPU")
+    wanted, deadline = worker_range(config), time.monotonic() + _WAIT_FOR_FREE_S
+    while (free := int(ray.available_resources().get(resource, 0))) < wanted.least:
+        if possible.get(resource) != ray.cluster_resources().get(resource):
+            break  # the autoscaler may bring more
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"The evaluation needs {wanted.least} and the cluster has {free} free {resource}s. "
+                "Wait for other jobs to end, add nodes, or lower parallel.workers."
+            )
+        time.sleep(0.5)
+    one_per_node = resource == "CPU" and config.parallel.workers == "auto"
+    if one_per_node:
+        free = min(free, sum(1 for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")))
+    return ScalingConfig(
+        num_workers=max(wanted.least, min(wanted.most, free, examples)),
+        use_gpu=resource == "GPU",
+        resources_per_worker={resource: 1},
+        placement_strategy="SPREAD" if one_per_node else "PACK",
+    )
+
+
+def _explained(error: TrainingFailedError) -> Exception:
+    raised = getattr(error, "worker_failures", {}).values()
+    failures: list[Failure] = [one.args[0] for one in raised if isinstance(one, _WorkerError)]
+    if failures:
+        return first_cause(failures, {}).as_error()
+    cause = next(iter(raised), None) or getattr(error, "controller_failure", error)
+    return TrainingError(
+        f"The evaluation's workers failed: {' '.join(str(cause).split())[:500]}\n"
+        "Run it again, or check the cluster with `rayft doctor`."
+    )
+
+
+def _work(arguments: dict[str, Any]) -> bytes:
+    context = ray.train.get_context()
+    rank, world_size = context.get_world_rank(), context.get_world_size()
+    try:
+        import torch
+
+        from rayft.data.stream import RayFeed
+        from rayft.export.scoring import score
+        from rayft.tracking.quiet import quiet_libraries
+
+        config, snapshot, data = ray.cloudpickle.loads(arguments["task"])
+        ranks_on_node = context.get_local_world_size()
+        torch.set_num_threads(max(1, usable_cores() // ranks_on_node))
+        _join_process_group(
+            _Meeting(rank), world_size, broadcast_from_rank_zero(ray.util.get_node_ip_address())
+        )
+        with quiet_libraries():
+            losses = score(
+                config, snapshot, RayFeed(data, config, rank, world_size), data.longest, ranks_on_node
+            )
+        return bytes(ray.cloudpickle.dumps(losses))
+    except Exception as error:
+        raise _WorkerError(failure_from(error, rank, 0)) from None
+
+
+class _Meeting:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+    def meeting_port(self, port: int | None = None) -> int:
+        return int(broadcast_from_rank_zero(port or 0))

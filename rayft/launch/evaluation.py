@@ -1,0 +1,112 @@
+"""`rayft.evaluate`: a run's loss beside the base model's. It writes nothing into the run's folder."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from rayft.data.feed import LocalFeed
+from rayft.errors import ConfigError, TrainingError
+from rayft.export.eval_inputs import EvalData, eval_config
+from rayft.export.exact_match import answer_all, as_json_lines, questions_in
+from rayft.export.snapshot import Step
+from rayft.export.stored_run import Location, damage_explained, open_run, storage_errors
+from rayft.launch.cluster import connected
+from rayft.launch.signals import Signals
+from rayft.models.limits import check_length
+from rayft.preflight.quick import check_this_machine
+from rayft.run.model_checks import check_model
+from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
+from rayft.tracking.quiet import quiet_libraries
+
+_LARGEST_EXPONENT = 700.0  # beyond it a perplexity is no longer a float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    loss: float
+    perplexity: float
+    exact_match: float | None
+    """The share of answers that equal the expected one, if answers were asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    step: int
+    examples: int
+    answered: int
+    """How many of the examples `exact_match` covers."""
+    trained: Scores
+    base: Scores
+
+
+def evaluate(
+    run: Location,
+    overrides: Iterable[str] = (),
+    *,
+    step: Step = None,
+    answers: Location | None = None,
+    rows: int = 100,
+    on_notice: Callable[[str], None] = lambda text: None,
+) -> Evaluation:
+    """Score a run on its evaluation data, or on what an override such as `data.eval=test.jsonl` names.
+
+    With `answers`, both models also answer the first `rows` examples, into that new JSON Lines file.
+    """
+    if rows < 1:
+        raise ConfigError(f"rows is {rows}, but must be at least 1.")
+    stored = open_run(run)
+    config, snapshot = eval_config(stored, overrides), stored.snapshot(step, on_notice)
+    stored = dataclasses.replace(stored, record=dataclasses.replace(stored.record, config=config))
+    answers_place = None if answers is None else _new_file(os.fspath(answers))
+    check_this_machine(config.parallel.strategy)
+    signals = Signals()
+    with signals.handled(), quiet_libraries(), damage_explained():
+        stored.check_base()
+        sources, model = EvalData(config), check_model(config).skeleton.model
+        with connected(config), signals.handled():  # Ray has just put in a SIGTERM handler of its own
+            from rayft.launch.eval_workers import score_on_workers  # Ray Train takes a second to import
+
+            data = sources.prepare(on_notice, on_cluster=True)
+            check_length(model, data.longest)
+            examples = (
+                one for share in LocalFeed(data, config, 0, 1).eval_shares() for one in share.examples
+            )
+            questions = questions_in(examples, data.encoder_decoder, rows) if answers_place else []
+            losses = score_on_workers(config, snapshot, data)
+        if not math.isfinite(losses.base + losses.trained):
+            raise TrainingError(
+                f"A loss is not finite in {config.model.precision}. Add model.precision=fp32."
+            )
+        answered = answer_all(stored, snapshot, questions) if questions else []
+    if answers_place:
+        with storage_errors(f"write {answers}"):
+            answers_place[0].write(answers_place[1], as_json_lines(answered))
+    return Evaluation(
+        step=snapshot.step,
+        examples=data.eval_examples,
+        answered=len(answered),
+        trained=_scores(losses.trained, [one.match for one in answered]),
+        base=_scores(losses.base, [one.base_match for one in answered]),
+    )
+
+
+def _new_file(location: str) -> tuple[Folder, str]:
+    parent, slash, name = location.rpartition("/")
+    folder = open_folder(parent or slash or ".")
+    with storage_errors(f"write {location}"):
+        if name in ("", ".", "..") or name in folder.children():
+            raise ConfigError(f"--answers: {location} is already there. Name a new file.")
+        folder.write(name, b"")  # so that a refusal comes before the work
+        folder.delete(name)
+    return folder, name
+
+
+def _scores(loss: float, matches: list[bool]) -> Scores:
+    return Scores(
+        loss=loss,
+        perplexity=math.exp(min(loss, _LARGEST_EXPONENT)),
+        exact_match=sum(matches) / len(matches) if matches else None,
+    )

@@ -1,0 +1,30 @@
+"""Checkpoints of known tensors, written as ranks write them."""
+
+import math
+
+import torch
+
+from rayft.checkpoint.manifest import Manifest, Parameter, Progress
+from rayft.checkpoint.shards import ShardReader, write_shard
+
+
+def tensor_of(step, numel):
+    return torch.arange(numel, dtype=torch.float32) + step / 4
+
+
+def write_shards(store, step, ranks=2, numel=11, eval_loss=None, attempt="a"):
+    stride, whole = math.ceil(numel / ranks), tensor_of(step, numel)
+    files = [
+        write_shard(
+            store.folder(step),
+            f"shard-{rank}-{attempt}.safetensors",
+            {"w/value": whole[rank * stride :][:stride]},
+        )
+        for rank in range(ranks)
+    ]
+    return Manifest(Progress(step, eval_loss), {"w": Parameter((numel,), stride)}, files)
+
+
+def read_back(store, step):
+    with ShardReader(store.folder(step), store.checked(step)) as reader:
+        return reader.whole("w")

@@ -1,0 +1,147 @@
+import contextlib
+import itertools
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rayft.checkpoint.shards import ShardReader
+from rayft.checkpoint.store import CheckpointStore
+from rayft.config.sections import CheckpointConfig
+from rayft.errors import DamagedCheckpointError, SetupError
+from rayft.storage.local import LocalFolder
+from tests.checkpoint.saves import read_back, tensor_of, write_shards
+
+
+@pytest.fixture
+def store(tmp_path):
+    return CheckpointStore(LocalFolder(tmp_path))
+
+
+class Died(BaseException):
+    pass
+
+
+class MortalFolder(LocalFolder):
+    """Dies at a chosen change to the storage. Like an object store, it deletes one file at a time."""
+
+    def __init__(self, path, lives):
+        super().__init__(path)
+        self._lives = lives
+
+    def __truediv__(self, name):
+        return MortalFolder(self.path / name, self._lives)
+
+    def open_write(self, name):
+        self._go_on()
+        return super().open_write(name)
+
+    def delete(self, name):
+        self._go_on()
+        super().delete(name)
+
+    def delete_all(self):
+        for name in sorted(self.files(), reverse=True):
+            self.delete(name)
+        super().delete_all()
+
+    def _go_on(self):
+        if next(self._lives, None) is None:
+            raise Died
+
+
+@settings(max_examples=12)
+@given(
+    saves=st.lists(st.tuples(st.integers(1, 3), st.none() | st.floats(0, 9)), min_size=2, max_size=4),
+    keep=st.integers(1, 2),
+)
+def test_stopped_at_any_operation_the_newest_and_the_best_commit_stay_whole(saves, keep):
+    for lives in itertools.count():
+        with tempfile.TemporaryDirectory() as place:
+            mortal, committed, survived = (
+                CheckpointStore(MortalFolder(Path(place), iter(range(lives)))),
+                {},
+                False,
+            )
+            with contextlib.suppress(Died):
+                for step, (ranks, eval_loss) in enumerate(saves, start=1):
+                    mortal.commit(write_shards(mortal, step, ranks, eval_loss=eval_loss))
+                    committed[step] = eval_loss
+                    mortal.prune(CheckpointConfig(keep=keep))
+                survived = True
+            store = CheckpointStore(LocalFolder(Path(place)))
+            for step in store.steps():
+                assert torch.equal(read_back(store, step), tensor_of(step, 11))
+            scored = sorted((loss, step) for step, loss in committed.items() if loss is not None)
+            needed = {*sorted(committed)[-keep:], *(step for _, step in scored[:1])}
+            assert needed <= set(store.steps())
+            if survived:
+                assert needed == set(store.steps())
+                return
+
+
+@given(writers=st.integers(1, 5), numel=st.sampled_from([1, 7, 2**18, 2**19 + 3]), data=st.data())
+def test_any_range_is_read_back_whatever_the_number_of_writers(writers, numel, data):
+    start = data.draw(st.integers(0, numel))
+    part = torch.empty(data.draw(st.integers(0, numel - start)))
+    with tempfile.TemporaryDirectory() as place:
+        store = CheckpointStore(LocalFolder(Path(place)))
+        with ShardReader(store.folder(1), write_shards(store, 1, writers, numel)) as reader:
+            reader.read_into(part, "w", "value", start)
+    assert torch.equal(part, tensor_of(1, numel)[start : start + len(part)])
+
+
+def test_a_change_to_any_byte_of_any_file_is_noticed(store):
+    store.commit(write_shards(store, 4))
+    for path in store.folder(4).local_path.iterdir():
+        content = path.read_bytes()
+        for place in range(len(content)):
+            path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+            with pytest.raises(DamagedCheckpointError):
+                read_back(store, 4)
+        path.write_bytes(content)
+    assert torch.equal(read_back(store, 4), tensor_of(4, 11))
+
+
+def test_retention_does_not_count_a_damaged_checkpoint_as_one_that_is_kept(store):
+    for step in (2, 4):
+        store.commit(write_shards(store, step))
+    store.folder(4).delete("shard-1-a.safetensors")
+    store.prune(CheckpointConfig(keep=1))
+    assert store.steps() == [2]
+
+
+def test_no_file_of_an_attempt_that_died_while_saving_is_read_or_kept(store):
+    write_shards(store, 4, ranks=2, numel=99, attempt="dead")
+    store.folder(4).delete("shard-1-dead.safetensors")
+    assert store.steps() == []
+    store.commit(write_shards(store, 4, ranks=1, attempt="retry"))
+    assert torch.equal(read_back(store, 4), tensor_of(4, 11))
+    assert store.folder(4).children() == ["manifest.json", "shard-0-retry.safetensors"]
+
+
+def test_shards_that_the_driver_cannot_see_are_not_committed(store, tmp_path):
+    elsewhere = write_shards(CheckpointStore(LocalFolder(tmp_path / "another-disk")), 1)
+    with pytest.raises(SetupError, match="all nodes share"):
+        store.commit(elsewhere)
+    assert store.steps() == []
+
+
+def test_the_safetensors_library_reads_a_shard(store):
+    write_shards(store, 1, ranks=1)
+    tensors = safetensors.torch.load_file(store.folder(1).local_path / "shard-0-a.safetensors")
+    assert torch.equal(tensors["w/value"], tensor_of(1, 11))
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
+    store.commit(write_shards(store, 1))
+    manifest = json.loads(store.folder(1).read("manifest.json"))
+    store.folder(1).write("manifest.json", json.dumps({**manifest, "format_version": 2}).encode())
+    with pytest.raises(SetupError, match="Upgrade rayft"):
+        store.prune(CheckpointConfig())
+    assert store.steps() == [1]

@@ -1,0 +1,132 @@
+"""The launcher's decisions, which need no cluster."""
+
+import errno
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rayft.config.loading import load_config
+from rayft.errors import DataError, NotFiniteError
+from rayft.launch.failures import Failure, failure_from, first_cause
+from rayft.launch.hangs import HangWatch
+from rayft.launch.messages import Pulse
+from rayft.launch.retries import Retries
+from rayft.launch.sizing import WorkerRange, choose_nodes, growth_repays, probation_s, worker_range
+
+NODES = {rank: f"node-{rank // 4}" for rank in range(8)}
+ECHO = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4321")
+
+
+def cause_of(kind, text="it broke", step=5, ranks=(0,)):
+    return first_cause([Failure(rank, kind, text, step) for rank in ranks], NODES)
+
+
+@given(counts=st.lists(st.integers(0, 8), max_size=5), least=st.integers(1, 12), extra=st.integers(0, 12))
+def test_the_group_is_the_largest_that_whole_nodes_make(counts, least, extra):
+    slots, most = {f"node-{index}": count for index, count in enumerate(counts)}, least + extra
+    subsets = (subset for size in range(6) for subset in itertools.combinations(counts, size))
+    whole = [total for total in map(sum, subsets) if least <= total <= most]
+    chosen = choose_nodes(slots, WorkerRange(least, most))
+    if whole:
+        assert sum(chosen.values()) == max(whole)
+        assert all(count == slots[node] for node, count in chosen.items())
+    else:
+        assert sum(chosen.values()) == (most if sum(counts) >= least else 0)
+        assert all(0 < count <= slots[node] for node, count in chosen.items())
+
+
+@pytest.mark.parametrize(("workers", "expected"), [("auto", (1, 4)), ("[2,16]", (2, 4)), ("6", (6, 6))])
+def test_rayft_picks_no_more_workers_than_a_step_has_examples(workers, expected):
+    config = load_config(
+        None, ["model.name=m", "data.train=d", "train.batch_size=4", f"parallel.workers={workers}"]
+    )
+    assert worker_range(config) == WorkerRange(*expected)
+
+
+def test_it_grows_only_when_the_time_saved_exceeds_a_restart():
+    assert growth_repays(8, 16, seconds_left=3600, restart_s=300)
+    assert not growth_repays(8, 16, seconds_left=500, restart_s=300)
+    assert not growth_repays(63, 64, seconds_left=3600, restart_s=300)
+
+
+def test_each_flap_doubles_a_new_nodes_probation():
+    assert [probation_s(20, flaps) for flaps in (0, 1, 2, 50)] == [20, 40, 80, 1800]
+
+
+def test_one_cause_is_named_once_with_its_ranks_and_its_echoes_are_hidden():
+    failures = [failure_from(ECHO, rank, 3) for rank in (0, 1, 2)]
+    failures += [
+        failure_from(torch.OutOfMemoryError(f"CUDA out of memory on GPU {rank}"), rank, 3)
+        for rank in (3, 4, 5, 7)
+    ]
+    message = str(first_cause(failures, NODES).as_error())
+    assert message.count("out of memory") == 1
+    assert "On ranks 3-5, 7, nodes node-0, node-1." in message
+    assert "micro_batch_tokens" in message
+    assert "gloo" not in message
+
+
+@pytest.mark.parametrize(
+    ("error", "exit_code", "advice"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), 2, "Free some space"),
+        (torch.distributed.DistBackendError("Watchdog caught collective operation timeout"), 1, "NCCL_DEBUG"),
+        (NotFiniteError("loss", 7), 1, "lower optimizer.lr"),
+        (DataError("train.jsonl, line 3: no text. Mend it."), 2, "Mend it"),
+    ],
+)
+def test_each_kind_of_failure_has_its_advice_and_exit_code(error, exit_code, advice):
+    reported = first_cause([failure_from(error, 0, 1)], NODES).as_error()
+    assert (reported.exit_code, advice in str(reported)) == (exit_code, True)
+
+
+def test_infrastructure_faults_use_up_a_budget_that_progress_refills():
+    retries, lost = Retries(max_failures=2), cause_of("node lost")
+    assert [retries.after(lost, set()).retry for _ in range(2)] == [True, True]
+    retries.progressed()
+    assert [retries.after(lost, set()).retry for _ in range(3)] == [True, True, False]
+
+
+def test_the_same_error_at_the_same_step_twice_stops_the_run_and_bad_input_at_once():
+    retries = Retries(max_failures=9)
+    steps = [retries.after(cause_of("error", f"bad size {step}", step), set()).retry for step in (5, 6, 6)]
+    assert steps == [True, True, False]
+    assert not Retries(max_failures=9).after(cause_of("input"), set()).retry
+
+
+def test_a_node_that_keeps_failing_is_left_out_unless_it_works_well_between():
+    retries, on_second_node = Retries(max_failures=9), cause_of("killed", ranks=(5,))
+    assert retries.after(on_second_node, {"node-1"}).avoid_node is None
+    retries.ran_well()
+    assert retries.after(on_second_node, {"node-1"}).avoid_node is None
+    assert retries.after(on_second_node, {"node-1"}).avoid_node == "node-1"
+    assert retries.after(on_second_node, set()).avoid_node is None  # the run cannot do without it
+
+
+def watch_with_steps(seconds, count=5):
+    watch = HangWatch()
+    for _ in range(count):
+        watch.observe(seconds)
+    return watch
+
+
+def test_the_limits_for_silence_and_for_stalling_follow_the_step_time():
+    silent = {0: Pulse(0.1, 20, 9, "step"), 1: Pulse(20, 0, 9, "step")}
+    assert [(failure.rank, failure.kind) for failure in watch_with_steps(1).failures(silent)] == [
+        (1, "frozen")
+    ]
+    assert not watch_with_steps(30).failures(silent)
+    stalled = dict.fromkeys((0, 1), Pulse(0.1, 100, 9, "step"))
+    assert [failure.kind for failure in watch_with_steps(1).failures(stalled)] == ["stalled"]
+    assert not watch_with_steps(30).failures(stalled)
+
+
+@pytest.mark.parametrize(
+    ("activity", "steps"), [("loading", 0), ("step", 0), ("evaluation", 5), ("save", 5), ("data", 5)]
+)
+def test_slow_work_with_a_heartbeat_is_never_a_hang(activity, steps):
+    pulses = {0: Pulse(0.1, 5000, 1, activity), 1: Pulse(0.1, 5000, 1, "step")}
+    assert not watch_with_steps(0.1, steps).failures(pulses)

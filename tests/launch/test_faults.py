@@ -1,0 +1,128 @@
+"""One run on a real multi-node cluster, through every fault in turn, must equal an undisturbed one."""
+
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.launch.conftest import mlflow_runs, undisturbed_steps
+from tests.support.clusters import Nodes, is_alive, kill_all, rayft_train, wait_until
+from tests.support.plain_loop import assert_same_steps
+from tests.support.tiny import tiny_settings
+
+pytestmark = pytest.mark.cluster
+
+
+def after(driver, fault, kind):
+    """Cause a fault once there is a fresh checkpoint, and return the event that tells of the recovery."""
+    driver.wait_for_event("save", time.time())
+    began = time.time()
+    fault()
+    return driver.wait_for_event(kind, began)
+
+
+def without_manifest(run):
+    return [
+        step
+        for step in run.glob("checkpoints/*")
+        if any(step.glob("*.safetensors")) and not any(step.glob("*.json"))
+    ]
+
+
+@pytest.fixture(scope="module")
+def story(inputs, tmp_path_factory):
+    storage = tmp_path_factory.mktemp("faults")
+    run, seen = storage / "tiny", {}
+    settings = [*tiny_settings(inputs.model, storage, inputs.train), "train.max_steps=1000000"]
+    settings += [
+        "optimizer.lr=2e-4",
+        "optimizer.warmup_steps=10",
+        "parallel.workers=[1,2]",
+        "checkpoint.every_steps=7",
+    ]
+    with Nodes(2) as nodes:
+        with rayft_train(run, settings, nodes.environment) as driver:
+            seen["killed"] = after(driver, lambda: nodes.workers()[-1].kill(), "recovered")
+            seen["removed"] = after(driver, nodes.lose, "resize")
+            seen["added"] = after(driver, nodes.add, "resize")
+            with rayft_train(run, settings, nodes.environment) as rival:
+                seen["rival"] = rival.exit_code(), rival.output()
+            orphans = nodes.workers()
+            driver.process.kill()
+            wait_until(lambda: not any(map(is_alive, orphans)), "the dead driver's workers to end")
+        with rayft_train(run, [*settings, "parallel.strategy=zero3"], nodes.environment) as driver:
+            seen["frozen"] = after(driver, lambda: nodes.workers()[0].suspend(), "recovered")
+            driver.wait_for_event("save", time.time())
+            # The driver commits checkpoints, so while it is stopped the next save stays half done.
+            driver.process.suspend()
+            seen["unfinished"] = wait_until(lambda: without_manifest(run), "a save to begin")
+            kill_all([*nodes.workers(), driver.process])
+    with Nodes(2) as nodes, rayft_train(run, settings, nodes.environment) as driver:
+        seen["drained"] = after(driver, nodes.drain, "resize")
+        driver.process.send_signal(signal.SIGTERM)
+        seen["exit_code"] = driver.exit_code()
+        return SimpleNamespace(
+            **seen,
+            run=run,
+            settings=settings,
+            steps=driver.steps(),
+            events=driver.events(),
+            output=driver.output(),
+        )
+
+
+def test_losses_and_batches_are_those_of_an_undisturbed_run(story, inputs, tmp_path):
+    expected = undisturbed_steps(story.settings, inputs, tmp_path, 1, last_step=len(story.steps))
+    assert_same_steps(story.steps, expected)
+    assert [step["batch_digest"] for step in story.steps] == [step["batch_digest"] for step in expected]
+    assert {step["workers"] for step in story.steps} == {1, 2}
+
+
+def test_each_failure_is_recorded_once_with_its_true_cause(story):
+    failures = [event for event in story.events if event["event"] == "failure"]
+    words = ["killed", "node was lost", "no sign of life"]
+    assert len(failures) == len(words)
+    for failure, word, recovery in zip(
+        failures, words, (story.killed, story.removed, story.frozen), strict=True
+    ):
+        assert word in failure["cause"]
+        assert word in recovery["cause"]
+        assert len(failure["ranks"]) == len(failure["nodes"]) == 1
+        assert failure["steps_redone"] == recovery["steps_redone"] >= 0
+        assert recovery["seconds"] > 0
+
+
+def test_the_run_shrinks_and_grows_and_loses_no_step_when_it_has_notice(story):
+    resizes = [story.removed, story.added, story.drained]
+    assert [(event["from_workers"], event["to_workers"]) for event in resizes] == [(2, 1), (1, 2), (2, 1)]
+    assert story.added["steps_redone"] == story.drained["steps_redone"] == 0
+    assert "drained" in story.drained["cause"]
+
+
+def test_sigterm_saves_the_last_step_and_exits_143(story):
+    assert story.exit_code == 143
+    assert (story.run / "checkpoints" / f"step-{len(story.steps):06d}" / "manifest.json").exists()
+    assert story.events[-1]["state"] == "interrupted"
+    assert 0 < story.events[-1]["goodput"] < 1
+    assert "Goodput" in story.output
+
+
+def test_a_second_driver_is_refused_while_the_first_lives(story):
+    code, output = story.rival
+    assert code == 2
+    assert "is being trained by process" in output
+
+
+def test_a_half_written_checkpoint_is_never_resumed_from(story):
+    third_start = [event for event in story.events if event["event"] == "start"][2]
+    assert third_start["step"] < min(int(step.name.removeprefix("step-")) for step in story.unfinished)
+    assert not without_manifest(story.run)
+
+
+def test_mlflow_has_one_run_with_each_step_once(story):
+    client, [run] = mlflow_runs(story.run.parent)
+    logged = sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "loss"))
+    assert logged == list(range(1, len(logged) + 1))
+    assert len(logged) >= len(story.steps)
+    assert run.info.status == "KILLED"

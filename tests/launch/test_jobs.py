@@ -1,0 +1,194 @@
+"""Each job, with its real model, on one cluster; and faults that only a cluster shows."""
+
+import contextlib
+import math
+import resource
+import runpy
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import ray
+import torch
+import transformers
+
+import rayft
+from rayft.checkpoint.shards import ShardReader
+from rayft.checkpoint.store import CheckpointStore
+from rayft.storage.local import LocalFolder
+from tests.support.clusters import BIN, Driver, Nodes, read_lines
+from tests.support.hub_models import FLAN_T5
+from tests.support.plain_loop import load_model, mean_loss
+from tests.support.tiny import save_model, tiny_settings, token_rows, write_rows
+
+pytestmark = pytest.mark.cluster
+ROOT = Path(__file__).parents[2]
+FEW_STEPS = ["train.max_steps=2", "train.batch_size=2"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """This process joins it, as a notebook would."""
+    home = tmp_path_factory.mktemp("cluster")
+    with contextlib.chdir(home):
+        nodes = Nodes(1, cpus=2, dashboard=True)
+    with nodes:
+        ray.init(nodes.environment["RAY_ADDRESS"], log_to_driver=False)
+        nodes.home = home
+        yield nodes
+        ray.shutdown()
+
+
+def run_job(name, storage, monkeypatch, *settings):
+    monkeypatch.setattr(sys, "argv", [name, f"storage={storage}", "name=job", *FEW_STEPS, *settings])
+    runpy.run_path(str(ROOT / "jobs" / f"{name}.py"), run_name="__main__")
+    steps = read_lines(storage / "job" / "metrics.jsonl")
+    assert all(0 < step["loss"] < 15 and step["grad_norm"] > 0 for step in steps)
+    return steps, storage / "job" / "final"
+
+
+@pytest.mark.hub
+def test_the_main_job_runs_under_ray_job_submit_and_its_results_outlive_the_working_copy(cluster):
+    submit = [BIN / "ray", "job", "submit", "--address", cluster.dashboard_url, "--working-dir", "."]
+    command = [*submit, "--", sys.executable, "jobs/llama_fsdp.py", *FEW_STEPS]
+    with Driver(cluster.home / "runs" / "llama-fsdp", command, cwd=ROOT) as driver:
+        assert driver.exit_code() == 0, driver.output()
+    assert [step["step"] for step in driver.steps()] == [1, 2]
+    assert (driver.run / "final" / "adapter_model.safetensors").exists()
+    assert (cluster.home / "runs" / "mlflow.db").exists()
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["llama_zero3", "chat_sft"])
+def test_a_lora_job_gives_an_adapter_that_stock_peft_loads(cluster, tmp_path, monkeypatch, name):
+    steps, final = run_job(name, tmp_path, monkeypatch)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(final)
+    assert len(steps) == 2
+    assert all(weight.abs().max() > 0 for key, weight in model.named_parameters() if "lora_B" in key)
+    assert model.get_input_embeddings().weight.shape[0] == 49152 + 2 * (name == "chat_sft")
+
+
+@pytest.mark.hub
+def test_the_pretraining_job_starts_from_chance_on_full_blocks(cluster, tmp_path, monkeypatch):
+    steps, final = run_job("llama_pretrain", tmp_path, monkeypatch)
+    assert steps[0]["loss"] == pytest.approx(math.log(49152), rel=0.03)
+    assert steps[0]["tokens"] == 2 * 128
+    assert load_model(final).config.num_hidden_layers == 4
+
+
+@pytest.mark.hub
+def test_stock_peft_reproduces_the_evaluation_loss_of_flan_t5_on_two_workers(cluster, tmp_path, monkeypatch):
+    pairs = read_lines(ROOT / "examples" / "tickets" / "pairs.jsonl")[:5]
+    settings = [
+        "parallel.workers=2",
+        "data.eval_fraction=null",
+        f"data.eval={write_rows(tmp_path / 'e.jsonl', pairs)}",
+    ]
+    steps, final = run_job("t5_fsdp", tmp_path, monkeypatch, *settings, "model.precision=fp32")
+    encode = transformers.AutoTokenizer.from_pretrained(FLAN_T5).encode
+    rows = [
+        {"input_ids": encode(f"file the ticket: {pair['prompt']}"), "labels": encode(pair["completion"])}
+        for pair in pairs
+    ]
+    model = peft.PeftModel.from_pretrained(load_model(FLAN_T5), final)
+    assert mean_loss(model, rows) == pytest.approx(steps[-1]["eval_loss"], rel=1e-4)
+
+
+def test_the_mlperf_job_reads_parquet_and_stops_at_its_target(cluster, inputs, tmp_path, monkeypatch):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(inputs.rows), blocks := tmp_path / "blocks.parquet")
+    settings = [
+        f"model.name={inputs.model}",
+        f"data.train={blocks}",
+        f"data.eval={blocks}",
+        "train.max_steps=50",
+    ]
+    steps, final = run_job(
+        "mlperf_llama2_70b_lora",
+        tmp_path,
+        monkeypatch,
+        *settings,
+        "train.eval_every=3",
+        "train.target_eval_loss=9",
+    )
+    assert len(steps) == 3
+    assert read_lines(final.parent / "events.jsonl")[-1]["time_to_target_s"] > 0
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.yaml")))
+def test_each_full_size_config_is_valid(example):
+    assert rayft.load_config(ROOT / "examples" / example).storage.startswith("s3://")
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_with_one_error_that_names_the_rows(cluster, tmp_path):
+    folder, rows, seen = save_model(tmp_path / "model"), token_rows(12), []
+    model = load_model(folder)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[1] = torch.nan
+    model.save_pretrained(folder)
+    rows[9]["input_ids"][0] = 1
+    settings = tiny_settings(folder, tmp_path, write_rows(tmp_path / "train.jsonl", rows))
+    config = rayft.load_config(
+        None, [*settings, "data.shuffle=false", "parallel.workers=2", "checkpoint.every_steps=1"]
+    )
+    with pytest.raises(rayft.TrainingError) as caught:
+        rayft.train(config, on_step=seen.append)
+    message = str(caught.value)
+    assert message.count("The loss of step 3 is not finite") == 1
+    assert "On ranks 0-1" in message
+    assert "train.jsonl:10" in message
+    assert "twice at step 3" in message
+    assert [step["step"] for step in seen] == [1, 2]
+    assert all("Traceback" in report.read_text() for report in (tmp_path / "tiny" / "failures").iterdir())
+    assert ray.is_initialized()  # the caller's session is as it was
+
+
+def test_more_workers_than_a_fixed_cluster_holds_are_refused(cluster, inputs, tmp_path):
+    config = rayft.load_config(
+        None, [*tiny_settings(inputs.model, tmp_path, inputs.train), "parallel.workers=3"]
+    )
+    with pytest.raises(rayft.InputError, match="workers is 3, but the cluster has 2 CPUs"):
+        rayft.train(config)
+
+
+def test_below_its_minimum_a_run_says_what_it_waits_for_and_then_gives_up(cluster, inputs, tmp_path, capsys):
+    settings = [
+        *tiny_settings(inputs.model, tmp_path, inputs.train),
+        "parallel.workers=[3,4]",
+        "parallel.max_wait_s=3",
+    ]
+    with pytest.raises(rayft.TrainingError, match="Gave up after waiting 3 s"):
+        rayft.train(rayft.load_config(None, settings))
+    assert "Waiting up to 3 s for nodes: the run needs 3 CPUs" in capsys.readouterr().out
+
+
+def test_a_full_disk_is_one_clear_error_and_leaves_the_last_checkpoint_whole(cluster, inputs, tmp_path):
+    def fill_the_disk(metrics):
+        """The kernel refuses the workers any file as large as a shard."""
+        if metrics["step"] == 30:
+            for worker in cluster.workers():
+                worker.rlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    settings = [
+        *tiny_settings(inputs.model, tmp_path, inputs.train),
+        "train.max_steps=100000",
+        "checkpoint.every_steps=10",
+    ]
+    with pytest.raises(rayft.InputError, match=r"(?s)The disk is full.*Free some space"):
+        rayft.train(rayft.load_config(None, settings), on_step=fill_the_disk)
+    store = CheckpointStore(LocalFolder(tmp_path / "tiny"))
+    manifest = store.checked(store.steps()[-1])
+    with ShardReader(store.folder(manifest.step), manifest) as reader:
+        assert all(reader.whole(name, "exp_avg").isfinite().all() for name in manifest.parameters)
+    assert manifest.step >= 20
+
+
+def test_storage_that_a_node_does_not_share_is_found_before_training(cluster, inputs):
+    """/proc/self/cwd is another folder in every process, as a local path is on every machine."""
+    storage = Path("/proc/self/cwd/runs")
+    settings = tiny_settings(inputs.model, storage, inputs.train)
+    (own := cluster.home / "driver").mkdir()
+    with contextlib.chdir(own), pytest.raises(rayft.InputError, match="does not see what the driver wrote"):
+        rayft.train(rayft.load_config(None, settings))

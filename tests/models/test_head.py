@@ -1,0 +1,43 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rayft.models.head import LogitTransform, head_loss
+
+VOCABULARY = 2**16  # 128 positions to a chunk
+
+
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.3), LogitTransform(2.0, cap=1.5)])
+def test_chunked_loss_and_gradients_equal_autograds(transform):
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(6, VOCABULARY), torch.randn(300, 6, requires_grad=True)
+    targets, inputs = torch.randint(VOCABULARY, (300,)), [hidden, head.weight, head.bias]
+    logits = head(hidden) * transform.scale
+    logits = torch.tanh(logits / transform.cap) * transform.cap if transform.cap else logits
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    loss, losses = head_loss(hidden, head, targets, transform, weight=0.25)
+    torch.testing.assert_close(losses, expected.detach())
+    torch.testing.assert_close(
+        torch.autograd.grad(loss * 3, inputs), torch.autograd.grad(expected.sum() * 0.75, inputs)
+    )
+
+
+class LargestTensor(TorchDispatchMode):
+    numel = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        self.numel = max(self.numel, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+
+def test_the_largest_tensor_does_not_grow_with_the_number_of_positions():
+    head, largest = torch.nn.Linear(4, VOCABULARY), []
+    for positions in (200, 800):
+        hidden = torch.randn(positions, 4, requires_grad=True)
+        with LargestTensor() as watch:
+            head_loss(hidden, head, torch.zeros(positions, dtype=torch.long), LogitTransform(), 1.0)[
+                0
+            ].backward()
+        largest.append(watch.numel)
+    assert largest[0] == largest[1] < 200 * VOCABULARY

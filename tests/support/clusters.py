@@ -1,0 +1,160 @@
+"""Real Ray clusters and real drivers, watched and disturbed from outside."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+BIN = Path(sys.executable).parent
+PATIENCE_S = 240
+
+
+def wait_until(condition, what, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {what() if callable(what) else what}"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def read_lines(path):
+    with contextlib.suppress(FileNotFoundError):
+        return [
+            json.loads(line)
+            for line in Path(path).read_text().splitlines(keepends=True)
+            if line.endswith("\n")
+        ]
+    return []
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+class Driver:
+    """A training command in a process of its own."""
+
+    def __init__(self, run, command, environment=None, cwd=None):
+        self.run = Path(run)
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (open for as long as the driver is)
+        environment = {**os.environ, **(environment or {})}
+        self.process = psutil.Popen(
+            command, stdout=self._log, stderr=subprocess.STDOUT, env=environment, cwd=cwd
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            kill_all([*self.process.children(recursive=True), self.process])
+            self.process.wait()
+
+    def output(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def steps(self):
+        return read_lines(self.run / "metrics.jsonl")
+
+    def events(self, kind=None):
+        return [event for event in read_lines(self.run / "events.jsonl") if kind in (None, event["event"])]
+
+    def wait_until(self, condition, what):
+        def check():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, f"the driver ended before {what}:\n{self.output()}"
+            return result
+
+        return wait_until(check, lambda: f"{what}:\n{self.output()}")
+
+    def wait_for_event(self, kind, since):
+        """The first event of that kind after that time."""
+        return self.wait_until(lambda: [event for event in self.events(kind) if event["time"] > since], kind)[
+            0
+        ]
+
+    def exit_code(self):
+        wait_until(lambda: self.process.poll() is not None, lambda: f"the driver's end:\n{self.output()}")
+        return self.process.returncode
+
+
+def rayft_train(run, settings, environment=None):
+    return Driver(run, [BIN / "rayft", "train", *settings], environment)
+
+
+class Nodes:
+    """A cluster with Ray's default settings: a head that trains nothing, and nodes of one CPU."""
+
+    def __init__(self, count, cpus=1, dashboard=False):
+        from ray.cluster_utils import Cluster
+
+        self._cpus = cpus
+        self._cluster = Cluster(
+            initialize_head=True,
+            head_node_args={**self._sizes(0), "include_dashboard": dashboard, "dashboard_port": free_port()},
+        )
+        self.environment = {"RAY_ADDRESS": self._cluster.address}
+        self.dashboard_url = f"http://{self._cluster.head_node.webui_url}"
+        self.nodes = []
+        for _ in range(count):
+            self.add()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        left = [process for node in self._cluster.list_all_nodes() for process in self._family(node)]
+        kill_all(left)
+        self._cluster.shutdown()
+
+    def add(self):
+        self.nodes.append(self._cluster.add_node(wait=False, **self._sizes(self._cpus)))
+
+    def lose(self):
+        """The newest node vanishes, with all that runs on it, and tells nobody."""
+        kill_all(self._family(self.nodes.pop()))
+
+    def drain(self):
+        """The newest node is given notice, as Kubernetes gives it."""
+        self._family(self.nodes.pop())[0].terminate()
+
+    def workers(self):
+        """The training processes, those on the newest node last."""
+        found = []
+        for process in (process for node in self.nodes for process in self._family(node)):
+            with contextlib.suppress(psutil.Error):
+                found += [process] * ("RayTrainWorker" in " ".join(process.cmdline()))
+        return found
+
+    @staticmethod
+    def _sizes(cpus):
+        return {"num_cpus": cpus, "object_store_memory": 200_000_000}
+
+    @staticmethod
+    def _family(node):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+            return [raylet, *raylet.children(recursive=True)]
+        return []
