@@ -21,8 +21,8 @@ from rayft.data.recipe import Recipe
 from rayft.data.tokenizing import Tokenized, tokenize
 from rayft.errors import DataError
 
-_CHUNKS_PER_TASK_SLOT = 12
-_LARGEST_WAVE = 512
+_CHUNKS_PER_TASK_SLOT = 48
+_LARGEST_WAVE = 2048
 
 
 def tokenize_on_cluster(chunks: Iterable[Chunk], recipe: Recipe) -> Iterator[Tokenized]:

@@ -16,6 +16,7 @@ from rayft.data.recipe import Recipe, Vocabulary, recipe_for
 from rayft.data.template import PLAIN_TEMPLATE, ChatTemplate
 from rayft.errors import DataError, ModelError
 
+_RARE_CHARACTER = "\U00013000"
 _MARGIN_TOKENS = 1024
 _CHARACTERS_PER_TOKEN = 8  # generous; text with more is tokenized whole
 
@@ -74,6 +75,12 @@ class Encoder:
         closings = self.template.closings if conversations and not self.recipe.encoder_decoder else []
         ends = [number for closing in closings for number in self._tokens(closing).ids[-1:]]
         return tuple(dict.fromkeys([number for number in ends if number in self._added] + self._eos))
+
+    @functools.cached_property
+    def unknown_id(self) -> int | None:
+        """The token for text that the tokenizer cannot spell. Many name one and never use it."""
+        number = self._tokenizer.token_to_id(self.recipe.special_tokens.get("unk_token", ""))
+        return number if number is not None and number in self._tokens(_RARE_CHARACTER).ids else None
 
     @functools.cached_property
     def template(self) -> ChatTemplate:

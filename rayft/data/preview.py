@@ -15,8 +15,6 @@ from rayft.data.recipe import Vocabulary, recipe_for
 from rayft.data.tally import Tally
 from rayft.data.tokenizing import tokenize_here
 
-_CHUNK_BYTES = 2**18
-
 
 @dataclass(frozen=True)
 class Previewed:
@@ -35,9 +33,7 @@ def training_examples(
         if corpus.key != "data.train":
             continue
         tally, count = Tally(), 0
-        results = checked(
-            tokenize_here(chunks_of(corpus, recipe, tally, _CHUNK_BYTES), recipe), corpus, recipe, tally
-        )
+        results = checked(tokenize_here(chunks_of(corpus, recipe, tally), recipe), corpus, recipe, tally)
         rows = (
             row
             for examples, _ in split_examples(results, corpus, recipe, tally)

@@ -55,6 +55,7 @@ class Tally:
             "too_long": f"left out: no target lies within {limit}",
             "no_target": "left out: empty, or without a target",
             "empty_answer": "with an empty answer, which teaches the model to say nothing",
+            "unknown": "with characters that the tokenizer lacks, which become its unknown token",
             "bad": "skipped as bad" + (f", listed in {report}" if report else ""),
         }
         for remark, words in wording.items():

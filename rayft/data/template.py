@@ -39,7 +39,9 @@ def compile_template(source: str) -> Any:
     """The template in transformers' own sandbox. Its public renderer cannot be given a fixed date."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    return _compile_jinja_template(source)
+    template = _compile_jinja_template(source)
+    template.globals = dict(template.globals)  # Jinja copies its ChainMap for each rendering, slowly
+    return template
 
 
 class ChatTemplate:

@@ -53,6 +53,8 @@ def tokenize(chunk: Chunk, recipe: Recipe) -> Tokenized:
             remarks.setdefault("empty_answer", []).append(position)
         own_labels = encoded.labels is None or (encoded.labels == encoded.ids and not recipe.encoder_decoder)
         stored = np.array(encoded.ids if own_labels else encoded.ids + (encoded.labels or []), TOKEN)
+        if encoder.unknown_id is not None and encoder.unknown_id in stored:
+            remarks.setdefault("unknown", []).append(position)
         kept.append((stored, len(encoded.ids), chunk.file, position))
     return Tokenized(chunk.file, chunk.progress, Examples.of(kept), rows, remarks, bad_rows)
 

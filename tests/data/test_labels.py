@@ -331,3 +331,11 @@ def test_flan_t5_rows_equal_the_tokenizers_own_truncation(file):
         == tokenizer(f"summarize: {source}", truncation=True, max_length=8).input_ids
     )
     assert example.labels.tolist() == tokenizer(text_target=target, truncation=True, max_length=5).input_ids
+
+
+@pytest.mark.hub
+def test_characters_that_flan_t5_cannot_spell_are_announced(file):
+    words, notices = Vocabulary(AutoTokenizer.from_pretrained("google/flan-t5-small"), 32128, True), []
+    examples_of(file({"prompt": "q", "completion": "a"}, {"prompt": "q", "completion": "{}"}), words, notices)
+    assert "1 row with characters that the tokenizer lacks" in notices[-1]
+    assert notices[-1].endswith("rows.jsonl:2).")

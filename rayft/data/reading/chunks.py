@@ -30,7 +30,7 @@ from rayft.data.reading.sources import KINDS, SourceFile
 from rayft.data.reading.streams import as_text, decompressed, encoding_of
 from rayft.errors import DataError
 
-CHUNK_BYTES = 2**20
+CHUNK_BYTES = 2**18
 _HEAD_BYTES = 2**16
 _ARROW_BATCH_ROWS = 128
 _ROWS_TO_DETECT = 100
