@@ -4,8 +4,9 @@ import copy
 import itertools
 import json
 import math
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,33 @@ from rayft.models.skeleton import Skeleton
 from rayft.storage.folder import Folder
 from rayft.storage.tensor_file import write_tensors
 
-_FILE_BYTES = 2 << 30
+FILE_BYTES = 2 << 30
 _BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def write_full_model(
-    skeleton: Skeleton, value: Callable[[str], torch.Tensor], dtype: torch.dtype, out: Folder, small: Path
+    skeleton: Skeleton,
+    value: Callable[[str], torch.Tensor],
+    adapted: Collection[str],
+    dtype: torch.dtype,
+    out: Folder,
+    small: Path,
 ) -> None:
-    """Weights go to `out`; `config.json` and the index go to `small`, for the caller to write last."""
+    """Weights go to `out`; `config.json` and the index go to `small`, for the caller to write last.
+
+    `skeleton` has no adapters. `adapted` names the weights that no longer equal those tied to them.
+    """
     model, stored = skeleton.model, skeleton.stored
     saved = model.state_dict()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
-    files = _divided(skeleton.shapes, dtype)
+    untied = _has_broken_tie(model, adapted)
+    # One flag covers all of a model's ties, so without it every name needs a tensor of its own.
+    shapes = {
+        alias: shape
+        for name, shape in skeleton.shapes.items()
+        for alias in skeleton.names[name][: None if untied else 1]
+    }
+    files = _divided(shapes, dtype)
     weight_map, total = {}, 0
     for number, names in enumerate(files, start=1):
         tensors = {name: value(name).to(dtype) for name in names}
@@ -49,9 +65,16 @@ def write_full_model(
         (small / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     architecture = copy.deepcopy(model.config)
     architecture.architectures, architecture.dtype = [type(model).__name__], dtype
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-        architecture.tie_word_embeddings = False
+    if untied:
+        architecture.tie_word_embeddings = architecture.get_text_config().tie_word_embeddings = False
     architecture.save_pretrained(small)
+
+
+def _has_broken_tie(model: Any, adapted: Collection[str]) -> bool:
+    return any(
+        any(name in adapted for name in pair) or operator.is_not(*map(model.get_parameter_or_buffer, pair))
+        for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items()
+    )
 
 
 def _divided(shapes: dict[str, tuple[int, ...]], dtype: torch.dtype) -> list[list[str]]:
@@ -65,7 +88,7 @@ def _divided(shapes: dict[str, tuple[int, ...]], dtype: torch.dtype) -> list[lis
         size = sum(math.prod(shapes[name]) for name in names) * dtype.itemsize
         if size > room:
             files.append([])
-            room = _FILE_BYTES
+            room = FILE_BYTES
         files[-1] += names
         room -= size
     return files

@@ -9,7 +9,7 @@ from rayft.data.encoder import encoder_for, prompt_ids
 from rayft.data.recipe import recipe_for
 from rayft.errors import ConfigError, DataError
 from rayft.export.local_model import LocalModel
-from rayft.export.snapshot import Step, choose_snapshot
+from rayft.export.snapshot import Step
 from rayft.export.stored_run import Location, StoredRun, damage_explained, open_run
 from rayft.run.inputs import vocabulary_for
 from rayft.tracking.quiet import quiet_libraries
@@ -40,7 +40,7 @@ def generate(
     if max_new_tokens < 1:
         raise ConfigError(f"max_new_tokens is {max_new_tokens}, but must be at least 1.")
     stored = open_run(run)
-    snapshot = choose_snapshot(stored.folder, step, on_notice)
+    snapshot = stored.snapshot(step, on_notice)
     with quiet_libraries(), damage_explained():
         stored.check_base()
         ids = framed_prompt(stored, prompt, system)

@@ -8,8 +8,8 @@ import torch
 
 from rayft.engine.device import has_fast_bf16
 from rayft.errors import SetupError
+from rayft.export.inference_settings import generation_config
 from rayft.export.snapshot import Snapshot
-from rayft.export.stopping import generation_config
 from rayft.export.stored_run import StoredRun
 from rayft.export.trained import trained_shapes, trained_weights
 from rayft.models.initial import InitialWeights

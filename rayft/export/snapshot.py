@@ -8,11 +8,8 @@ from rayft.checkpoint.manifest import Manifest
 from rayft.checkpoint.store import CheckpointStore, best_step
 from rayft.errors import ConfigError, DamagedCheckpointError, SetupError
 from rayft.storage.folder import Folder
-from rayft.tracking.runlog import RunLog
 
 Step = int | Literal["best"] | None
-# Written last, so a folder that has one of these is whole.
-CONFIGS = ("adapter_config.json", "config.json")
 
 
 @dataclass(frozen=True)
@@ -23,27 +20,16 @@ class Snapshot:
     manifest: Manifest | None  # None for `final/`
 
 
-def is_whole(out: Folder) -> bool:
-    return any(out.exists(name) for name in CONFIGS)
-
-
 def checkpoint_snapshot(store: CheckpointStore, manifest: Manifest) -> Snapshot:
     return Snapshot(store.folder(manifest.step).uri, manifest.step, manifest.progress.eval_loss, manifest)
 
 
-def final_snapshot(run: Folder) -> Snapshot | None:
-    log = RunLog(run)
-    ends = [event["step"] for event in log.events() if event.get("state") == "finished"]
-    if not (ends and is_whole(run / "final")):
-        return None
-    eval_loss = next((line.get("eval_loss") for line in log.steps() if line["step"] == ends[-1]), None)
-    return Snapshot((run / "final").uri, ends[-1], eval_loss, None)
-
-
-def choose_snapshot(run: Folder, step: Step, notice: Callable[[str], None]) -> Snapshot:
+def choose_snapshot(
+    run: Folder, final: Snapshot | None, step: Step, notice: Callable[[str], None]
+) -> Snapshot:
     """By default the latest. A checkpoint goes before `final/`, which may hold rounded weights."""
     store, damaged = CheckpointStore(run), {}
-    kept = {final.step: final} if (final := final_snapshot(run)) else {}
+    kept = {final.step: final} if final else {}
     for number in store.steps():
         try:
             kept[number] = checkpoint_snapshot(store, store.checked(number))

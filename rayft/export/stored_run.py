@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from rayft.config.sections import Config
 from rayft.errors import DamagedCheckpointError, ModelError, SetupError
+from rayft.export.final import final_snapshot
+from rayft.export.snapshot import Snapshot, Step, choose_snapshot
+from rayft.models.hub import load_architecture
 from rayft.run.model_checks import check_model
 from rayft.run.record import RECORD, RunRecord, read_record
 from rayft.storage.folder import Folder
@@ -31,10 +34,15 @@ class StoredRun:
     def final(self) -> Folder:
         return self.folder / "final"
 
+    def snapshot(self, step: Step, notice: Callable[[str], None]) -> Snapshot:
+        with storage_errors(f"read {self.folder}"):
+            return choose_snapshot(self.folder, final_snapshot(self.folder), step, notice)
+
     def check_base(self) -> None:
         """An adapter on other weights than it was trained on gives wrong answers without an error."""
         name, trained_on = self.config.model.name, self.record.resolved.contents.get("model.name")
         if trained_on is None:  # a hub model, which the stored commit identifies
+            load_architecture(self.config.model)
             return
         remedy = f"Put it back, or set model.name in {self.folder}/{RECORD} to where it is now."
         if not Path(name).is_dir():

@@ -1,0 +1,114 @@
+"""`rayft.export_run`: a kept step of a run, as a folder that loads without rayft."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from rayft.config.sections import Config, Precision
+from rayft.errors import ConfigError, ModelError
+from rayft.export.destination import check_destination, replacing
+from rayft.export.final import final_snapshot
+from rayft.export.model_files import CONFIGS, write_model_files
+from rayft.export.publishing import Repository
+from rayft.export.snapshot import Snapshot, Step
+from rayft.export.stored_run import Location, StoredRun, damage_explained, open_run, storage_errors
+from rayft.models.skeleton import DTYPES
+from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
+from rayft.tracking.quiet import quiet_libraries
+
+_NOTABLE_ROUNDING = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    out: str
+    """The folder or URI that was written."""
+    step: int
+    is_adapter: bool
+    """True for a PEFT adapter, false for a plain transformers model."""
+    url: str | None
+    """Where it was pushed."""
+
+
+def export_run(
+    run: Location,
+    out: Location,
+    *,
+    merge: bool = False,
+    step: Step = None,
+    dtype: Precision | None = None,
+    force: bool = False,
+    push: str | None = None,
+    on_notice: Callable[[str], None] = lambda text: None,
+) -> Export:
+    """Write a LoRA run's adapter, or with `merge` or without LoRA a whole model. It needs no cluster.
+
+    A merged model is fp32 unless `dtype` says otherwise: 16 bits round much of a small update away.
+    """
+    if not os.fspath(out):
+        raise ConfigError("OUT is empty. Give the folder to write to.")
+    stored, folder = open_run(run), open_folder(os.fspath(out))
+    weight_type = _weight_type(stored.config, merge, dtype)
+    if push and folder.local_path is None:
+        raise ConfigError(
+            f"--push uploads from a disk, and {folder} is not on one. Export to a local folder."
+        )
+    snapshot = stored.snapshot(step, on_notice)
+    with quiet_libraries(), damage_explained(), storage_errors(f"export to {folder}"):
+        check_destination(stored, folder, force)
+        is_like_final = weight_type == _weight_type(stored.config, False, None)
+        only_copy = _can_only_copy(stored, snapshot, is_like_final, on_notice)
+        repository = Repository(push, force) if push else None
+        with replacing(folder) as staged:
+            if only_copy:
+                _copy(stored.final, staged)
+            elif (
+                error := write_model_files(stored.record, snapshot, staged, weight_type)
+            ) > _NOTABLE_ROUNDING:
+                on_notice(
+                    f"Rounding to {dtype} moved the weights {error:.0%} as far as training did. "
+                    "Leave out --dtype to keep the update whole."
+                )
+            written = list(staged.files())
+        if repository and folder.local_path:
+            repository.push(folder.local_path, written, f"Step {snapshot.step} of {stored.config.name}")
+    url = str(repository.url) if repository else None
+    return Export(out=folder.uri, step=snapshot.step, is_adapter=weight_type is None, url=url)
+
+
+def _weight_type(config: Config, merge: bool, dtype: Precision | None) -> torch.dtype | None:
+    """None for an adapter."""
+    if dtype is not None and dtype not in DTYPES:
+        raise ConfigError(f"--dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
+    if config.lora is None:
+        return DTYPES.get(dtype or config.model.precision, torch.float32)
+    if dtype and not merge:
+        raise ConfigError(
+            "--dtype is for whole models, and an adapter stays fp32. Add --merge, or remove it."
+        )
+    return DTYPES[dtype or "fp32"] if merge else None
+
+
+def _can_only_copy(
+    run: StoredRun, snapshot: Snapshot, is_like_final: bool, notice: Callable[[str], None]
+) -> bool:
+    """Without the base model, `final/` may still be just what was asked for."""
+    try:
+        run.check_base()
+    except ModelError as error:
+        final = final_snapshot(run.folder)
+        if not (is_like_final and final and final.step == snapshot.step):
+            raise
+        notice(f"{error}\nCopying {run.final} as it is.")
+        return True
+    return False
+
+
+def _copy(source: Folder, out: Folder) -> None:
+    for name in sorted(source.files(), key=lambda name: name in CONFIGS):
+        with source.open_read(name) as original, out.open_write(name) as copy:
+            shutil.copyfileobj(original, copy)

@@ -1,0 +1,46 @@
+"""The tokenizer and generation config with which other programs prompt and stop a model as training did."""
+
+from typing import Any
+
+from rayft.data.encoder import prompt_ids
+from rayft.data.tally import CONVERSATIONS
+from rayft.data.template import PLAIN_TEMPLATE
+from rayft.models.hub import load_architecture
+from rayft.run.inputs import vocabulary_for
+from rayft.run.record import RunRecord
+
+
+def trained_tokenizer(record: RunRecord) -> Any:
+    """A model without a chat template learned conversations in rayft's plain one, so it gets that."""
+    config, vocabulary = record.config, vocabulary_for(record.config)
+    tokenizer = vocabulary.tokenizer
+    formats = CONVERSATIONS.intersection(record.resolved.data_format.split(", "))
+    if formats and not (tokenizer.chat_template or vocabulary.encoder_decoder):
+        trained = prompt_ids("a", config, vocabulary, min(formats))
+        head = "".join(tokenizer.convert_ids_to_tokens(prompt_ids("", config, vocabulary, "text")))
+        # SentencePiece puts a space before a text, but not after a special token.
+        for opening in (f"{head} ", head):
+            tokenizer.chat_template = opening + PLAIN_TEMPLATE
+            question = [{"role": "user", "content": "a"}]
+            if (
+                head
+                and tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+                == trained
+            ):
+                break
+    return tokenizer
+
+
+def generation_config(record: RunRecord) -> Any:
+    """The model's own, but stopping also where the trained answers end."""
+    from transformers import GenerationConfig
+
+    model = record.config.model
+    try:
+        generation = GenerationConfig.from_pretrained(model.name, revision=model.revision)
+    except OSError:
+        generation = GenerationConfig.from_model_config(load_architecture(model))
+    own = generation.eos_token_id
+    own = [] if own is None else [own] if isinstance(own, int) else own
+    generation.eos_token_id = list(dict.fromkeys([*record.resolved.end_of_turn_ids, *own])) or None
+    return generation

@@ -1,0 +1,162 @@
+"""Which step is exported, where it may go, and what a run that has lost parts still gives."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from huggingface_hub import ModelCard
+
+from rayft.errors import ConfigError, ModelError, SetupError
+from rayft.export.exporting import export_run
+from rayft.export.generation import generate
+from rayft.storage.location import open_folder
+from tests.export.runs import command, contents, load_stock
+from tests.support.plain_loop import mean_loss
+from tests.support.tiny import save_model
+
+
+def loss_of(folder, run):
+    return pytest.approx(mean_loss(load_stock(folder), run.eval_rows), abs=1e-5)
+
+
+def with_model_at(run_folder, model):
+    values = yaml.safe_load((run_folder / "config.yaml").read_text())
+    values["model"]["name"] = str(model)
+    (run_folder / "config.yaml").write_text(yaml.safe_dump(values))
+
+
+def test_each_kept_step_and_the_best_one_give_their_logged_loss(lora_run, tmp_path):
+    losses, before = {line["step"]: line["eval_loss"] for line in lora_run.steps}, contents(lora_run.path)
+    best = min(losses, key=losses.get)
+    assert best != 4
+    for option, step in ([], 4), (["--step", "2"], 2), (["--step", "best"], best):
+        result = command("export", lora_run.path, out := tmp_path / "-".join(["out", *option]), *option)
+        assert result.stdout == f"Wrote step {step} to {out}, as a PEFT adapter.\n"
+        assert losses[step] == loss_of(out, lora_run)
+    assert contents(lora_run.path) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--step", "9"], "no checkpoint of step 9. Give one of the kept steps: 1, 2, 3, 4."),
+        (["--step", "last"], "must be a number or best"),
+        (["--dtype", "bf16"], "Add --merge"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_is_written(lora_run, tmp_path, options, message):
+    result = command("export", lora_run.path, tmp_path / "out", *options)
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_that_is_no_run_or_has_no_checkpoint_is_refused(lora_run, tmp_path):
+    with pytest.raises(SetupError, match="There is no run at"):
+        export_run(lora_run.path.parent, tmp_path / "out")
+    shutil.copy(lora_run.path / "config.yaml", tmp_path)
+    with pytest.raises(SetupError, match="has no usable checkpoint"):
+        export_run(tmp_path, tmp_path / "out")
+
+
+def test_force_replaces_the_model_and_nothing_else(lora_run, tmp_path):
+    export_run(lora_run.path, tmp_path)
+    (tmp_path / "notes").mkdir()
+    for name in ("notes.txt", "notes/config.json", "model-00001-of-00009.safetensors"):
+        (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match=r"not empty.*--force"):
+        export_run(lora_run.path, tmp_path, merge=True)
+    assert contents(tmp_path) == before
+
+    export_run(lora_run.path, tmp_path, merge=True, force=True)
+    gone = {"adapter_config.json", "adapter_model.safetensors", "model-00001-of-00009.safetensors"}
+    assert contents(tmp_path).keys() == before.keys() - gone | {"config.json", "model.safetensors"}
+    assert lora_run.eval_loss == loss_of(tmp_path, lora_run)
+
+
+@pytest.mark.parametrize(
+    "out",
+    ["moved/copy", "moved", ".", "moved/copy/final", "moved/copy/checkpoints/step-000004", "base", "link"],
+)
+def test_not_even_force_writes_over_the_run_or_the_base_model(lora_run, tmp_path, out):
+    run = lora_run.copied(tmp_path)
+    with_model_at(run, shutil.copytree(lora_run.model, tmp_path / "base"))
+    (tmp_path / "link").symlink_to(tmp_path / "base")
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match="overlaps"):
+        export_run(run, tmp_path / out, merge=True, force=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_changed_byte_is_refused_and_leaves_the_earlier_export(lora_run, tmp_path):
+    run, out = lora_run.copied(tmp_path), tmp_path / "out"
+    export_run(run, out)
+    before, shard = contents(out), min((run / "checkpoints/step-000003").glob("shard-*"))
+    content = bytearray(shard.read_bytes())
+    content[8 + int.from_bytes(content[:8], "little")] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(SetupError, match=r"fails its checksum.*--step"):
+        export_run(run, out, merge=True, step=3, force=True)
+    assert contents(out) == before
+
+
+def test_an_unfinished_run_gives_its_last_whole_checkpoint(lora_run, tmp_path):
+    run, notices = lora_run.copied(tmp_path), []
+    shutil.rmtree(run / "final")
+    min((run / "checkpoints/step-000004").glob("shard-*")).unlink()
+    assert export_run(run, run / "merged", merge=True, on_notice=notices.append).step == 3
+    assert lora_run.steps[2]["eval_loss"] == loss_of(run / "merged", lora_run)
+    assert "step 4 is damaged" in notices[0]
+
+
+def test_without_its_base_model_a_finished_run_still_gives_its_adapter(lora_run, tmp_path):
+    run = lora_run.copied(tmp_path)
+    with_model_at(run, tmp_path / "gone")
+    export_run(run, tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(run / "final")
+    with pytest.raises(ModelError, match=r"which is not there.*set model\.name in"):
+        export_run(run, tmp_path / "merged", merge=True)
+
+
+def test_an_adapter_is_not_merged_into_another_model(lora_run, tmp_path):
+    run = lora_run.copied(tmp_path)
+    with_model_at(run, save_model(tmp_path / "other", tie_word_embeddings=True, initializer_range=0.1))
+    with pytest.raises(ModelError, match="no longer holds the model"):
+        export_run(run, tmp_path / "out", merge=True)
+
+
+def test_a_full_run_is_exported_as_a_model_in_the_type_asked_for(full_run, tmp_path):
+    assert not export_run(full_run.path, tmp_path, dtype="bf16").is_adapter
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
+    expected = {
+        name: value.bfloat16().float()
+        for name, value in load_stock(full_run.path / "final").state_dict().items()
+    }
+    torch.testing.assert_close(load_stock(tmp_path).state_dict(), expected, rtol=0, atol=0)
+
+
+def test_the_card_gives_the_loss_and_working_code_but_no_path(lora_run, monkeypatch):
+    monkeypatch.chdir(lora_run.path / "final")
+    card = ModelCard.load("README.md")
+    assert (card.data.library_name, card.data.base_model) == ("peft", None)
+    assert f"{lora_run.eval_loss:.4f}" in card.text
+    assert str(Path(lora_run.model).parent) not in card.content
+    exec(card.text.split("```python")[1].split("```")[0], names := {})
+    assert mean_loss(names["model"], lora_run.eval_rows) == pytest.approx(lora_run.eval_loss, abs=1e-5)
+
+
+def test_a_run_on_s3_exports_to_s3_and_answers(lora_run, s3, tmp_path):
+    root = open_folder(s3.new_uri())
+    for name, content in contents(lora_run.path).items():
+        if "step-000004" not in name:  # so that step 4 comes from final/, and step 2 from its checkpoint
+            root.write(f"run/{name}", content)
+    for step in (2, 4):
+        export_run(f"{root}/run", f"{root}/out", merge=True, step=step, force=True)
+        export_run(lora_run.path, tmp_path, merge=True, step=step, force=True)
+        assert {name: root.read(f"out/{name}") for name in (root / "out").files()} == contents(tmp_path)
+    assert generate(f"{root}/run", "a", max_new_tokens=8) == generate(lora_run.path, "a", max_new_tokens=8)
+    with pytest.raises(ConfigError, match="overlaps"):
+        export_run(f"{root}/run", f"{root}/run/", force=True)
