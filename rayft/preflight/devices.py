@@ -46,18 +46,20 @@ def check_step(precision: str) -> Iterator[Finding]:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    from rayft.engine.device import has_fast_bf16
+    from rayft.models.skeleton import DTYPES
+
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator else 0
     devices = [torch.device(accelerator.type, index) for index in range(count)] if accelerator else []
     devices = devices or [torch.device("cpu")]
-    precision = ("bf16" if accelerator else "fp32") if precision == "auto" else precision
+    if precision == "auto":
+        precision = "bf16" if has_fast_bf16(devices[0]) else "fp32"
     architecture = LlamaConfig(
         vocab_size=128, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2
     )
     for device in devices:
-        model = LlamaForCausalLM(architecture).to(
-            device, {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-        )
+        model = LlamaForCausalLM(architecture).to(device, DTYPES[precision])
         tokens = torch.arange(32, device=device).view(2, 16)
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()

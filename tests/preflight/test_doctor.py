@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -97,8 +99,12 @@ def test_on_a_cluster_every_node_is_checked_and_one_with_another_version_is_name
         result = rayft(
             "doctor", "storage=new/runs", "model.precision=bf16", cwd=tmp_path, RAY_ADDRESS=cluster.address
         )
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        code = "from rayft.preflight.hardware import *; found = at_hand(); print(found.count, found.device)"
+        planned_for = subprocess.check_output([sys.executable, "-c", code], text=True)
     finally:
         cluster.shutdown()
+    assert planned_for.splitlines()[-1] == "2 CPU"
     assert_short_refusal(result)
     lines = result.stdout.splitlines()
     assert lines[-1] == "1 error.", result.stdout

@@ -1,0 +1,117 @@
+"""`rayft plan`."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rayft.cli.arguments import ConfigArguments, JsonFlag
+from rayft.cli.output import errors_as_exit_codes
+from rayft.errors import ConfigError
+from rayft.preflight.findings import aligned, shown_size
+from rayft.redaction import printable
+
+if TYPE_CHECKING:
+    from rayft.preflight.plan import Plan
+
+_JSON_VERSION = 1
+_UNSET = "(not set)"
+_PARTS = ("weights", "optimizer", "gradients", "activations", "buffers", "total")
+
+
+def command(
+    arguments: ConfigArguments = None,
+    as_json: JsonFlag = False,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="GPUS", help='Plan for these GPUs, such as "16 H100" or "4 96GB".')
+    ] = None,
+    no_data: Annotated[
+        bool, typer.Option("--no-data", help="Read no data; take every example as data.max_length long.")
+    ] = False,
+) -> None:
+    """Show a run's steps, memory and layout, without loading weights.
+
+    Example: rayft plan config.yaml --cluster "16 H100"
+    """
+    with errors_as_exit_codes():
+        plan = _plan(arguments or [], cluster, no_data)
+    print(json.dumps(_as_json(plan), indent=2) if as_json else printable("\n".join(_lines(plan))))
+
+
+def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
+    from rayft.config.data import DataConfig
+    from rayft.config.loading import config_from_arguments
+    from rayft.config.sections import Config, ModelConfig
+    from rayft.launch.sizing import worker_range
+    from rayft.preflight.hardware import at_hand, named_cluster
+    from rayft.preflight.quick import check_this_machine
+
+    incomplete = Config(model=ModelConfig(name=_UNSET), data=DataConfig(train=_UNSET))
+    config = config_from_arguments(arguments, incomplete)
+    if config.model.name == _UNSET:
+        raise ConfigError("model.name is not set. Give it in the config file, or as model.name=...")
+    check_this_machine("fsdp")  # a plan never imports DeepSpeed
+    hardware = at_hand() if cluster is None else named_cluster(cluster)
+
+    from rayft.preflight.plan import make_plan
+    from rayft.run.inputs import with_absolute_paths
+
+    wanted = worker_range(config)
+    counts = [min(hardware.count, wanted.most)]
+    if config.parallel.workers != "auto":
+        counts = sorted({wanted.least, wanted.most})
+    read_data = not no_data and config.data.train != _UNSET
+    return make_plan(with_absolute_paths(config), hardware, counts, read_data)
+
+
+def _as_json(plan: "Plan") -> dict[str, Any]:
+    values = dataclasses.asdict(plan)
+    values["hardware"] = {"device": plan.hardware.device, "count": plan.hardware.count}
+    for shown, layout in zip(values["layouts"], plan.layouts, strict=True):
+        shown["memory_bytes"] = shown.pop("memory") | {"total": layout.memory.total}
+    return {"version": _JSON_VERSION, **values}
+
+
+def _lines(plan: "Plan") -> Iterator[str]:
+    yield aligned(list(_summary(plan)))
+    layouts = plan.layouts
+    yield f"\nFor each worker, on {plan.hardware.count} x {plan.hardware.device}:"
+    yield aligned(
+        [
+            ["workers", *(str(layout.workers) for layout in layouts)],
+            ["precision", *(layout.precision for layout in layouts)],
+            ["micro-batch tokens", *(f"{layout.micro_batch_tokens:,}" for layout in layouts)],
+            ["checkpointing", *("on" if layout.activation_checkpointing else "off" for layout in layouts)],
+            *([part, *(shown_size(getattr(layout.memory, part)) for layout in layouts)] for part in _PARTS),
+            ["host memory besides", *(shown_size(layout.memory.host) for layout in layouts)],
+            ["available", *(shown_size(layout.available_bytes) for layout in layouts)],
+            ["fits", *("yes" if layout.fits else "NO" for layout in layouts)],
+        ]
+    )
+    if workers := [layout.workers for layout in layouts if not layout.fits]:
+        advice = "It would with any one of these:" if plan.remedies else "No setting makes it fit there."
+        yield f"\nThe run does not fit on {workers[0]} x {plan.hardware.device}. {advice}"
+        yield from (f"  {remedy}" for remedy in plan.remedies)
+        if plan.hardware.on_cpu:
+            yield 'To plan for GPUs, name them: --cluster "16 H100"'
+    yield from (f"\n{notice}" for notice in plan.notices)
+
+
+def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:
+    data, trained = plan.data, plan.trainable_parameters
+    about = "about " if data.basis == "sampled" else ""
+    yield (
+        "parameters",
+        f"{plan.parameters:,}, of which {trained:,} trainable ({trained / plan.parameters:.2%})",
+    )
+    yield "checkpoint", shown_size(plan.checkpoint_bytes)
+    if data.basis == "assumed":
+        yield "data", f"not read; every example taken as {data.longest:,} tokens"
+    else:
+        source = "from the first rows" if about else f"the longest has {data.longest:,}"
+        yield "data", f"{about}{data.examples:,} examples, {data.tokens:,} tokens ({source})"
+    if plan.steps is not None:
+        yield "steps", f"{about}{plan.steps:,}"
+        yield "tokens", f"{'at most ' if data.basis == 'assumed' else about}{plan.tokens:,}"
