@@ -48,6 +48,10 @@ class DamagedCheckpointError(RayftError):
     """A checkpoint's file is missing, truncated or altered."""
 
 
+class StorageOutageError(RayftError):
+    """An object store stopped answering. Not an OSError, so that nobody takes it for a damaged file."""
+
+
 class Interrupted(RayftError):
     """A signal ended the run."""
 

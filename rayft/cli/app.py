@@ -2,7 +2,7 @@
 
 import typer
 
-from rayft.cli import train
+from rayft.cli import data, doctor, eval, export, generate, k8s, plan, status, train
 
 app = typer.Typer(
     help="Fine-tune Hugging Face models on a Ray cluster whose machines come and go.",
@@ -10,12 +10,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("train")(train.command)
-
-
-@app.callback()
-def _commands() -> None:
-    pass
+for _module in (train, doctor, plan, k8s, status, eval, generate, export):
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:

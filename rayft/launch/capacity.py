@@ -30,12 +30,12 @@ class Capacity:
     def check_at_start(self) -> None:
         self.pool.refresh()
         self.pool.note_other_jobs({})
-        total = sum(node.capacity for node in self.pool.nodes.values())
         workers = self._config.parallel.workers
-        if isinstance(workers, int) and total < workers and not self.pool.can_grow:
+        if isinstance(workers, int) and workers > self.pool.most:
             raise SetupError(
-                f"parallel.workers is {workers}, but the cluster has {total} {self.pool.resource}s and no "
-                f"autoscaler. Lower it, add nodes, or write [{workers},{workers}] to wait for them."
+                f"parallel.workers is {workers}, but the cluster has "
+                f"{counted(int(self.pool.most), self.pool.resource)} at most. "
+                f"Lower it, add nodes, or write [{workers},{workers}] to wait for them."
             )
         if (idle := self.range.least - self._config.train.batch_size) > 0:
             batch = f"train.batch_size is {self._config.train.batch_size}"

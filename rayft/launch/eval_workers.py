@@ -12,9 +12,9 @@ from ray.train.torch import TorchTrainer
 from rayft.config.sections import Config
 from rayft.errors import Interrupted, SetupError, TrainingError
 from rayft.launch.cluster import usable_cores
+from rayft.launch.controller import WorkersJoinThemselves
 from rayft.launch.failures import Failure, failure_from, first_cause
-from rayft.launch.trainer import _WorkersJoinThemselves
-from rayft.launch.worker import _join_process_group
+from rayft.launch.worker import join_process_group
 
 if TYPE_CHECKING:
     from rayft.data.prepared import PreparedData
@@ -36,7 +36,7 @@ def score_on_workers(config: Config, snapshot: "Snapshot", data: "PreparedData")
             _work,
             # As bytes, so that the controller need not import what they are made of.
             train_loop_config={"task": ray.cloudpickle.dumps((config, snapshot, data))},
-            torch_config=_WorkersJoinThemselves(),
+            torch_config=WorkersJoinThemselves(),
             scaling_config=_scaling(config, data.eval_examples),
             run_config=RunConfig(name="rayft-eval", storage_path=unused, failure_config=patience),
         )
@@ -50,11 +50,11 @@ def score_on_workers(config: Config, snapshot: "Snapshot", data: "PreparedData")
 
 
 def _scaling(config: Config, examples: int) -> ScalingConfig:
-    from rayft.launch.nodes import _ACCELERATORS, _most_resources
+    from rayft.launch.nodes import ACCELERATORS, most_resources
     from rayft.launch.sizing import worker_range
 
-    possible = _most_resources()
-    resource = next((name for name in _ACCELERATORS if possible.get(name)), "CPU")
+    possible = most_resources()
+    resource = next((name for name in ACCELERATORS if possible.get(name)), "CPU")
     wanted, deadline = worker_range(config), time.monotonic() + _WAIT_FOR_FREE_S
     while (free := int(ray.available_resources().get(resource, 0))) < wanted.least:
         if possible.get(resource) != ray.cluster_resources().get(resource):
@@ -101,7 +101,7 @@ def _work(arguments: dict[str, Any]) -> bytes:
         config, snapshot, data = ray.cloudpickle.loads(arguments["task"])
         ranks_on_node = context.get_local_world_size()
         torch.set_num_threads(max(1, usable_cores() // ranks_on_node))
-        _join_process_group(
+        join_process_group(
             _Meeting(rank), world_size, broadcast_from_rank_zero(ray.util.get_node_ip_address())
         )
         with quiet_libraries():

@@ -16,6 +16,7 @@ Kind = Literal[
     "disk",
     "not finite",
     "memory",
+    "storage",
     "node lost",
     "error",
     "killed",
@@ -115,6 +116,8 @@ def _kind_of(error: BaseException) -> Kind:
         return "not finite"
     if isinstance(error, MemoryError) or is_out_of_memory(str(error)):
         return "memory"
+    if isinstance(error, errors.StorageOutageError):
+        return "storage"
     from_elsewhere = type(error).__module__.startswith(("torch.distributed", "ray.exceptions"))
     return "collective" if from_elsewhere or _COLLECTIVE.search(str(error)) else "error"
 

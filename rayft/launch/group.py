@@ -14,6 +14,7 @@ class Group:
     chosen: dict[str, int]  # workers by node id
     names: dict[str, str]  # of those nodes
     step: int  # the last one finished
+    hangs: HangWatch
     ordered: float = field(default_factory=time.monotonic)
     stepping_since: float | None = None
     step_s: float | None = None  # a running mean
@@ -23,7 +24,6 @@ class Group:
     failures: list[Failure] = field(default_factory=list)
     broke: GroupBroke | None = None
     parts: PartCollector = field(default_factory=PartCollector)
-    hangs: HangWatch = field(default_factory=HangWatch)
 
     @property
     def size(self) -> int:

@@ -7,7 +7,7 @@ from rayft.launch.failures import Failure
 from rayft.launch.messages import Pulse
 
 _LEAST_SILENCE_S, _MOST_SILENCE_S = 8.0, 120.0
-_SILENCE_WHILE_LOADING_S = 120.0  # an import can hold the interpreter, and with it the heartbeat
+_LEAST_SILENCE_WHILE_LOADING_S = 30.0  # an import can hold the interpreter, and with it the heartbeat
 _LEAST_STALL_S = 60.0
 _STEPS_TO_KNOW_THE_PACE = 3
 
@@ -19,7 +19,9 @@ class HangWatch:
     Loading, waiting for data, evaluating and saving may take as long as they like.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, last_start_s: float | None = None) -> None:
+        known = _MOST_SILENCE_S if last_start_s is None else max(_LEAST_SILENCE_WHILE_LOADING_S, last_start_s)
+        self._silence_while_loading_s = known
         self._step_seconds: deque[float] = deque(maxlen=100)
 
     def observe(self, step_s: float) -> None:
@@ -27,7 +29,7 @@ class HangWatch:
 
     def failures(self, pulses: Mapping[int, Pulse]) -> list[Failure]:
         slowest = max(self._step_seconds, default=None)
-        limit = _SILENCE_WHILE_LOADING_S
+        limit = self._silence_while_loading_s
         if slowest is not None:
             limit = min(max(_LEAST_SILENCE_S, 3 * slowest), _MOST_SILENCE_S)
         working = {rank: pulse for rank, pulse in pulses.items() if pulse.activity != "done"}

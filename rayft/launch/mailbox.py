@@ -43,6 +43,11 @@ class Mailbox:
     def claimed(self) -> Attempt | None:
         return self._claimed
 
+    def expect(self, number: int, workers: int) -> None:
+        """Silence counts from now, so that a worker which freezes before its first beat is missed too."""
+        for rank in range(workers):
+            self.beat(number, rank, 0.0, 0, "loading")
+
     def post_about_claimed(self, message: bytes) -> None:
         if self._claimed:
             self.post(self._claimed.number, message)

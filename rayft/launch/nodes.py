@@ -15,7 +15,7 @@ from rayft.launch.messages import Worker
 from rayft.launch.node_agent import NodeAgent
 from rayft.preflight.quick import environment
 
-_ACCELERATORS = ("GPU", "HPU")
+ACCELERATORS = ("GPU", "HPU")
 _ANSWER_S = 2.0
 _FLAP_S = 300.0  # a node that leaves this soon after it came has flapped
 _FLAPS_REMEMBERED_S = 1800.0
@@ -51,9 +51,9 @@ class Node:
 
 class NodePool:
     def __init__(self, config: Config, run_uri: str, lease_file: str) -> None:
-        resources = _most_resources()
-        self.resource = next((name for name in _ACCELERATORS if resources.get(name)), "CPU")
-        self.can_grow = resources != ray.cluster_resources()
+        resources = most_resources()
+        self.resource = next((name for name in ACCELERATORS if resources.get(name)), "CPU")
+        self.most = resources.get(self.resource, 0)
         self.nodes: dict[str, Node] = {}
         self._config = config
         self._preparation = (environment(), run_uri, lease_file)
@@ -179,7 +179,7 @@ def _available_by_node() -> dict[str, dict[str, float]]:
     return dict(ray._private.state.available_resources_per_node())
 
 
-def _most_resources() -> dict[str, float]:
+def most_resources() -> dict[str, float]:
     """What the cluster has, or what its autoscaler may give it."""
     return {
         **ray.cluster_resources(),

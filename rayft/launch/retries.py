@@ -45,7 +45,7 @@ class Retries:
             return Verdict(False, f"Giving up after {count} (parallel.max_failures is {self._max_failures}).")
         repeated = first.kind in _REPEATABLE and (first.step, signature(first)) in self._seen
         self._seen.add((first.step, signature(first)))
-        if len(cause.nodes) == 1 and first.kind not in ("memory", "node lost", "collective"):
+        if len(cause.nodes) == 1 and first.kind not in ("memory", "storage", "node lost", "collective"):
             [node] = cause.nodes
             self._strikes[node] += 1
             if self._strikes[node] >= _STRIKES and node in spare_nodes:

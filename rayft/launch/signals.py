@@ -31,8 +31,8 @@ class Signals:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         repeated, self.received = self.received is not None, self.received or number
-        if self.can_wait:
-            # The supervisor acts on it: an exception here could land in the middle of a write.
-            self.impatient = self.impatient or (repeated and number == signal.SIGINT)
-        elif not repeated:
+        insists = repeated and number == signal.SIGINT
+        self.impatient = self.impatient or insists
+        # While it can wait the supervisor acts on it: an exception could land in the middle of a write.
+        if not self.can_wait and (insists or not repeated):
             raise Interrupted(f"Stopped by {signal.Signals(number).name}.", number)

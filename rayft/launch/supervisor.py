@@ -21,6 +21,7 @@ from rayft.launch import trainer
 from rayft.launch.capacity import Capacity
 from rayft.launch.failures import Cause, Failure, first_cause
 from rayft.launch.group import Group
+from rayft.launch.hangs import HangWatch
 from rayft.launch.mailbox import CLOSED, HURRY, STOP, Mailbox
 from rayft.launch.messages import Attempt, Ended, GroupBroke, Placed
 from rayft.launch.nodes import NodePool
@@ -128,9 +129,8 @@ class Supervisor:
             self._attempts, node_ids, self._pool.threads(chosen), cloudpickle.dumps((job, data))
         )
         self._mailbox.order_attempt.remote(attempt)
-        self._group = Group(
-            chosen, {node_id: self._pool.nodes[node_id].name for node_id in chosen}, job.resume_step
-        )
+        names = {node_id: self._pool.nodes[node_id].name for node_id in chosen}
+        self._group = Group(chosen, names, job.resume_step, HangWatch(self._restart_s or None))
 
     def _attend(self, group: Group) -> None:
         hung = self._read_mail(group)

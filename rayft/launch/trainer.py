@@ -1,29 +1,17 @@
-"""Ray Train, starting and restarting workers when and where the driver says.
-
-Its own policies retry the old size on a lost node for a minute, and resize without letting workers save.
-Replacing them takes parts of Ray Train that are not public; all such use is in this file.
-"""
+"""A TorchTrainer whose controller starts and restarts workers when and where the driver says."""
 
 import copy
 import os
 import tempfile
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-import ray
-from ray import cloudpickle
 from ray.train import RunConfig, ScalingConfig
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
-from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
-from ray.train.v2._internal.execution.callback import WorkerGroupCallback
-from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
-from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
 
 from rayft.launch import worker
-from rayft.launch.messages import GroupBroke, Placed, Worker
+from rayft.launch.controller import Introductions, StartWhatIsOrdered, TellTheDriver, WorkersJoinThemselves
 
 _SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -41,7 +29,7 @@ def fit(mailbox: Any, resource: str, wanted_workers: int) -> None:
     with tempfile.TemporaryDirectory(prefix="rayft-") as unused, mock.patch.dict(os.environ, settings):
         trainer = _Trainer(
             worker.main,
-            torch_config=_WorkersJoinThemselves(),
+            torch_config=WorkersJoinThemselves(),
             scaling_config=scaling,
             run_config=RunConfig(name="rayft", storage_path=unused),
         )
@@ -50,94 +38,18 @@ def fit(mailbox: Any, resource: str, wanted_workers: int) -> None:
 
 
 class _Trainer(TorchTrainer):
+    """Overrides two private methods, since no argument takes a policy."""
+
     mailbox: Any
 
     def _create_default_callbacks(self) -> list[Any]:
         """Of Ray's callbacks only the one that assigns devices; the others start actors that go unused."""
         return [
             AcceleratorSetupCallback(self.backend_config, self.scaling_config),
-            _Introductions(self.mailbox),
+            Introductions(self.mailbox),
         ]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        arguments["scaling_policy"] = _StartWhatIsOrdered(copy.copy(self.scaling_config), self.mailbox)
-        arguments["failure_policy"] = _TellTheDriver(self.run_config.failure_config, self.mailbox)
+        arguments["scaling_policy"] = StartWhatIsOrdered(copy.copy(self.scaling_config), self.mailbox)
+        arguments["failure_policy"] = TellTheDriver(self.run_config.failure_config, self.mailbox)
         return super()._initialize_and_run_controller(**arguments)
-
-
-class _SharedDevices(Backend):
-    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
-
-
-@dataclass
-class _WorkersJoinThemselves(TorchConfig):
-    """Ray's own backend forms the process group while the controller waits, deaf, for up to half an hour."""
-
-    @property
-    def backend_cls(self) -> type:
-        return _SharedDevices
-
-
-class _RunIsOverError(Exception):
-    pass
-
-
-class _StartWhatIsOrdered(ScalingPolicy):
-    def __init__(self, scaling_config: Any, mailbox: Any) -> None:
-        super().__init__(scaling_config)
-        self._mailbox = mailbox
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        self._placement = train_run_context.scaling_config
-        super().after_controller_start(train_run_context)
-
-    def _get_num_workers_for_resource_request(self) -> int:
-        return int(self.scaling_config.num_workers)
-
-    def make_decision_for_non_running_worker_group(self) -> Any:
-        self._maybe_send_resource_request()  # keeps asking the autoscaler
-        node_ids, closed = ray.get(self._mailbox.claim.remote())
-        if closed:
-            raise _RunIsOverError
-        if node_ids is None:
-            return NoopDecision()
-        self._placement.label_selector = [{"ray.io/node-id": node_id} for node_id in node_ids]
-        return ResizeDecision(len(node_ids), self.scaling_config.resources_per_worker)
-
-    def make_decision_for_running_worker_group(
-        self, worker_group_state: Any, worker_group_status: Any
-    ) -> Any:
-        return self.make_decision_for_non_running_worker_group()
-
-
-class _TellTheDriver(FailurePolicy):
-    def __init__(self, failure_config: Any, mailbox: Any) -> None:
-        super().__init__(failure_config)
-        self._mailbox = mailbox
-
-    def make_decision(self, training_failed_error: Any) -> Any:
-        cause = getattr(training_failed_error, "controller_failure", None)
-        if isinstance(cause, _RunIsOverError):
-            return FailureDecision.RAISE
-        message = GroupBroke(str(training_failed_error), isinstance(cause, WorkerGroupStartupTimeoutError))
-        ray.get(self._mailbox.post_about_claimed.remote(cloudpickle.dumps(message)))
-        return FailureDecision.RETRY
-
-
-class _Introductions(WorkerGroupCallback):
-    """Tells the workers their attempt, and the driver its workers."""
-
-    def __init__(self, mailbox: Any) -> None:
-        self._mailbox = mailbox
-
-    def after_worker_group_start(self, worker_group: Any) -> None:
-        attempt = ray.get(self._mailbox.claimed.remote())
-        members = worker_group.get_workers()
-        workers = [Worker(rank, one.metadata.node_id, one.metadata.pid) for rank, one in enumerate(members)]
-        self._mailbox.post.remote(attempt.number, cloudpickle.dumps(Placed(workers)))
-        worker_group.execute(worker.introduce, self._mailbox, attempt, workers, members[0].metadata.node_ip)
-
-    def before_worker_group_shutdown(self, worker_group: Any) -> None:
-        # They have saved or failed by now. Ray would wait five seconds for the dead ones to answer.
-        for member in worker_group.get_workers():
-            ray.kill(member.actor)

@@ -1,5 +1,7 @@
 """What runs in each Ray Train worker. It keeps its imports light, since the controller imports it too."""
 
+import dataclasses
+import gc
 import itertools
 import os
 import socket
@@ -60,6 +62,9 @@ class MailboxReporter:
         ray.get(self.send(message))
 
     def advance(self, step: int, activity: str) -> None:
+        if not gc.isenabled():  # loading is over, and what it made need never be walked
+            gc.freeze()
+            gc.enable()
         self.step, self._activity, self._advanced = step, activity, time.monotonic()
 
     def meeting_port(self, port: int | None = None) -> int:
@@ -80,9 +85,7 @@ class MailboxReporter:
 
 
 def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], first_host: str) -> str:
-    import dataclasses
-    import gc
-
+    gc.disable()  # importing makes millions of objects that stay: collecting them is wasted
     import torch
 
     from rayft.data.stream import RayFeed
@@ -92,14 +95,13 @@ def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], f
     job, prepared = cloudpickle.loads(attempt.task)
     node_sizes = tuple(len(list(group)) for _, group in itertools.groupby(one.node_id for one in workers))
     torch.set_num_threads(attempt.threads[workers[reporter.rank].node_id])
-    _join_process_group(reporter, len(workers), first_host)
-    gc.freeze()  # the collector need not walk the libraries' objects again in every step
+    join_process_group(reporter, len(workers), first_host)
     with quiet_libraries():
         feed = RayFeed(prepared, job.config, reporter.rank, len(workers))
         return loop.run(dataclasses.replace(job, node_sizes=node_sizes), feed, reporter)
 
 
-def _join_process_group(reporter: MailboxReporter, world_size: int, first_host: str) -> None:
+def join_process_group(reporter: MailboxReporter, world_size: int, first_host: str) -> None:
     """All sockets go on the address that Ray uses for this node, which on a laptop is loopback."""
     import torch
     import torch.distributed as dist

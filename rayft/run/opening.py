@@ -11,6 +11,7 @@ from rayft.data.prepared import PreparedData
 from rayft.errors import ConfigError
 from rayft.models.hub import hub_commit
 from rayft.models.limits import check_length
+from rayft.models.tokenizer import chat_template_text
 from rayft.run.continuation import check_contents, check_settings, growth_notice, inheriting
 from rayft.run.inputs import vocabulary_for
 from rayft.run.model_checks import check_model
@@ -35,9 +36,10 @@ class Opening:
         if stored := earlier_record(folder):
             config = inheriting(config, stored)
             check_settings(config, stored, folder.uri)
-        self.config = dataclasses.replace(
-            config, model=dataclasses.replace(config.model, revision=hub_commit(config.model))
-        )
+        # Pinned to a commit and to the template's text, the record outlives a moved branch or file.
+        template = config.model.chat_template and chat_template_text(config.model.chat_template)
+        model = dataclasses.replace(config.model, revision=hub_commit(config.model), chat_template=template)
+        self.config = dataclasses.replace(config, model=model)
         _check_evaluation(self.config)
         self._vocabulary = vocabulary_for(self.config)
         check_sources(self.config, self._vocabulary)

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from pyarrow.fs import AwsDefaultS3RetryStrategy, FileType, S3FileSystem, resolve_s3_region
 
-from rayft.errors import RayftError, SetupError
+from rayft.errors import SetupError, StorageOutageError
 from rayft.redaction import printable
 
 T = TypeVar("T")
@@ -36,10 +36,6 @@ _UNACCEPTABLE = re.compile(r"AWS Error [^:]*HTTP status (30\d|400|405|41\d|501)"
 
 _log = logging.getLogger(__name__)
 _jitter = random.SystemRandom()  # ranks seed the global generator alike, and must not retry in step
-
-
-class StorageOutageError(RayftError):
-    """The store stopped answering. Not an OSError, so that nobody takes it for a damaged file."""
 
 
 class Bucket:

@@ -12,13 +12,15 @@ def test_chunked_loss_and_gradients_equal_autograds(transform):
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(6, VOCABULARY), torch.randn(300, 6, requires_grad=True)
     targets, inputs = torch.randint(VOCABULARY, (300,)), [hidden, head.weight, head.bias]
-    logits = head(hidden) * transform.scale
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    logits = torch.nn.functional.linear(*exact) * transform.scale
     logits = torch.tanh(logits / transform.cap) * transform.cap if transform.cap else logits
     expected = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     loss, losses = head_loss(hidden, head, targets, transform, weight=0.25)
-    torch.testing.assert_close(losses, expected.detach())
+    torch.testing.assert_close(losses, expected.detach().float())
+    exact_gradients = torch.autograd.grad(expected.sum() * 0.75, exact)
     torch.testing.assert_close(
-        torch.autograd.grad(loss * 3, inputs), torch.autograd.grad(expected.sum() * 0.75, inputs)
+        torch.autograd.grad(loss * 3, inputs), [one.float() for one in exact_gradients]
     )
 
 

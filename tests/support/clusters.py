@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+from tests.support.services import free_ports
 
 BIN = Path(sys.executable).parent
 PATIENCE_S = 240
@@ -22,11 +23,6 @@ def wait_until(condition, what, patience_s=PATIENCE_S):
         assert time.monotonic() < deadline, f"still waiting for {what() if callable(what) else what}"
         time.sleep(0.05)
     return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def read_lines(path):
@@ -113,7 +109,11 @@ class Nodes:
         self._cpus = cpus
         self._cluster = Cluster(
             initialize_head=True,
-            head_node_args={**self._sizes(0), "include_dashboard": dashboard, "dashboard_port": free_port()},
+            head_node_args={
+                **self._sizes(0),
+                "include_dashboard": dashboard,
+                "dashboard_port": free_ports(1)[0],
+            },
         )
         self.environment = {"RAY_ADDRESS": self._cluster.address}
         self.dashboard_url = f"http://{self._cluster.head_node.webui_url}"
@@ -137,8 +137,13 @@ class Nodes:
         kill_all(self._family(self.nodes.pop()))
 
     def drain(self):
-        """The newest node is given notice, as Kubernetes gives it."""
-        self._family(self.nodes.pop())[0].terminate()
+        """The newest node is given two minutes' notice, as a spot machine is."""
+        from ray._raylet import GcsClient
+        from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+        node_id, deadline_ms = self.nodes.pop().node_id, int(time.time() + 120) * 1000
+        gcs = GcsClient(address=self._cluster.address)
+        assert gcs.drain_node(node_id, DRAIN_NODE_REASON_PREEMPTION, "spot notice", deadline_ms)[0]
 
     def workers(self):
         """The training processes, those on the newest node last."""

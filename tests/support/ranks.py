@@ -23,9 +23,7 @@ from rayft.engine.job import Job, Ready, StepDone
 from rayft.storage.location import open_folder
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    [__name__, "transformers.modeling_utils", "peft", "rayft.sharding.fsdp", "deepspeed"]
-)
+_PROCESSES.set_forkserver_preload(["tests.support.warm_imports"])
 _PATIENCE_S = 600
 
 

@@ -1,0 +1,102 @@
+"""Useful steps under one fault a minute, as a share of an undisturbed run's.
+
+    python -m benchmarks.goodput [--minutes 10] [--calm-minutes 3] [--plot FILE.png]
+
+A tiny Llama trains on two one-CPU nodes. A lost or drained node is replaced at once, as an autoscaler
+would in time. One worker is faster than two for a model this small, so counting steps would reward a lost
+node: each step that stands counts for no more than an undisturbed step's time.
+"""
+
+import argparse
+import random
+import time
+
+from benchmarks.disturbance import endless_run, workplace
+from tests.support.clusters import Nodes, rayft_train
+
+FAULTS = {
+    "worker killed": lambda nodes: nodes.workers()[-1].kill(),
+    "worker frozen": lambda nodes: nodes.workers()[-1].suspend(),
+    "node lost": lambda nodes: (nodes.lose(), nodes.add()),
+    "node drained": lambda nodes: (nodes.drain(), nodes.add()),
+}
+
+
+def schedule(minutes):
+    generator = random.Random(0)
+    kinds = [list(FAULTS)[minute % len(FAULTS)] for minute in range(minutes)]
+    generator.shuffle(kinds)
+    return [(60 * minute + generator.uniform(15, 25), kind) for minute, kind in enumerate(kinds)]
+
+
+def observe(folder, name, seconds, faults):
+    with (
+        Nodes(2) as nodes,
+        rayft_train(folder / "runs" / name, endless_run(folder, name), nodes.environment) as driver,
+    ):
+        driver.wait_until(driver.steps, "the first step")
+        began = time.time()
+        for when, kind in faults:
+            time.sleep(max(0, began + when - time.time()))
+            FAULTS[kind](nodes)
+        time.sleep(max(0, began + seconds - time.time()))
+        assert driver.process.poll() is None, driver.output()
+        return [step for step in driver.steps() if began < step["time"] <= began + seconds], driver.events()
+
+
+def plot(calm, disturbed, path):
+    import matplotlib.pyplot as plt
+    import numpy as np
+
+    figure, (losses, workers) = plt.subplots(2, sharex=True, figsize=(8, 4.2), height_ratios=(3, 1))
+    last = min(calm[-1]["step"], disturbed[-1]["step"])
+    for steps, label, style in (
+        (calm, "undisturbed", {"lw": 5, "color": "0.8"}),
+        (disturbed, "a fault a minute", {"lw": 1}),
+    ):
+        shown = [step for step in steps if step["step"] <= last]
+        numbers = [step["step"] for step in shown]
+        losses.plot(
+            numbers[49:],
+            np.convolve([step["loss"] for step in shown], np.ones(50) / 50, "valid"),
+            label=label,
+            **style,
+        )
+        workers.step(numbers, [step["workers"] for step in shown], **style)
+    losses.set(ylabel="loss (mean of 50 steps)")
+    losses.legend()
+    workers.set(xlabel="step", ylabel="workers", yticks=(1, 2), ylim=(0.7, 2.3))
+    figure.savefig(path, dpi=100, bbox_inches="tight")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=int, default=10)
+    parser.add_argument("--calm-minutes", type=float, default=3)
+    parser.add_argument("--plot")
+    options = parser.parse_args()
+    calm_s, disturbed_s = 60 * options.calm_minutes, 60 * options.minutes
+    with workplace() as folder:
+        calm, calm_events = observe(folder, "calm", calm_s, [])
+        disturbed, events = observe(folder, "disturbed", disturbed_s, schedule(options.minutes))
+    for event in (event for event in events if event["event"] in ("recovered", "resize")):
+        cost = f"{event['seconds']:5.1f} s {event['steps_redone']:4} steps redone"
+        print(f"{event['event']:<10}{cost}  {event['cause']}")
+    step_s = calm_s / len(calm)
+    useful_s = sum(step_s if step["workers"] == 2 else min(step_s, step["step_s"]) for step in disturbed)
+    saving_s = sum(event["seconds"] for event in calm_events if event["event"] == "save")
+    twins = {step["step"]: step for step in calm}
+    pairs = [(step, twins[step["step"]]) for step in disturbed if step["step"] in twins]
+    print(f"Undisturbed: {1 / step_s:.1f} steps/s. Disturbed: {len(disturbed) / disturbed_s:.1f} steps/s.")
+    print(f"Goodput: {useful_s / disturbed_s:.0%}")
+    print(f"By a plain count of steps: {len(disturbed) * step_s / disturbed_s:.0%}")
+    print(f"Saves, background writing included: {saving_s / calm_s:.2%} of the undisturbed run")
+    print(f"Steps in both runs: {len(pairs)}")
+    print(f"  batches that differ: {sum(a['batch_digest'] != b['batch_digest'] for a, b in pairs)}")
+    print(f"  largest relative loss difference: {max(abs(a['loss'] / b['loss'] - 1) for a, b in pairs):.1e}")
+    if options.plot:
+        plot(calm, disturbed, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+"""What the libraries do once in each process, done once in the process that ranks are forked from."""
+
+import gc
+
+import deepspeed
+import peft  # noqa: F401
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+import tests.support.ranks  # noqa: F401
+
+get_checkpoint_conversion_mapping("llama")
+len(deepspeed.ops.__compatible_ops__)
+gc.freeze()
