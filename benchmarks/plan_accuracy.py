@@ -16,6 +16,7 @@ import random
 import re
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 from rayft.config.loading import load_config
@@ -70,6 +71,7 @@ def take_one_step(job, feed):
 
 
 def peak_above_baseline(_, job, feed):
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed draws one from torch for each collective
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 64 * 1024)
     tiny = dataclasses.replace(job.config.model, name=f"{job.config.model.name}-tiny")

@@ -58,8 +58,9 @@ def checkpoint_bytes(sizes: ModelSizes) -> int:
 
 def peak_memory(sizes: ModelSizes, run: Execution) -> Memory:
     trained = sizes.whole.trained * _FP32 // run.shard_count
-    # ZeRO-3 keeps a working copy beside each master weight, even in fp32.
-    working = sizes.whole.total if run.strategy == "zero3" else sizes.whole.frozen
+    # ZeRO-3 keeps a working copy beside each master weight, unless that is already what it works with.
+    has_copy = run.strategy == "zero3" and (run.itemsize < _FP32 or run.offload)
+    working = sizes.whole.total if has_copy else sizes.whole.frozen
     weights = working * run.itemsize // run.shard_count + trained
     saving = checkpoint_bytes(sizes) // run.shard_count
     candidates = []
@@ -128,7 +129,7 @@ def _zero3_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
     in_flight = (2 if run.on_cpu else 1) * (run.shard_count > 1)
     bucket = min(sizes.block.total, _ZERO_BUCKET, sizes.whole.trained) * run.itemsize
     yield _Moment(at_loss, bucket + head + _head_gradient(sizes, run))
-    yield _Moment(at_loss, bucket + head * (1 + in_flight))
+    yield _Moment(at_loss, bucket + head * max(1, in_flight))  # a lone weight needs no flat buffer
     yield _Moment(at_last_block, bucket + block * (1 + in_flight) + sizes.block.trained * run.itemsize)
     head_reduced = sizes.head.trained * (run.itemsize + _FP32 * (in_flight + 1 / run.shard_count))
     yield _Moment(at_loss, bucket + head + head_reduced)
