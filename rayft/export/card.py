@@ -65,7 +65,7 @@ def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
         "Data": f"{resolved.data_format} rows, digest {_code(str(resolved.contents.get('data.train')))}",
         "Batch": f"{config.train.batch_size} examples of up to {config.data.max_length} tokens",
         "Optimizer": f"AdamW at {optimizer.lr:g}, {optimizer.schedule} schedule",
-        "LoRA": lora and f"rank {lora.r}, alpha {lora.alpha:g}{variants}",
+        "LoRA": f"rank {lora.r}, alpha {lora.alpha:g}{variants}" if lora else None,
         "Precision": config.model.precision,
         "Seed": str(config.seed),
     }

@@ -43,7 +43,8 @@ def write_full_model(
         for alias in skeleton.names[name][: None if untied else 1]
     }
     files = _divided(shapes, dtype)
-    weight_map, total = {}, 0
+    weight_map: dict[str, str] = {}
+    total = 0
     for number, names in enumerate(files, start=1):
         tensors = {name: value(name).to(dtype) for name in names}
         if number == len(files):

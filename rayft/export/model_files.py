@@ -68,7 +68,7 @@ def _write_adapter(config: Config, snapshot: Snapshot, out: Folder, small: Path)
     needs_ties = bool(config.model.add_tokens or (config.lora and config.lora.train_modules))
     skeleton = build_skeleton(config, pretrained_files(config.model) if needs_ties else None)
     assert skeleton.adapter is not None
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     with trained_weights(snapshot, skeleton, trained_shapes(skeleton)) as trained:
         for name in trained.shapes:
             keys = (ADAPTER_KEY_PREFIX + alias for alias in skeleton.names[name])

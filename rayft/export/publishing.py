@@ -28,7 +28,7 @@ class Repository:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         with _hub_errors(self.url.repo_id, f" The export itself is whole, in {folder}."):
-            operations = [
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationDelete(name) for name in self._earlier if name not in names),
                 *(CommitOperationAdd(name, folder / name) for name in names),
             ]

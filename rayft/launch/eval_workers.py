@@ -101,9 +101,8 @@ def _work(arguments: dict[str, Any]) -> bytes:
         config, snapshot, data = ray.cloudpickle.loads(arguments["task"])
         ranks_on_node = context.get_local_world_size()
         torch.set_num_threads(max(1, usable_cores() // ranks_on_node))
-        join_process_group(
-            _Meeting(rank), world_size, broadcast_from_rank_zero(ray.util.get_node_ip_address())
-        )
+        meeting: Any = _Meeting(rank)
+        join_process_group(meeting, world_size, broadcast_from_rank_zero(ray.util.get_node_ip_address()))
         with quiet_libraries():
             losses = score(
                 config, snapshot, RayFeed(data, config, rank, world_size), data.longest, ranks_on_node
@@ -114,6 +113,8 @@ def _work(arguments: dict[str, Any]) -> bytes:
 
 
 class _Meeting:
+    """What joining needs of a training worker's reporter, without its mailbox."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
