@@ -23,12 +23,18 @@ from rayft.errors import InputError, Interrupted, RayftError, TrainingError
 if TYPE_CHECKING:
     from rayft.cli.train import main
     from rayft.config.loading import load_config
+    from rayft.export.exporting import export_run
+    from rayft.export.generation import generate
     from rayft.launch.driver import train
+    from rayft.launch.evaluation import evaluate
     from rayft.run.result import Result
 
 # Imported on first use, so that a worker that needs only the engine needs none of their dependencies.
 _HOMES = {
     "Result": "rayft.run.result",
+    "evaluate": "rayft.launch.evaluation",
+    "export_run": "rayft.export.exporting",
+    "generate": "rayft.export.generation",
     "load_config": "rayft.config.loading",
     "main": "rayft.cli.train",
     "train": "rayft.launch.driver",
@@ -50,6 +56,9 @@ __all__ = [
     "Result",
     "TrainConfig",
     "TrainingError",
+    "evaluate",
+    "export_run",
+    "generate",
     "load_config",
     "main",
     "train",

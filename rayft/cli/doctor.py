@@ -54,7 +54,7 @@ def _subject(arguments: list[str]) -> "Subject":
     from rayft.config.data import DataConfig
     from rayft.config.loading import config_from_arguments
     from rayft.config.sections import Config, ModelConfig
-    from rayft.storage.location import open_folder
+    from rayft.run.directory import lasting_path
 
     incomplete = Config(model=ModelConfig(name=_UNSET), data=DataConfig(train=_UNSET))
     config = config_from_arguments(arguments, incomplete)
@@ -67,7 +67,9 @@ def _subject(arguments: list[str]) -> "Subject":
         model=None if name == _UNSET else name,
         revision=model.revision,
         pretrained=model.pretrained,
-        storage=config.storage if config.storage.startswith("s3://") else open_folder(config.storage).uri,
+        storage=config.storage
+        if config.storage.startswith("s3://")
+        else lasting_path(config.storage.removeprefix("file://")),
         mlflow_uri=config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI"),
     )
 

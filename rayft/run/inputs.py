@@ -5,15 +5,12 @@ import glob
 import os
 from pathlib import Path
 
-import psutil
-
 from rayft.config.sections import Config
 from rayft.data.prepare import Vocabulary, with_absolute_sources
 from rayft.models.hub import load_architecture
 from rayft.models.tokenizer import load_tokenizer
+from rayft.run.directory import lasting_directory, lasting_path
 from rayft.storage.location import open_folder
-
-_RAY_WORKING_COPY = "/runtime_resources/working_dir_files/"
 
 
 def vocabulary_for(config: Config) -> Vocabulary:
@@ -34,29 +31,13 @@ def with_absolute_paths(config: Config) -> Config:
         lora = dataclasses.replace(lora, init_from=_located(lora.init_from))
     if mlflow.uri and mlflow.uri.startswith("sqlite:///"):
         mlflow = dataclasses.replace(
-            mlflow, uri=f"sqlite:///{_lasting(mlflow.uri.removeprefix('sqlite:///'))}"
+            mlflow, uri=f"sqlite:///{lasting_path(mlflow.uri.removeprefix('sqlite:///'))}"
         )
-    storage = config.storage if "://" in config.storage else _lasting(config.storage)
+    storage = config.storage if "://" in config.storage else lasting_path(config.storage)
     data = with_absolute_sources(config.data, _located)
     return dataclasses.replace(
         config, storage=open_folder(storage).uri, model=model, lora=lora, data=data, mlflow=mlflow
     )
-
-
-def lasting_directory() -> Path:
-    """The working directory; for a job in Ray's temporary copy of one, where the cluster was started."""
-    for process in [psutil.Process(), *psutil.Process().parents()]:
-        try:
-            directory = Path(process.cwd())
-        except psutil.Error:
-            break
-        if _RAY_WORKING_COPY not in str(directory):
-            return directory if process.pid == os.getpid() or os.access(directory, os.W_OK) else Path.home()
-    return Path.home()
-
-
-def _lasting(path: str) -> str:
-    return os.path.normpath(lasting_directory() / Path(path).expanduser())
 
 
 def _located(name: str) -> str:

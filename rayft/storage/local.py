@@ -54,7 +54,7 @@ class LocalFolder(Folder):
     def children(self) -> list[str]:
         try:
             return sorted(path.name for path in self.path.iterdir() if not path.name.endswith(_PARTIAL))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def exists(self, name: str) -> bool:

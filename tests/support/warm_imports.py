@@ -1,6 +1,7 @@
 """What the libraries do once in each process, done once in the process that ranks are forked from."""
 
 import gc
+import warnings
 
 import deepspeed
 import peft  # noqa: F401
@@ -10,4 +11,5 @@ import tests.support.ranks  # noqa: F401
 
 get_checkpoint_conversion_mapping("llama")
 len(deepspeed.ops.__compatible_ops__)
+warnings.showwarning = lambda *_, **__: None  # as in a real worker
 gc.freeze()

@@ -1,0 +1,24 @@
+"""Where relative paths start, so that results never land in a folder that Ray will delete."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_RAY_WORKING_COPY = "/runtime_resources/working_dir_files/"
+
+
+def lasting_directory() -> Path:
+    """The working directory; for a job in Ray's temporary copy of one, where the cluster was started."""
+    for process in [psutil.Process(), *psutil.Process().parents()]:
+        try:
+            directory = Path(process.cwd())
+        except psutil.Error:
+            break
+        if _RAY_WORKING_COPY not in str(directory):
+            return directory if process.pid == os.getpid() or os.access(directory, os.W_OK) else Path.home()
+    return Path.home()
+
+
+def lasting_path(path: str) -> str:
+    return os.path.normpath(lasting_directory() / Path(path).expanduser())
