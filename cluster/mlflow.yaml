@@ -25,7 +25,7 @@ spec:
             - --port=5000
             - --workers=2
             - --allowed-hosts=mlflow:5000,mlflow.default.svc.cluster.local:5000,localhost:*,127.0.0.1:*
-            - --backend-store-uri=postgresql://mlflow@mlflow-database/mlflow
+            - --backend-store-uri=postgresql+psycopg2://mlflow@mlflow-database/mlflow
             - --artifacts-destination=s3://YOUR-BUCKET/mlflow
           env:
             - {name: MLFLOW_DISABLE_TELEMETRY, value: "true"}

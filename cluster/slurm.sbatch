@@ -28,6 +28,7 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_ADDRESS=$head_ip:$port RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 export RAY_USAGE_STATS_ENABLED=0 RAY_JOB_STOP_WAIT_TIME_S=110 PYTHONUNBUFFERED=1
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0 # the run has saved by the time Slurm ends the nodes
 
 # Slurm ends these steps, and all that they started, when this script ends.
 start_ray() {

@@ -100,8 +100,8 @@ class Bucket:
 
     def _check_presence(self) -> None:
         """A missing bucket would otherwise read as an empty one."""
-        # Where a user has just typed the address, silence most likely means that it is wrong. A Ray
-        # worker is only started by a driver that got through, so there it means an outage.
+        # Where a user has just typed the address, silence most likely means that it is wrong. In a
+        # process that Ray started it may well be an outage, which must not end the run for good.
         in_worker = "RAY_RAYLET_PID" in os.environ
         try:
             found = self.with_retries(
