@@ -51,7 +51,7 @@ class PeakMemory:
         self._thread.join()
 
     def _watch(self):
-        while not self._done.wait(0.5):
+        while not self._done.wait(1):
             self.own = max(self.own, private_mb(psutil.Process()))
             for child in psutil.Process().children(recursive=True):
                 try:

@@ -42,7 +42,7 @@ class Schedule:
         length = max(shards.tokens / shards.examples for shards in self.sets)
         rank_tokens = length * max(1, self.batch_size / self.world_size)
         most = max(1, int(min(_READ_TOKENS / rank_tokens, _READ_EXAMPLES / self.batch_size)))
-        count = max(1, most // 8)
+        count = max(1, most // 4)
         while first_step <= last_step:
             yield range(first_step, min(first_step + count, last_step + 1))
             first_step, count = first_step + count, most

@@ -54,10 +54,10 @@ class ShareStream(Iterator[Share]):
     """Begins to fetch when it is made. Close it if it is not read to the end."""
 
     def __init__(self, schedule: Schedule, first_step: int, last_step: int) -> None:
-        self._fetched: queue.SimpleQueue[list[dict[str, Any]] | BaseException | None] = queue.SimpleQueue()
+        self._fetched: queue.SimpleQueue[list[Share] | BaseException | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(2 * _READS_PER_STRETCH)
         self._closed = threading.Event()
-        self._current: Iterator[dict[str, Any]] = iter(())
+        self._current: Iterator[Share] = iter(())
         self._thread = threading.Thread(
             target=self._fetch_all, args=(schedule, first_step, last_step), name="rayft-data", daemon=True
         )
@@ -65,8 +65,8 @@ class ShareStream(Iterator[Share]):
 
     def __next__(self) -> Share:
         while not self._closed.is_set():
-            if (flat := next(self._current, None)) is not None:
-                return as_share(flat)
+            if (share := next(self._current, None)) is not None:
+                return share
             fetched = self._fetched.get()
             if isinstance(fetched, list):
                 self._current = iter(fetched)
@@ -93,7 +93,7 @@ class ShareStream(Iterator[Share]):
                     for table in tables:
                         if self._closed.is_set():
                             return
-                        self._fetched.put(table.to_pylist())
+                        self._fetched.put([as_share(flat) for flat in table.to_pylist()])
         except BaseException as error:
             self._fetched.put(error)
         finally:

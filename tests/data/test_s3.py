@@ -14,7 +14,7 @@ from tests.support.services import s3, s3_server  # noqa: F401
 
 
 def test_s3_sources_and_storage_give_the_same_steps_as_a_disk(s3, tmp_path):  # noqa: F811
-    uri, client, rows = s3.new_uri(), s3.client(), numbered(600)
+    uri, client, rows = s3.new_uri(), s3.client, numbered(600)
     folder = uri.removeprefix("s3://") + "/in"
     with client.open_output_stream(f"{folder}/part-1.jsonl.gz", compression=None) as file:
         file.write(gzip.compress("\n".join(map(json.dumps, rows[:200])).encode()))
