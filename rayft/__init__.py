@@ -23,14 +23,17 @@ from rayft.errors import InputError, Interrupted, RayftError, TrainingError
 if TYPE_CHECKING:
     from rayft.cli.train import main
     from rayft.config.loading import load_config
-    from rayft.export.exporting import export_run
-    from rayft.export.generation import generate
+    from rayft.export.exporting import Export, export_run
+    from rayft.export.generation import Generation, generate
     from rayft.launch.driver import train
-    from rayft.launch.evaluation import evaluate
+    from rayft.launch.evaluation import Evaluation, evaluate
     from rayft.run.result import Result
 
 # Imported on first use, so that a worker that needs only the engine needs none of their dependencies.
 _HOMES = {
+    "Evaluation": "rayft.launch.evaluation",
+    "Export": "rayft.export.exporting",
+    "Generation": "rayft.export.generation",
     "Result": "rayft.run.result",
     "evaluate": "rayft.launch.evaluation",
     "export_run": "rayft.export.exporting",
@@ -44,6 +47,9 @@ __all__ = [
     "CheckpointConfig",
     "Config",
     "DataConfig",
+    "Evaluation",
+    "Export",
+    "Generation",
     "InputError",
     "Interrupted",
     "K8sConfig",

@@ -1,5 +1,7 @@
 """The errors that rayft reports without a traceback. Each message gives the place, cause and remedy."""
 
+Piece = tuple[int, str, int, int]  # of a checkpoint: the shard, the tensor, its first element and their count
+
 
 class RayftError(Exception):
     """Base of every error that rayft raises on purpose."""
@@ -46,6 +48,10 @@ class NotFiniteError(TrainingError):
 
 class DamagedCheckpointError(RayftError):
     """A checkpoint's file is missing, truncated or altered."""
+
+    def __init__(self, message: str, piece: Piece | None = None) -> None:
+        super().__init__(message)
+        self.piece = piece
 
 
 class StorageOutageError(RayftError):

@@ -50,7 +50,7 @@ class ShardReader(contextlib.ExitStack):
             index, offset = divmod(at, stride)
             count = min(stop - at, stride - offset)
             target[at - start : at - start + count].copy_(
-                self._verified(index, f"{name}/{kind}", offset, count)
+                self.verified(index, f"{name}/{kind}", offset, count)
             )
             at += count
 
@@ -59,8 +59,9 @@ class ShardReader(contextlib.ExitStack):
         self.read_into(tensor.view(-1), name, kind, 0)
         return tensor
 
-    def _verified(self, index: int, key: str, offset: int, count: int) -> torch.Tensor:
+    def verified(self, index: int, key: str, offset: int, count: int) -> torch.Tensor:
         first, last = offset // _CHUNK_ELEMENTS, (offset + count - 1) // _CHUNK_ELEMENTS
+        piece = (index, key, offset, count)
         place = f"{self._folder}/{self._manifest.files[index].name}"
         try:
             file, header = self._file(index)
@@ -69,11 +70,11 @@ class ShardReader(contextlib.ExitStack):
                 file, entry, first * _CHUNK_ELEMENTS, min((last + 1) * _CHUNK_ELEMENTS, entry.numel)
             )
         except FileNotFoundError:
-            raise DamagedCheckpointError(f"{place} is missing") from None
+            raise DamagedCheckpointError(f"{place} is missing", piece) from None
         except ValueError:
-            raise DamagedCheckpointError(f"{place} is truncated or altered") from None
+            raise DamagedCheckpointError(f"{place} is truncated or altered", piece) from None
         if _checksums(chunks) != header.metadata[key][first * _CRC_DIGITS : (last + 1) * _CRC_DIGITS]:
-            raise DamagedCheckpointError(f"{place} is altered: {key} fails its checksum")
+            raise DamagedCheckpointError(f"{place} is altered: {key} fails its checksum", piece)
         return chunks[offset % _CHUNK_ELEMENTS :][:count]
 
     def _file(self, index: int) -> tuple[BinaryIO, Header]:

@@ -3,12 +3,14 @@
 The manifest is written last and removed first, so stopping anywhere leaves each checkpoint whole or absent.
 """
 
+import contextlib
 import re
 from collections.abc import Mapping
 
 from rayft.checkpoint.manifest import MANIFEST, Manifest, step_folder_name
+from rayft.checkpoint.shards import ShardReader
 from rayft.config.sections import CheckpointConfig
-from rayft.errors import DamagedCheckpointError, SetupError
+from rayft.errors import DamagedCheckpointError, Piece, SetupError
 from rayft.storage.folder import Folder
 
 _STEP_FOLDER = re.compile(r"step-(\d+)")
@@ -35,6 +37,16 @@ class CheckpointStore:
             raise DamagedCheckpointError(fault)
         return manifest
 
+    def confirms(self, step: int, piece: Piece | None) -> bool:
+        """Whether the damage that a worker reported shows here too, rather than being its node's trouble."""
+        try:
+            with ShardReader(self.folder(step), self.checked(step)) as reader:
+                if piece:
+                    reader.verified(*piece)
+        except DamagedCheckpointError:
+            return True
+        return False
+
     def commit(self, manifest: Manifest) -> None:
         folder = self.folder(manifest.step)
         if fault := _first_fault(folder, manifest):
@@ -47,7 +59,9 @@ class CheckpointStore:
 
     def remove(self, step: int) -> None:
         self.folder(step).delete(MANIFEST)
-        self.folder(step).delete_all()
+        # A network disk may refuse while a killed worker's file is open. The next rewind tries again.
+        with contextlib.suppress(OSError):
+            self.folder(step).delete_all()
 
     def prune(self, settings: CheckpointConfig) -> list[int]:
         """Remove what need not be kept, and return those steps. A damaged checkpoint counts for nothing."""

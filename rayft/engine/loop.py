@@ -62,28 +62,27 @@ class _Loop:
             loss, grad_norm, progress = self._gradient(
                 work, step, functools.partial(reporter.advance, step, "step")
             )
-            with saver.lock:
-                lr = learning_rate(job.config.optimizer, step, job.total_steps, job.steps_per_epoch)
+            lr = learning_rate(job.config.optimizer, step, job.total_steps, job.steps_per_epoch)
+            evaluates = self._evaluates(step)
+            with saver.changing(slowly=evaluates):
                 self._update(lr, grad_norm, progress)
                 train_s = time.monotonic() - began
-                evaluation = self._evaluation(step)
+                evaluation = self._evaluation(step) if evaluates else {}
                 saver.progress = _with_eval_loss(progress, evaluation.get("eval_loss"))
                 memory = peak_memory_bytes(self._assembly.placement.device)
-                agreed = self._ranks.gather(reporter.stop.is_set(), saver.is_due(step), memory, data_wait_s)
-                stop, save_due, memory, data_wait_s = agreed.amax(dim=1).tolist()
+                votes = self._ranks.gather(
+                    reporter.stop.is_set(), not saver.is_due(step), memory, data_wait_s
+                )
+                stop, save_can_wait, memory, data_wait_s = votes.amax(dim=1).tolist()
                 metrics = {"step": step, "time": time.time(), "loss": loss, "grad_norm": grad_norm, "lr": lr}
-                metrics |= {
-                    **self._counts(work, step, train_s),
-                    **evaluation,
-                    "step_s": time.monotonic() - began,
-                }
-                metrics |= {"data_wait_s": data_wait_s, "peak_memory_bytes": int(memory)}
+                metrics |= self._counts(work, step, train_s) | evaluation
+                metrics |= {"step_s": time.monotonic() - began, "data_wait_s": data_wait_s}
                 if self._ranks.rank == 0:
-                    reporter.send(StepDone(metrics))
-                outcome = self._outcome(step, bool(stop))
-                if cause := outcome or self._reason_to_save(bool(save_due)):
-                    reporter.advance(step, "save")
-                    saver.save(cause)
+                    reporter.send(StepDone(metrics | {"peak_memory_bytes": int(memory)}))
+            outcome = self._outcome(step, bool(stop))
+            if cause := outcome or self._reason_to_save(due=not save_can_wait):
+                reporter.advance(step, "save")
+                saver.save(cause)
             if outcome:
                 return outcome
         return "paused"
@@ -115,10 +114,13 @@ class _Loop:
         factor = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0  # as torch's clip_grad_norm_
         self._assembly.backend.update(lr, factor / progress.loss_scale if self._scales_loss else factor)
 
-    def _evaluation(self, step: int) -> dict[str, float]:
+    def _evaluates(self, step: int) -> bool:
         every = self._job.config.train.eval_every
-        if not self._job.has_eval or not (step == self._job.total_steps or (every and step % every == 0)):
-            return {}
+        return self._job.has_eval and (
+            step == self._job.total_steps or (every is not None and step % every == 0)
+        )
+
+    def _evaluation(self, step: int) -> dict[str, float]:
         advance = functools.partial(self._reporter.advance, step, "evaluation")
         advance()
         return {"eval_loss": self._passes.evaluate(self._feed.eval_shares(), advance)}

@@ -1,8 +1,11 @@
 """Saving a rank's slices: copy them, then write in the background."""
 
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from types import TracebackType
 
 import torch
@@ -26,17 +29,26 @@ def interval_s(blocked_s: float, write_s: float) -> float:
     return max(_SHORTEST_INTERVAL_S, _TRAINING_PER_SAVING * blocked_s, _INTERVAL_PER_WRITE * write_s)
 
 
+@dataclass(frozen=True)
+class _Copy:
+    progress: Progress
+    tensors: dict[str, torch.Tensor]
+    seconds: float
+
+
 class Saver:
-    """The loop holds `lock` while weights and `progress` change. Between those times they are the last
-    finished step's, so a hurried save can take them in the middle of the next step."""
+    """Outside `changing`, the weights and `progress` are the last finished step's. So when the reporter
+    says to hurry, a thread can save them in the middle of the next step."""
 
     def __init__(self, job: Job, assembly: Assembly, progress: Progress, reporter: Reporter) -> None:
-        self.lock = threading.RLock()
         self.progress = progress
         self._job = job
         self._assembly = assembly
         self._reporter = reporter
         self._store = CheckpointStore(open_folder(job.run_uri))
+        self._writes = assembly.placement.in_first_replica
+        self._lock = threading.RLock()
+        self._stand_in: _Copy | None = None
         self._saved_step = progress.step
         self._saved_at = time.monotonic()
         self._interval_s = _SHORTEST_INTERVAL_S
@@ -50,72 +62,88 @@ class Saver:
 
     def __exit__(self, kind: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
         self._closed.set()
-        with self.lock:
+        self._reporter.advance(self.progress.step + (kind is not None), "save")
+        with self._lock:
             self._writer.shutdown()  # after a failure too: what is being written is a finished step
         if kind is None:
             self._wait()
 
+    @contextlib.contextmanager
+    def changing(self, *, slowly: bool) -> Iterator[None]:
+        """A hurried save waits for a quick change. During a slow one it takes a copy made beforehand."""
+        if not (slowly and self._is_unsaved(self.progress)):
+            with self._lock:
+                yield
+            return
+        with self._lock:
+            self._stand_in = self._copy()
+        yield
+        with self._lock:
+            self._stand_in = None
+
     def is_due(self, step: int) -> bool:
-        if self._writing and self._writing.done():
-            self._wait()
+        """This rank's vote. A save needs every rank's, or a slow writer would hold up each step."""
+        with self._lock:
+            if self._writing and self._writing.done():
+                self._wait()
         if every := self._job.config.checkpoint.every_steps:
             return step % every == 0
-        return self._writing is None and time.monotonic() - self._saved_at >= self._interval_s
+        rested = self._writing is None and time.monotonic() - self._saved_at >= self._interval_s
+        return rested or not self._writes
 
     def save(self, cause: str) -> None:
-        with self.lock:
-            if self.progress.step == self._saved_step:
-                return
-            self._saved_step, self._saved_at = self.progress.step, time.monotonic()
-            if not self._assembly.placement.in_first_replica:
-                self._interval_s = float("inf")  # the ranks that write know the cost, and decide
-                return
-            self._wait()  # one copy at a time
-            tensors = {
-                f"{name}/{kind}": tensor.to("cpu", copy=True)
-                for name, part in self._assembly.trained.items()
-                for kind, tensor in part.tensors.items()
-            }
-            blocked_s = time.monotonic() - self._saved_at
-            self._writing = self._writer.submit(self._write, tensors, self.progress, blocked_s, cause)
+        with self._lock:
+            if self._is_unsaved(self._stand_in.progress if self._stand_in else self.progress):
+                copy = self._stand_in or self._copy()
+                self._saved_step, self._saved_at = copy.progress.step, time.monotonic()
+                self._writing = self._writer.submit(self._write, copy, cause)
+
+    def _is_unsaved(self, progress: Progress) -> bool:
+        return self._writes and progress.step != self._saved_step
+
+    def _copy(self) -> _Copy:
+        began = time.monotonic()
+        self._wait()  # one copy in memory at a time
+        tensors = {
+            f"{name}/{kind}": tensor.to("cpu", copy=True)
+            for name, part in self._assembly.trained.items()
+            for kind, tensor in part.tensors.items()
+        }
+        return _Copy(self.progress, tensors, time.monotonic() - began)
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
-    def _write(
-        self, tensors: dict[str, torch.Tensor], progress: Progress, blocked_s: float, cause: str
-    ) -> None:
+    def _write(self, copy: _Copy, cause: str) -> None:
         began, cpu_began = time.monotonic(), time.thread_time()
-        placement, trained = self._assembly.placement, self._assembly.trained
-        if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in tensors.values()):
-            raise NotFiniteError("update", progress.step)
+        placement, step = self._assembly.placement, copy.progress.step
+        if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in copy.tensors.values()):
+            raise NotFiniteError("update", step)
         index = placement.shard_index
-        file = write_shard(
-            self._store.folder(progress.step), f"shard-{index:05d}-{self._job.attempt}.safetensors", tensors
-        )
+        name = f"shard-{index:05d}-{self._job.attempt}.safetensors"
+        file = write_shard(self._store.folder(step), name, copy.tensors)
         write_s = time.monotonic() - began
         taken_from_training_s = time.thread_time() - cpu_began if placement.device.type == "cpu" else 0.0
-        self._interval_s = interval_s(blocked_s + taken_from_training_s, write_s)
-        layout = {name: Parameter(self._assembly.shapes[name], part.stride) for name, part in trained.items()}
+        self._interval_s = interval_s(copy.seconds + taken_from_training_s, write_s)
+        layout = {} if index else self._layout()
         self._reporter.send(
             ShardWritten(
-                progress,
-                index,
-                placement.shard_count,
-                file,
-                {} if index else layout,
-                blocked_s,
-                write_s,
-                cause,
+                copy.progress, index, placement.shard_count, file, layout, copy.seconds, write_s, cause
             )
         )
+
+    def _layout(self) -> dict[str, Parameter]:
+        assembly = self._assembly
+        return {
+            name: Parameter(assembly.shapes[name], part.stride) for name, part in assembly.trained.items()
+        }
 
     def _save_when_hurried(self) -> None:
         while not self._reporter.hurry.wait(0.5):
             if self._closed.is_set():
                 return
-        with self.lock:
+        with self._lock:
             if not self._closed.is_set():
                 self.save("stop")

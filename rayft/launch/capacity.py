@@ -26,6 +26,9 @@ class Capacity:
         self._enough_since: float | None = None
         self._waiting_for: str | None = None
         self._started = False
+        self._faults_told: set[str] = set()
+        # Ray Train holds a group's resources until it starts the next, even after the workers have died.
+        self._reserved: dict[str, int] = {}
 
     def check_at_start(self) -> None:
         self.pool.refresh()
@@ -52,7 +55,9 @@ class Capacity:
             assert node.fault is not None
             if not self._started:
                 raise node.fault
-            self._tracker.event("notice", cause=f"A new node is not used. {node.fault}")
+            if str(node.fault) not in self._faults_told:
+                self._faults_told.add(str(node.fault))
+                self._tracker.event("notice", cause=f"A new node is not used. {node.fault}")
         spare = [node for node in self.pool.nodes.values() if not group or node.id not in group.chosen]
         self.pool.dismiss(node for node in spare if full or not node.wanted)
         if group and group.stepping_since and time.monotonic() - group.stepping_since > _STEADY_AFTER_S:
@@ -72,12 +77,23 @@ class Capacity:
         if more_is_coming and not self._started and now - self._enough_since < _WAIT_FOR_STRAGGLERS_S:
             return {}
         self._started, self._short_since, self._waiting_for = True, None, None
+        self._reserved = chosen
         return chosen
 
-    def reason_to_regroup(self, group: Group, steps_left: int, restart_s: float) -> str | None:
+    def could_not_place(self, group: Group) -> None:
+        """Either a node has gone, or another job has taken its resources."""
+        self._reserved = {}
+        self.pool.dead_workers(group.chosen)
+        self.pool.note_other_jobs({})
+
+    def draining_node(self, group: Group) -> str | None:
+        return next(
+            (node.name for node in self.pool.nodes.values() if node.id in group.chosen and node.draining),
+            None,
+        )
+
+    def reason_to_grow(self, group: Group, steps_left: int, restart_s: float) -> str | None:
         nodes = self.pool.nodes.values()
-        if draining := [node.name for node in nodes if node.id in group.chosen and node.draining]:
-            return f"node {draining[0]} is being drained"
         if group.step_s is None:
             return None
         proven_before = time.monotonic() - probation_s(restart_s, self.pool.recent_flaps())
@@ -105,7 +121,7 @@ class Capacity:
         for node in self.pool.nodes.values():
             node.banned_until = 0.0  # a doubtful node is better than none
         if now - self._short_since > _STEADY_AFTER_S:
-            self.pool.note_other_jobs({})
+            self.pool.note_other_jobs(self._reserved)
         lack = f"the run needs {counted(self.range.least, self.pool.resource)} and has {free}"
         if now - self._short_since > limit:
             raise TrainingError(

@@ -24,10 +24,10 @@ def connected(config: Config) -> Iterator[None]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
     elif address := ray_cluster.cluster_address():
-        with ray_cluster.connected(address):
+        with _without_raylet_messages(), ray_cluster.connected(address):
             yield
     else:
-        with _local_cluster(config):
+        with _without_raylet_messages(), _local_cluster(config):
             yield
 
 
@@ -67,3 +67,12 @@ def _on_loopback_without_dashboard() -> Iterator[None]:
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
+
+
+def _without_raylet_messages() -> contextlib.AbstractContextManager[object]:
+    """Ray prints a paragraph for each dead worker, by a private function. rayft says it in one line."""
+    from ray._private import worker
+
+    if os.environ.get("RAYFT_VERBOSE", "0") not in ("", "0"):
+        return contextlib.nullcontext()
+    return mock.patch.object(worker, "print_to_stdstream", lambda *_, **__: None)

@@ -26,14 +26,18 @@ Kind = Literal[
 ]
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|low on memory|bad_alloc", re.IGNORECASE)
 _COLLECTIVE = re.compile(r"\b(gloo|nccl|hccl)|connection (reset|closed) by", re.IGNORECASE)
+_ABORTED_BY_WATCHDOG = re.compile(r"watchdog|collective operation timeout|ncclRemoteError", re.IGNORECASE)
+_CRASHED = re.compile(r"SIGSEGV|SIGABRT|SIGBUS|SIGILL|Fatal Python error.*")
+_DISK_TROUBLE = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.EACCES, errno.EROFS, errno.ETIMEDOUT)
 _LONGEST_TEXT = 2000
 _ADVICE: dict[Kind, str] = {
     "disk": "Free some space, or lower checkpoint.keep. "
     "The last checkpoint is whole, and the same command continues from it.",
-    "not finite": "Look at those rows, lower optimizer.lr, or leave fp16 for bf16. "
-    "No checkpoint holds its effects.",
-    "memory": "Lower parallel.micro_batch_tokens or data.max_length, "
-    "set parallel.activation_checkpointing=true, or add workers. `rayft plan` shows what fits.",
+    "not finite": "No checkpoint holds its effects. Look at those rows, lower optimizer.lr, or leave fp16 "
+    "for bf16; each makes it a new run, which needs another name.",
+    "memory": "Lower parallel.micro_batch_tokens, set parallel.activation_checkpointing=true or "
+    "parallel.offload=true, or add workers, and continue. `rayft plan` shows what fits.",
+    "storage": "Check the storage. The same command continues from the last checkpoint.",
     "killed": "Most often the kernel killed it for lack of host memory: see `dmesg` or the pod's last state. "
     "Use fewer workers on a node, or a node with more memory.",
     "node lost": "Use steadier nodes, or raise parallel.max_failures.",
@@ -52,6 +56,7 @@ class Failure:
     step: int = 0
     details: str = ""
     error_name: str = ""
+    piece: errors.Piece | None = None
 
 
 @dataclass(frozen=True)
@@ -82,11 +87,29 @@ def failure_from(error: BaseException, rank: int | None, step: int) -> Failure:
     text = "\n".join(text.splitlines()[:12])[:_LONGEST_TEXT]
     text = f"The disk is full ({text})." if kind == "disk" else text
     step = error.step if isinstance(error, errors.NotFiniteError) else step
-    return Failure(rank, kind, text, step, "".join(traceback.format_exception(error)), name)
+    return Failure(
+        rank,
+        kind,
+        text,
+        step,
+        "".join(traceback.format_exception(error)),
+        name,
+        getattr(error, "piece", None),
+    )
 
 
-def is_out_of_memory(text: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(text))
+def failure_of_dead_worker(rank: int, step: int, last_words: str, ray_report: str) -> Failure:
+    """NCCL's watchdog aborts the process rather than raising, so only its error output tells."""
+    details = f"{last_words}\n{ray_report}"
+    if _OUT_OF_MEMORY.search(ray_report):
+        return Failure(rank, "memory", "Ray ended a worker: its node ran out of memory.", step, details)
+    if _ABORTED_BY_WATCHDOG.search(last_words):
+        return Failure(
+            rank, "collective", "NCCL ended a worker: a collective timed out or failed.", step, details
+        )
+    if crash := _CRASHED.search(last_words):
+        return Failure(rank, "error", f"A worker's process crashed ({crash[0]}).", step, details)
+    return Failure(rank, "killed", "A worker's process was killed.", step, details)
 
 
 def first_cause(failures: Iterable[Failure], node_of_rank: Mapping[int, str]) -> Cause:
@@ -114,9 +137,11 @@ def _kind_of(error: BaseException) -> Kind:
         return "damaged"
     if isinstance(error, errors.NotFiniteError):
         return "not finite"
-    if isinstance(error, MemoryError) or is_out_of_memory(str(error)):
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return "memory"
-    if isinstance(error, errors.StorageOutageError):
+    if isinstance(error, errors.StorageOutageError) or (
+        isinstance(error, OSError) and error.errno in _DISK_TROUBLE
+    ):
         return "storage"
     from_elsewhere = type(error).__module__.startswith(("torch.distributed", "ray.exceptions"))
     return "collective" if from_elsewhere or _COLLECTIVE.search(str(error)) else "error"

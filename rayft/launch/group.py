@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from rayft.checkpoint.parts import PartCollector
-from rayft.launch.failures import Failure, is_out_of_memory
+from rayft.launch.failures import Failure, failure_of_dead_worker
 from rayft.launch.hangs import HangWatch
 from rayft.launch.messages import GroupBroke, Worker
 
@@ -41,25 +41,19 @@ class Group:
         self.step_s = seconds if self.step_s is None else 0.8 * self.step_s + 0.2 * seconds
         self.hangs.observe(seconds)
 
-    def diagnosed(self, living: dict[str, set[int]]) -> list[Failure]:
+    def diagnosed(self, dead: dict[str, dict[int, str]]) -> list[Failure]:
         """What the workers reported, and what the nodes say of those that could not. Never empty."""
         step, found = self.step + 1, list(self.failures)
         report = self.broke.text if self.broke else ""
         for worker in self.workers:
-            if worker.node_id not in living:
+            if worker.node_id not in dead:
                 found.append(Failure(worker.rank, "node lost", "A node was lost.", step))
-            elif worker.pid not in living[worker.node_id] and is_out_of_memory(report):
+            elif worker.pid in dead[worker.node_id]:
                 found.append(
-                    Failure(
-                        worker.rank, "memory", "Ray ended a worker: its node ran out of memory.", step, report
-                    )
+                    failure_of_dead_worker(worker.rank, step, dead[worker.node_id][worker.pid], report)
                 )
-            elif worker.pid not in living[worker.node_id]:
-                found.append(Failure(worker.rank, "killed", "A worker's process was killed.", step, report))
-        if not self.workers and self.chosen.keys() - living.keys():
-            found.append(
-                Failure(None, "node lost", "A node was lost while the workers were starting.", step, report)
-            )
+        if not self.workers and self.chosen.keys() - dead.keys():
+            found.append(Failure(None, "node lost", "A node was lost as the workers started.", step, report))
         last_line = (report.strip().splitlines() or ["no cause was given"])[-1]
         return found or [
             Failure(None, "collective", f"Ray Train lost the workers: {last_line}", step, report)

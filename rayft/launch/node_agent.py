@@ -12,10 +12,13 @@ from rayft.models.hub import fetch_model
 from rayft.preflight.quick import check_same_environment, check_this_machine, environment
 from rayft.storage.location import open_folder
 
+_TAIL_BYTES = 16_000
+
 
 class NodeAgent:
     def __init__(self) -> None:
         self._workers: dict[int, psutil.Process] = {}
+        self._error_logs: dict[int, Path | None] = {}
 
     def prepare(
         self, config: Config, name: str, driver_environment: dict[str, str], run_uri: str, lease_file: str
@@ -36,24 +39,37 @@ class NodeAgent:
 
     def watch(self, pids: list[int]) -> None:
         """Holding the processes, rather than their ids, rules out ever ending a stranger."""
-        self._workers = {}
+        self._workers, self._error_logs = {}, dict.fromkeys(pids)
         for pid in pids:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 self._workers[pid] = psutil.Process(pid)
+                self._error_logs[pid] = Path(f"/proc/{pid}/fd/2").readlink()
 
-    def living_workers(self) -> set[int]:
-        living = set()
-        for pid, process in self._workers.items():
-            with contextlib.suppress(psutil.Error):
-                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                    living.add(pid)
-        return living
+    def dead_workers(self) -> dict[int, str]:
+        """The end of each one's error output, by process id."""
+        return {
+            pid: _tail(log) for pid, log in self._error_logs.items() if not _is_alive(self._workers.get(pid))
+        }
 
     def end_workers(self) -> None:
         """Ray asks a worker to exit, which a frozen one cannot."""
         for process in self._workers.values():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def _is_alive(process: psutil.Process | None) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _tail(log: Path | None) -> str:
+    if log is None or not log.is_file():
+        return ""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        return file.read().decode(errors="replace")
 
 
 def _check_storage_is_shared(run_uri: str, lease_file: str) -> None:

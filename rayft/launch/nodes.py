@@ -19,6 +19,7 @@ ACCELERATORS = ("GPU", "HPU")
 _ANSWER_S = 2.0
 _FLAP_S = 300.0  # a node that leaves this soon after it came has flapped
 _FLAPS_REMEMBERED_S = 1800.0
+_SECOND_CHANCE_S = 60.0
 _FIRST_BAN_S = 600.0
 
 
@@ -37,6 +38,7 @@ class Node:
     cores: int = 0  # known once it is prepared
     suspect: bool = False  # it failed to answer, and has not answered since
     fault: RayftError | None = None
+    fault_found: float = 0.0
     bans: int = 0
     banned_until: float = 0.0
 
@@ -81,6 +83,8 @@ class NodePool:
         draining = _draining_node_ids()
         for node in self.nodes.values():
             node.draining = node.id in draining
+            if time.monotonic() - node.fault_found > _SECOND_CHANCE_S:  # a download may work next time
+                node.fault = None
             if recruit and node.wanted and node.agent is None:
                 self._recruit(node)
         return [node for node in self.nodes.values() if self._listen(node)]
@@ -112,9 +116,9 @@ class NodePool:
         for node in self._with_agents({worker.node_id for worker in workers}):
             node.agent.watch.remote([worker.pid for worker in workers if worker.node_id == node.id])
 
-    def living_workers(self, node_ids: Collection[str]) -> dict[str, set[int]]:
+    def dead_workers(self, node_ids: Collection[str]) -> dict[str, dict[int, str]]:
         """By node, for those that answer. The others are not used until they do."""
-        asked = {node.id: node.agent.living_workers.remote() for node in self._with_agents(node_ids)}
+        asked = {node.id: node.agent.dead_workers.remote() for node in self._with_agents(node_ids)}
         _wait_for_answers(list(asked.values()))
         answers = {}
         for node_id, question in asked.items():
@@ -157,7 +161,7 @@ class NodePool:
             return False
         node.suspect = False
         if isinstance(answer, RayftError):
-            node.fault = answer
+            node.fault, node.fault_found = answer, time.monotonic()
         elif isinstance(answer, int):
             node.cores = answer
         return node.fault is not None

@@ -37,8 +37,6 @@ class Retries:
         first = cause.first
         if first.kind in _NEVER_RETRIED:
             return Verdict(retry=False)
-        if first.kind == "damaged":
-            return Verdict(retry=True)  # from an earlier checkpoint, so it cannot go on for ever
         self._failures += 1
         if self._failures > self._max_failures:
             count = f"{self._failures} failures in a row" if self._max_failures else "one failure"

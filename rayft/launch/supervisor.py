@@ -140,22 +140,28 @@ class Supervisor:
         elif self._signals.impatient or (self._signals.received and group.stepping_since is None):
             self._close(group, "", failed=False)
         elif group.broke and group.broke.unplaced:
-            self._pool.living_workers(group.chosen)
-            self._pool.note_other_jobs({})
+            self._capacity.could_not_place(group)
             self._group = None
         elif group.failures or group.broke or hung or node_is_gone:
             self._recover(group, hung)
         elif self._signals.received and not self._signal_answered:
-            self._signal_answered, group.stop_cause = True, "a signal"
-            self._mailbox.order.remote(STOP)
-            if self._signals.received == signal.SIGTERM:
-                self._mailbox.order.remote(HURRY)  # SIGKILL may follow before the step is done
+            self._signal_answered = True
+            self._stop(group, "a signal", hurry=self._signals.received == signal.SIGTERM)
             self._session.console.say("Finishing the step and saving. Ctrl-C again leaves at once.")
-        elif not group.stop_cause:
-            steps_left = self._session.last_step - group.step
-            group.stop_cause = self._capacity.reason_to_regroup(group, steps_left, self._restart_s)
-            if group.stop_cause:
-                self._mailbox.order.remote(STOP)
+        elif group.stop_cause:
+            return
+        elif node := self._capacity.draining_node(group):
+            self._stop(group, f"node {node} is being drained", hurry=True)
+        elif reason := self._capacity.reason_to_grow(
+            group, self._session.last_step - group.step, self._restart_s
+        ):
+            self._stop(group, reason, hurry=False)
+
+    def _stop(self, group: Group, cause: str, *, hurry: bool) -> None:
+        """Hurry when the workers may be killed before their step is done."""
+        group.stop_cause = cause
+        for order in (STOP, HURRY) if hurry else (STOP,):
+            self._mailbox.order.remote(order)
 
     def _read_mail(self, group: Group) -> list[Failure]:
         """Returns the signs of a hang."""
@@ -210,7 +216,7 @@ class Supervisor:
         self._tracker.step(metrics)
 
     def _close(self, group: Group, cause: str, *, failed: bool) -> None:
-        if group.outcome in (None, "stopped"):
+        if group.outcome is None:
             self._pool.end_workers(group.chosen)
         self._group = None
         self._gap = self._gap or _Gap(self._last_step_at, cause, failed, group.size, group.step)
@@ -218,15 +224,20 @@ class Supervisor:
 
     def _recover(self, group: Group, hung: list[Failure]) -> None:
         time.sleep(_WAIT_FOR_ECHOES_S)
-        living = self._pool.living_workers(group.chosen)
+        dead = self._pool.dead_workers(group.chosen)
         self._read_mail(group)
         group.failures += hung
-        failures = group.diagnosed(living)
+        failures = group.diagnosed(dead)
         cause = first_cause(failures, group.node_of_rank())
         if cause.first.kind == "damaged":
-            self._ledger.discard(self._ledger.step, cause.first.text)
-            self._close(group, "a damaged checkpoint", failed=True)
-            return
+            if self._ledger.store.confirms(self._ledger.step, cause.first.piece):
+                self._ledger.discard(self._ledger.step, cause.first.text)
+                self._close(group, "a damaged checkpoint", failed=True)
+                return
+            text = f"A worker misread a checkpoint that is whole for the driver: {cause.first.text}."
+            cause = dataclasses.replace(
+                cause, first=dataclasses.replace(cause.first, kind="error", text=text)
+            )
         self._close(group, cause.first.text.partition("\n")[0], failed=True)
         if (
             group.stepping_since

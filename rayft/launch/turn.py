@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import signal
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rayft.config.sections import Config
-from rayft.errors import DamagedCheckpointError, Interrupted, RayftError
+from rayft.errors import ConfigError, DamagedCheckpointError, Interrupted, RayftError
 from rayft.export.final import is_whole, write_final
 from rayft.launch.cluster import connected
 from rayft.launch.failures import Cause, failure_from
 from rayft.launch.signals import Signals
 from rayft.preflight.quick import environment
+from rayft.run.directory import lasting_directory
 from rayft.run.inputs import with_absolute_paths
 from rayft.run.lease import Lease, LeaseLostError
 from rayft.run.opening import Opening
@@ -29,6 +32,9 @@ def take_turn(
     folder = open_folder(config.storage) / config.name
     opening = Opening(config, folder)
     with Lease(folder) as lease, contextlib.ExitStack() as stack:
+        if lasting_directory() != Path.cwd():
+            # Ray unpacks a job's working directory anew for each node that shares this machine.
+            stack.enter_context(contextlib.chdir(tempfile.gettempdir()))
 
         @functools.cache
         def connect() -> None:
@@ -54,7 +60,12 @@ def _already_finished(session: Session) -> Result | None:
     if not (steps and ends and ends[-1].get("state") == "finished" and is_whole(final)):
         return None
     if not session.is_complete(steps[-1]["step"], steps[-1].get("eval_loss")):
-        return None
+        if session.ledger.store.steps():
+            return None
+        raise ConfigError(
+            f"{session.folder} is finished and its checkpoints are gone, so it cannot grow. Start a run "
+            f"under another name from {final}, with lora.init_from or model.name."
+        )
     session.console.say(
         f"{session.folder} is already finished, at step {steps[-1]['step']}: there is nothing to train.\n"
         f"The result is in {final}. To go on, raise train.epochs or train.max_steps; for a new run, set name."
@@ -81,7 +92,9 @@ def _advance(session: Session, notices: list[str], connect: Callable[[], None], 
         failure = failure_from(error, None, session.ledger.step)
         with contextlib.suppress(OSError, RayftError):
             session.end("interrupted" if isinstance(error, Interrupted) else "failed", failure.text)
-        if failure.kind == "disk" or type(error).__module__.startswith("ray."):
+        if (failure.kind in ("disk", "storage") and isinstance(error, OSError)) or type(
+            error
+        ).__module__.startswith("ray."):
             raise Cause(failure, [], []).as_error() from error
         raise
 

@@ -94,6 +94,9 @@ def empty_model(architecture: Any, dtype: torch.dtype) -> Any:
     architecture = copy.deepcopy(architecture)
     if hasattr(text := architecture.get_text_config(), "output_router_logits"):
         text.output_router_logits = False  # that loss depends on how a batch is split over workers
+    for setting in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
+        if getattr(text, setting, 0):
+            setattr(text, setting, 0.0)  # ranks that skipped different blocks would wait for each other
     try:
         with init_empty_weights(include_buffers=False), no_init_weights():
             return auto.from_config(

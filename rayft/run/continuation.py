@@ -8,7 +8,7 @@ from rayft.config.sections import Config
 from rayft.config.validation import flattened, plain
 from rayft.data.prepared import LOCATION_KEYS
 from rayft.engine.job import total_steps
-from rayft.errors import ConfigError
+from rayft.errors import ConfigError, SetupError
 from rayft.run.record import RunRecord
 
 _FREE = ["name", "storage", "parallel", "checkpoint", "mlflow", "k8s"]
@@ -51,6 +51,11 @@ def check_settings(config: Config, stored: RunRecord, place: str) -> None:
 
 
 def check_contents(record: RunRecord, stored: RunRecord, place: str) -> None:
+    if stored.resolved.order_version != record.resolved.order_version:
+        raise SetupError(
+            f"The run in {place} orders its data by version {stored.resolved.order_version}, and this rayft "
+            f"knows version {record.resolved.order_version}. Upgrade rayft."
+        )
     before, now = stored.resolved.contents, record.resolved.contents
     changed = [key for key in before if before[key] != now.get(key)]
     _refuse(

@@ -24,7 +24,7 @@ from rayft.tracking.runlog import RunLog
 def earlier_record(folder: Folder) -> RunRecord | None:
     """The stored run, if it ever took a step: until then there is nothing that a change could spoil."""
     record = read_record(folder)
-    if record is None and (CheckpointStore(folder).steps() or (folder / "final").children()):
+    if record is None and set(folder.children()) & {"checkpoints", "final", "metrics.jsonl", "events.jsonl"}:
         raise ConfigError(f"{folder} holds results but no config.yaml. Move it away, or use another name.")
     return record if record and (CheckpointStore(folder).steps() or RunLog(folder).steps()) else None
 

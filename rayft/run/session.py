@@ -14,7 +14,7 @@ from rayft.errors import SetupError
 from rayft.redaction import without_secrets
 from rayft.run.lease import Lease
 from rayft.run.ledger import Ledger
-from rayft.run.record import RunRecord
+from rayft.run.record import RECORD, RunRecord
 from rayft.storage.folder import Folder
 from rayft.tracking.console import Console
 from rayft.tracking.tracker import Tracker
@@ -37,6 +37,8 @@ class Session:
         self.console = console
         self.total_steps = total_steps(record.config, record.resolved.steps_per_epoch)
         self.last_step = min(record.config.train.stop_after_step or self.total_steps, self.total_steps)
+        if not folder.exists(RECORD):  # before any log, or the folder would look like somebody else's
+            record.write(folder)
         self.tracker = Tracker(
             record.config,
             folder,

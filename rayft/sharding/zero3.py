@@ -174,8 +174,11 @@ def _master_partitions(
 
 
 def _finish_accumulating(zero: Any) -> None:
-    """Under offload, gradients reach the optimizer's own buffers only at this boundary."""
-    zero.finalize_gradient_accumulation_boundary()
+    """What DeepSpeed does at the start of a step, so that the gradients can be read before it."""
+    zero.finalize_gradient_accumulation_boundary()  # under offload, they go to the host only now
+    zero._fill_missing_grad_partitions()  # or an unused parameter would keep an earlier step's
+    if zero.offload_optimizer:
+        get_accelerator().synchronize()  # those copies do not block
 
 
 def _gradient_partition(zero: Any, weight: nn.Parameter) -> torch.Tensor:

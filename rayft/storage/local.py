@@ -45,7 +45,7 @@ class LocalFolder(Folder):
 
     def files(self) -> dict[str, int]:
         sizes = {}
-        for directory, _, names in os.walk(self.path):
+        for directory, _, names in os.walk(self.path, onerror=_raise_unless_absent):
             for path in (Path(directory, name) for name in names if not name.endswith(_PARTIAL)):
                 with contextlib.suppress(FileNotFoundError):
                     sizes[path.relative_to(self.path).as_posix()] = path.stat().st_size
@@ -66,6 +66,12 @@ class LocalFolder(Folder):
     def delete_all(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.path)
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """`os.walk` would pass a failing disk off as an empty folder."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
 def _sync_directory(path: Path) -> None:

@@ -1,6 +1,8 @@
 import contextlib
+import errno
 import itertools
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -145,3 +147,26 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
     with pytest.raises(SetupError, match="Upgrade rayft"):
         store.prune(CheckpointConfig())
     assert store.steps() == [1]
+
+
+def test_a_failing_disk_is_not_taken_for_damage(store, monkeypatch):
+    def failing(path):
+        raise OSError(errno.EIO, "Input/output error", path)
+
+    store.commit(write_shards(store, 1))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(os, "scandir", failing)
+        store.prune(CheckpointConfig())
+    assert store.steps() == [1]
+
+
+def test_damage_that_only_a_worker_sees_is_not_confirmed(store):
+    store.commit(write_shards(store, 1))
+    path = store.folder(1).local_path / "shard-1-a.safetensors"
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + b"?")
+    with pytest.raises(DamagedCheckpointError) as caught:
+        read_back(store, 1)
+    assert store.confirms(1, caught.value.piece)
+    path.write_bytes(content)
+    assert not store.confirms(1, caught.value.piece)

@@ -81,3 +81,11 @@ def test_the_shell_completes_commands():
         "data",
         "doctor",
     ]
+
+
+def test_another_trainers_folder_is_left_alone(folder, tmp_path):
+    (theirs := tmp_path / "tiny" / "checkpoints" / "step-000100").mkdir(parents=True)
+    result = CliRunner().invoke(
+        app, ["train", *tiny_settings(folder / "model", tmp_path, folder / "train.jsonl")]
+    )
+    assert (result.exit_code, "use another name" in result.output, theirs.exists()) == (2, True, True)

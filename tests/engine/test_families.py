@@ -96,6 +96,15 @@ def test_a_causal_family_equals_the_plain_loop_on_its_stated_path(family, tmp_pa
     assert len(ready.notices) == (layout != "packed")
 
 
+def test_layerdrop_is_switched_off(tmp_path):
+    sizes = {"ffn_dim": 44, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2}
+    folder, rows = save_model(tmp_path / "model", "opt", layerdrop=0.5, **sizes), token_rows(17)
+    config = tiny_config(folder, tmp_path, "lora=null")
+    assert_same_steps(
+        train_bare(config, rows, 2).steps, train_plainly(load_model(folder, layerdrop=0.0), rows, config)
+    )
+
+
 @pytest.mark.parametrize(("family", "strategy"), [("gpt2", "zero3"), ("bloom", "fsdp")])
 def test_lora_finds_the_linear_layers_of_other_families(family, strategy, tmp_path):
     folder = save_model(tmp_path / "model", family, SIZES, **FAMILIES[family][1])

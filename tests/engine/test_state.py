@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rayft.checkpoint.shards import ShardReader
-from rayft.engine import loop
+from rayft.engine import loop, saving
 from rayft.engine.assembly import assemble
 from rayft.engine.ranks import Ranks
 from rayft.engine.saving import Saver
@@ -69,15 +69,15 @@ def test_the_bytes_that_a_rank_writes_and_reads_fall_with_the_number_of_ranks(ro
 
 
 class HurriedInStepThree(QueueReporter):
-    """Holds step 3 between its passes and its update until a checkpoint has been written."""
+    """Holds step 3, after its first pass of the kind that the run's name gives, until a save is written."""
 
-    def __init__(self, send):
-        self._written, self._calls = threading.Event(), 0
+    def __init__(self, send, activity):
+        self._written, self._calls, self._activity = threading.Event(), 0, activity
         super().__init__(lambda message: (send(message), hasattr(message, "file") and self._written.set()))
 
     def advance(self, step, activity):
-        self._calls += (step, activity) == (3, "step")
-        if self._calls == 2:
+        self._calls += (step, activity) == (3, self._activity)
+        if self._calls == 2 and not self.hurry.is_set():
             self.hurry.set()
             assert self._written.wait(60)
             raise InterruptedError
@@ -85,23 +85,46 @@ class HurriedInStepThree(QueueReporter):
 
 def killed_in_step_three(send, job, feed):
     with pytest.raises(InterruptedError):
-        loop.run(job, feed, HurriedInStepThree(send))
+        loop.run(job, feed, HurriedInStepThree(send, job.config.name))
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
-def test_a_hurried_save_in_the_middle_of_a_step_keeps_the_step_before(llama, rows, tmp_path, strategy):
-    settings = [
-        "lora=null",
-        "train.max_steps=5",
-        "checkpoint.every_steps=100",
-        f"parallel.strategy={strategy}",
-    ]
-    config = tiny_config(llama, tmp_path, *settings)
-    first = train_bare(config, rows, 2, function=killed_in_step_three)
+@pytest.mark.parametrize(
+    ("strategy", "activity"), [("fsdp", "step"), ("zero3", "step"), ("fsdp", "evaluation")]
+)
+def test_a_hurried_save_in_the_middle_of_a_step_keeps_the_step_before(
+    llama, rows, tmp_path, strategy, activity
+):
+    settings = ["lora=null", "train.max_steps=5", "checkpoint.every_steps=100", "train.eval_every=3"]
+    config = tiny_config(llama, tmp_path, *settings, f"parallel.strategy={strategy}", f"name={activity}")
+    first = train_bare(config, rows, 2, rows[:2], function=killed_in_step_three)
     assert first.store.steps() == [2]
     assert_same_steps(
         first.steps + train_bare(config, rows).steps, train_plainly(load_model(llama), rows, config)
     )
+
+
+def with_one_writer_stuck(send, job, feed):
+    """Rank 1's first write ends only with the last step, and rank 0 would like to save after every step."""
+    last_step, write = threading.Event(), saving.write_shard
+
+    class Reporter(QueueReporter):
+        def advance(self, step, activity):
+            if step == job.total_steps:
+                last_step.set()
+
+    def slow_write(*arguments):
+        assert dist.get_rank() == 0 or last_step.wait(30)
+        return write(*arguments)
+
+    saving.write_shard, saving.interval_s, saving._SHORTEST_INTERVAL_S = slow_write, lambda *_: 0, 0
+    return loop.run(job, feed, Reporter(send))
+
+
+def test_training_does_not_wait_for_a_slow_writer(llama, rows, tmp_path):
+    run = train_bare(
+        tiny_config(llama, tmp_path, "train.max_steps=6"), rows, 2, function=with_one_writer_stuck
+    )
+    assert run.store.steps() == [1, 6]
 
 
 def test_a_step_that_improves_the_evaluation_loss_is_saved_and_a_target_ends_the_run(llama, rows, tmp_path):

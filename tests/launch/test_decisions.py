@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rayft.config.loading import load_config
 from rayft.errors import DataError, NotFiniteError
-from rayft.launch.failures import Failure, failure_from, first_cause
+from rayft.launch.failures import Failure, failure_from, failure_of_dead_worker, first_cause
 from rayft.launch.hangs import HangWatch
 from rayft.launch.messages import Pulse
 from rayft.launch.retries import Retries
@@ -130,3 +130,16 @@ def test_the_limits_for_silence_and_for_stalling_follow_the_step_time():
 def test_slow_work_with_a_heartbeat_is_never_a_hang(activity, steps):
     pulses = {0: Pulse(0.1, 5000, 1, activity), 1: Pulse(0.1, 5000, 1, "step")}
     assert not watch_with_steps(0.1, steps).failures(pulses)
+
+
+@pytest.mark.parametrize(
+    ("last_words", "report", "advice"),
+    [
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)\n*** SIGABRT", "", "NCCL_DEBUG"),
+        ("*** SIGSEGV received at time=1", "", "crashed (SIGSEGV)"),
+        ("", "Task was killed due to the node running low on memory", "micro_batch_tokens"),
+        ("", "The actor died unexpectedly", "dmesg"),
+    ],
+)
+def test_a_dead_worker_is_explained_by_its_last_words(last_words, report, advice):
+    assert advice in str(first_cause([failure_of_dead_worker(1, 5, last_words, report)], NODES).as_error())

@@ -58,8 +58,15 @@ def story(inputs, tmp_path_factory):
             driver.process.suspend()
             seen["unfinished"] = wait_until(lambda: without_manifest(run), "a save to begin")
             kill_all([*nodes.workers(), driver.process])
-    with Nodes(2) as nodes, rayft_train(run, settings, nodes.environment) as driver:
-        seen["drained"] = after(driver, nodes.drain, "resize")
+    with Nodes(2) as nodes, rayft_train(run, [*settings, "parallel.workers=2"], nodes.environment) as driver:
+
+        def drain_and_replace_late():
+            nodes.drain()
+            driver.wait_for_event("waiting", 0)
+            time.sleep(6)  # long enough for the driver to look at what other jobs hold
+            nodes.add()
+
+        seen["drained"] = after(driver, drain_and_replace_late, "resize")
         driver.process.send_signal(signal.SIGTERM)
         seen["exit_code"] = driver.exit_code()
         return SimpleNamespace(
@@ -95,7 +102,7 @@ def test_each_failure_is_recorded_once_with_its_true_cause(story):
 
 def test_the_run_shrinks_and_grows_and_loses_no_step_when_it_has_notice(story):
     resizes = [story.removed, story.added, story.drained]
-    assert [(event["from_workers"], event["to_workers"]) for event in resizes] == [(2, 1), (1, 2), (2, 1)]
+    assert [(event["from_workers"], event["to_workers"]) for event in resizes] == [(2, 1), (1, 2), (2, 2)]
     assert story.added["steps_redone"] == story.drained["steps_redone"] == 0
     assert "drained" in story.drained["cause"]
 
@@ -106,6 +113,7 @@ def test_sigterm_saves_the_last_step_and_exits_143(story):
     assert story.events[-1]["state"] == "interrupted"
     assert 0 < story.events[-1]["goodput"] < 1
     assert "Goodput" in story.output
+    assert "(raylet)" not in story.output
 
 
 def test_a_second_driver_is_refused_while_the_first_lives(story):

@@ -1,6 +1,7 @@
 """`rayft train` with no cluster given: interrupted, paused, damaged, continued at another size, finished."""
 
 import contextlib
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import rayft
 from rayft.data.prepare import prepare
 from rayft.run.inputs import vocabulary_for
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
-from tests.support.clusters import is_alive, rayft_train, wait_until
+from tests.support.clusters import is_alive, rayft_train, read_lines, wait_until
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss
 from tests.support.tiny import tiny_settings, write_rows
 
@@ -138,3 +139,11 @@ def test_changed_data_is_refused_even_on_a_finished_run(story, inputs, tmp_path)
     with pytest.raises(rayft.InputError, match=r"data\.train: its content has changed") as caught:
         rayft.train(config)
     assert caught.value.exit_code == 2
+
+
+def test_a_finished_run_without_its_checkpoints_cannot_grow(story, tmp_path):
+    shutil.copytree(story.run.parent, tmp_path / "runs", ignore=shutil.ignore_patterns("checkpoints"))
+    settings = [*story.settings, f"storage={tmp_path / 'runs'}", "train.epochs=4"]
+    with pytest.raises(rayft.InputError, match="its checkpoints are gone"):
+        rayft.train(rayft.load_config(None, settings))
+    assert len(read_lines(tmp_path / "runs" / "tiny" / "metrics.jsonl")) == 18

@@ -73,7 +73,7 @@ def test_the_record_reads_back_and_is_itself_a_config_file(tmp_path):
 
 
 def test_credentials_reach_neither_the_record_nor_mlflows_parameters(tmp_path):
-    stored = record("mlflow.uri=postgresql://ann:hunter2@db/mlflow")
+    stored = record("mlflow.uri=postgresql://ann:hunter2@db/mlflow", "k8s.env.MY_SETTING=hunter2")
     stored.write(LocalFolder(tmp_path))
     assert "hunter2" not in (tmp_path / "config.yaml").read_text() + str(stored.parameters())
 
