@@ -9,18 +9,18 @@ from pyarrow import parquet
 
 from rayft.data.prepare import is_prepared
 from rayft.errors import DataError
+from rayft.storage.location import open_folder
 from tests.data.samples import config_for, numbered, prepared_for, steps, vocabulary, write
 from tests.support.services import s3, s3_server  # noqa: F401
 
 
 def test_s3_sources_and_storage_give_the_same_steps_as_a_disk(s3, tmp_path):  # noqa: F811
-    uri, client, rows = s3.new_uri(), s3.client, numbered(600)
-    folder = uri.removeprefix("s3://") + "/in"
-    with client.open_output_stream(f"{folder}/part-1.jsonl.gz", compression=None) as file:
-        file.write(gzip.compress("\n".join(map(json.dumps, rows[:200])).encode()))
-    with client.open_output_stream(f"{folder}/part-2.json") as file:
-        file.write(json.dumps(rows[200:400]).encode())
-    parquet.write_table(pa.Table.from_pylist(rows[400:]), f"{folder}/sub/part-3.parquet", filesystem=client)
+    uri, rows = s3.new_uri(), numbered(600)
+    folder = open_folder(uri) / "in"
+    folder.write("part-1.jsonl.gz", gzip.compress("\n".join(map(json.dumps, rows[:200])).encode()))
+    folder.write("part-2.json", json.dumps(rows[200:400]).encode())
+    parquet.write_table(pa.Table.from_pylist(rows[400:]), tmp_path / "3.parquet")
+    folder.write("sub/part-3.parquet", (tmp_path / "3.parquet").read_bytes())
     local = config_for(write(tmp_path / "t.jsonl", rows), tmp_path)
     expected = steps(prepared_for(local), local, 140, 160)
 
