@@ -49,6 +49,9 @@ def parse_yaml(text: str, place: str) -> Any:
         return None if node is None else _Reader(place).value(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if "\xa0" in text:
+            number = text.count("\n", 0, text.index("\xa0")) + 1
+            raise ConfigError(f"{place}, line {number}: a no-break space. Type an ordinary one.") from None
         raise ConfigError(
             f"{place}{line}: not valid YAML ({error.problem}). Indent with spaces, and put single quotes "
             "around text that holds a colon, a backslash or a bracket."

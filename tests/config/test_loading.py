@@ -100,6 +100,7 @@ def test_hybrid_sharding_is_refused_under_zero3():
     [
         ("seed: 1\nseed: 2\n", "line 2: 'seed' is set twice"),
         ("model:\n\tname: m\n", "line 2: not valid YAML"),
+        ("seed: 1\nname:\xa0a\nstorage: b\n", "line 2: a no-break space"),
         ("data: {train: d}\n", "model.name is not set"),
         ("a: &a [*a]\n", "refers to itself"),
         (
