@@ -109,7 +109,7 @@ def _work(arguments: dict[str, Any]) -> bytes:
             )
         return bytes(ray.cloudpickle.dumps(losses))
     except Exception as error:
-        raise _WorkerError(failure_from(error, rank, 0)) from None
+        raise _WorkerError(failure_from(error, None, 0)) from None
 
 
 class _Meeting:
