@@ -18,7 +18,7 @@ def workplace():
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         os.environ.update(HOME=place, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         save_model(folder / "model")
-        write_rows(folder / "train.jsonl", token_rows(400))
+        write_rows(folder / "train.jsonl", token_rows(50_000))
         yield folder
 
 

@@ -41,9 +41,14 @@ def main():
                 settings = [f"parallel.strategy={strategy}", f"train.batch_size={ranks}", "train.max_steps=2"]
                 config = tiny_config(model, folder, *settings, "parallel.activation_checkpointing=true")
                 rows = [{"input_ids": list(range(64)), "labels": list(range(64))}] * ranks
-                loading, training = map(max, zip(*train_bare(config, rows, ranks, function=peaks).results, strict=True))
+                loading, training = map(
+                    max, zip(*train_bare(config, rows, ranks, function=peaks).results, strict=True)
+                )
                 alone = alone or training
-                print(f"| {strategy} | {ranks} | {loading >> 20} | {training >> 20} | {training / alone:.2f} |", flush=True)
+                print(
+                    f"| {strategy} | {ranks} | {loading >> 20} | {training >> 20} | {training / alone:.2f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -11,10 +11,9 @@ from rayft.data.prepare import is_prepared
 from rayft.errors import DataError
 from rayft.storage.location import open_folder
 from tests.data.samples import config_for, numbered, prepared_for, steps, vocabulary, write
-from tests.support.services import s3, s3_server  # noqa: F401
 
 
-def test_s3_sources_and_storage_give_the_same_steps_as_a_disk(s3, tmp_path):  # noqa: F811
+def test_s3_sources_and_storage_give_the_same_steps_as_a_disk(s3, tmp_path):
     uri, rows = s3.new_uri(), numbered(600)
     folder = open_folder(uri) / "in"
     folder.write("part-1.jsonl.gz", gzip.compress("\n".join(map(json.dumps, rows[:200])).encode()))

@@ -1,10 +1,7 @@
 import pytest
 
 from tests.export.runs import make_run
-from tests.support.services import s3, s3_server
 from tests.support.tiny import save_model
-
-__all__ = ["s3", "s3_server"]
 
 
 @pytest.fixture(scope="session")

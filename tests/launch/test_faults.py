@@ -9,7 +9,7 @@ import pytest
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
 from tests.support.clusters import Nodes, is_alive, kill_all, rayft_train, wait_until
 from tests.support.plain_loop import assert_same_steps
-from tests.support.tiny import tiny_settings
+from tests.support.tiny import tiny_settings, token_rows, write_rows
 
 pytestmark = pytest.mark.cluster
 
@@ -28,6 +28,15 @@ def without_manifest(run):
         for step in run.glob("checkpoints/*")
         if any(step.glob("*.safetensors")) and not any(step.glob("*.json"))
     ]
+
+
+@pytest.fixture(scope="module")
+def inputs(inputs, tmp_path_factory):
+    """Too many rows to learn by heart: that would amplify rounding differences, faults or none."""
+    rows = token_rows(8000)
+    return SimpleNamespace(
+        model=inputs.model, rows=rows, train=write_rows(tmp_path_factory.mktemp("rows") / "train.jsonl", rows)
+    )
 
 
 @pytest.fixture(scope="module")
