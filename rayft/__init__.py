@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from rayft.launch.driver import train
     from rayft.launch.evaluation import Evaluation, evaluate
     from rayft.run.result import Result
+    from rayft.run.status import status
+    from rayft.tracking.summary import RunSummary
 
 # Imported on first use, so that a worker that needs only the engine needs none of their dependencies.
 _HOMES = {
@@ -40,6 +42,8 @@ _HOMES = {
     "generate": "rayft.export.generation",
     "load_config": "rayft.config.loading",
     "main": "rayft.cli.train",
+    "status": "rayft.run.status",
+    "RunSummary": "rayft.tracking.summary",
     "train": "rayft.launch.driver",
 }
 
@@ -60,6 +64,7 @@ __all__ = [
     "ParallelConfig",
     "RayftError",
     "Result",
+    "RunSummary",
     "TrainConfig",
     "TrainingError",
     "evaluate",
@@ -67,6 +72,7 @@ __all__ = [
     "generate",
     "load_config",
     "main",
+    "status",
     "train",
 ]
 

@@ -63,12 +63,15 @@ class Encoder:
             self._check_ids(encoded.labels, "it")
         return encoded
 
-    def prompt_ids(self, text: str, format_name: str) -> list[int]:
+    def prompt_ids(self, text: str, format_name: str, system: str | None = None) -> list[int]:
+        joined = f"{system}\n\n{text}" if system else text
         if self.recipe.encoder_decoder:
-            return self._framed(self.recipe.prefix + text, self.recipe.max_length)[0]
+            return self._framed(self.recipe.prefix + joined, self.recipe.max_length)[0]
         if format_name == "text" or (format_name == "pre-tokenized" and not self.recipe.templates):
-            return self._with_head(self._tokens(text).ids)
-        ids = self._tokens(self.template.render([{"role": "user", "content": text}], prompt=True)).ids
+            return self._with_head(self._tokens(joined).ids)
+        opening = [{"role": "system", "content": system}] if system else []
+        messages = [*opening, {"role": "user", "content": text}]
+        ids = self._tokens(self.template.render(messages, prompt=True)).ids
         return ids if self.recipe.templates else self._with_head(ids)
 
     def end_of_turn_ids(self, conversations: bool) -> tuple[int, ...]:
@@ -233,9 +236,14 @@ def encoder_for(recipe: Recipe) -> Encoder:
     return encoder
 
 
-def prompt_ids(text: str, config: Config, vocabulary: Vocabulary, format_name: str) -> list[int]:
+def prompt_ids(
+    text: str, config: Config, vocabulary: Vocabulary, format_name: str, system: str | None = None
+) -> list[int]:
     """A prompt framed as training framed rows of that format (`PreparedData.format`)."""
     try:
-        return encoder_for(recipe_for(config.data, vocabulary)).prompt_ids(text, format_name.split(", ")[0])
+        return encoder_for(recipe_for(config.data, vocabulary)).prompt_ids(
+            text, format_name.split(", ")[0], system
+        )
     except BadRow as fault:
-        raise DataError(f"The prompt cannot be used: {fault}.") from None
+        advice = " If the template takes no system message, leave out --system." if system else ""
+        raise DataError(f"The prompt cannot be used: {fault}.{advice}") from None

@@ -5,10 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rayft.data.encoder import encoder_for, prompt_ids
-from rayft.data.reading.rows import BadRow
-from rayft.data.recipe import recipe_for
-from rayft.data.tally import CONVERSATIONS
+from rayft.data.encoder import prompt_ids
 from rayft.errors import ConfigError, DataError
 from rayft.export.local_model import LocalModel
 from rayft.export.snapshot import Step
@@ -70,18 +67,7 @@ def room_to_answer(architecture: Any, prompt_length: int) -> int:
 
 
 def framed_prompt(run: StoredRun, prompt: str, system: str | None) -> list[int]:
-    vocabulary, format_name = vocabulary_for(run.config), run.record.resolved.data_format.split(", ")[0]
-    ids = prompt_ids(f"{system}\n\n{prompt}" if system else prompt, run.config, vocabulary, format_name)
-    encoder = encoder_for(recipe_for(run.config.data, vocabulary))
-    has_roles = format_name in CONVERSATIONS or (format_name != "text" and encoder.recipe.templates)
-    if system and has_roles and not vocabulary.encoder_decoder:
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-        try:
-            text = encoder.template.render(messages, prompt=True)
-        except BadRow:
-            raise DataError("The run's chat template refuses a system message. Leave out --system.") from None
-        head = [] if encoder.recipe.templates else encoder.prompt_ids("", "text")
-        ids = head + vocabulary.tokenizer.encode(text, add_special_tokens=False)
+    ids = prompt_ids(prompt, run.config, vocabulary_for(run.config), run.record.resolved.data_format, system)
     if not ids:
         raise DataError("The prompt is empty. Give the text that the model should continue.")
     return ids

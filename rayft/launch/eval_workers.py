@@ -101,8 +101,8 @@ def _work(arguments: dict[str, Any]) -> bytes:
         config, snapshot, data = ray.cloudpickle.loads(arguments["task"])
         ranks_on_node = context.get_local_world_size()
         torch.set_num_threads(max(1, usable_cores() // ranks_on_node))
-        meeting: Any = _Meeting(rank)
-        join_process_group(meeting, world_size, broadcast_from_rank_zero(ray.util.get_node_ip_address()))
+        first_host = broadcast_from_rank_zero(ray.util.get_node_ip_address())
+        join_process_group(rank, world_size, first_host, lambda port: broadcast_from_rank_zero(port or 0))
         with quiet_libraries():
             losses = score(
                 config, snapshot, RayFeed(data, config, rank, world_size), data.longest, ranks_on_node
@@ -110,13 +110,3 @@ def _work(arguments: dict[str, Any]) -> bytes:
         return bytes(ray.cloudpickle.dumps(losses))
     except Exception as error:
         raise _WorkerError(failure_from(error, None, 0)) from None
-
-
-class _Meeting:
-    """What joining needs of a training worker's reporter, without its mailbox."""
-
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
-
-    def meeting_port(self, port: int | None = None) -> int:
-        return int(broadcast_from_rank_zero(port or 0))

@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -95,19 +96,21 @@ def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], f
     job, prepared = cloudpickle.loads(attempt.task)
     node_sizes = tuple(len(list(group)) for _, group in itertools.groupby(one.node_id for one in workers))
     torch.set_num_threads(attempt.threads[workers[reporter.rank].node_id])
-    join_process_group(reporter, len(workers), first_host)
+    join_process_group(reporter.rank, len(workers), first_host, reporter.meeting_port)
     with quiet_libraries():
         feed = RayFeed(prepared, job.config, reporter.rank, len(workers))
         return loop.run(dataclasses.replace(job, node_sizes=node_sizes), feed, reporter)
 
 
-def join_process_group(reporter: MailboxReporter, world_size: int, first_host: str) -> None:
+def join_process_group(
+    rank: int, world_size: int, first_host: str, share_port: Callable[[int | None], int]
+) -> None:
     """All sockets go on the address that Ray uses for this node, which on a laptop is loopback."""
     import torch
     import torch.distributed as dist
     from ray.train.torch import get_device
 
-    device, rank = get_device(), reporter.rank
+    device = get_device()
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     else:
@@ -125,7 +128,7 @@ def join_process_group(reporter: MailboxReporter, world_size: int, first_host: s
         port, descriptor = listener.getsockname()[1], listener.detach()
     store = dist.TCPStore(
         first_host,
-        reporter.meeting_port(port),
+        share_port(port),
         world_size,
         is_master=rank == 0,
         timeout=_COLLECTIVE_TIMEOUT,

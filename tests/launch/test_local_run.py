@@ -123,6 +123,7 @@ def test_the_same_command_on_a_finished_run_trains_nothing_and_says_so(story, ca
     assert "already finished" in capsys.readouterr().out
     assert (result.state, result.step, result.final) == ("finished", 18, str(story.run / "final"))
     assert (story.run / "metrics.jsonl").read_text() == before
+    assert (rayft.status(story.run).state, rayft.status(story.run).step) == ("finished", 18)
 
 
 def test_another_rank_exits_2_and_shows_the_difference(story):
