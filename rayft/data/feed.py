@@ -16,6 +16,7 @@ from rayft.data.shards import Entry, ShardReader
 
 _READ_TOKENS = 2**19  # of one rank, in one read
 _READ_EXAMPLES = 2**13  # of all ranks, since each rank works out the whole spread
+_READ_STEPS = 128  # with small batches, reading further ahead only slows each restart
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ class Schedule:
             return
         length = max(shards.tokens / shards.examples for shards in self.sets)
         rank_tokens = length * max(1, self.batch_size / self.world_size)
-        most = max(1, int(min(_READ_TOKENS / rank_tokens, _READ_EXAMPLES / self.batch_size)))
+        most = max(1, int(min(_READ_TOKENS / rank_tokens, _READ_EXAMPLES / self.batch_size, _READ_STEPS)))
         count = max(1, most // 4)
         while first_step <= last_step:
             yield range(first_step, min(first_step + count, last_step + 1))
