@@ -63,10 +63,10 @@ def test_deepspeed_matters_only_to_zero3(site):
 
 
 def test_a_conflict_within_the_stack_names_both_sides(site):
-    install(site, "tokenizers", "0.13.0")
+    install(site, "tokenizers", "9.0.0")
     message = refusal()
     assert f"transformers {metadata.version('transformers')} needs tokenizers>=" in message
-    assert "tokenizers 0.13.0 is installed" in message
+    assert "tokenizers 9.0.0 is installed" in message
 
 
 def test_a_conflict_of_a_package_that_no_run_imports_is_only_a_warning(site):
