@@ -8,6 +8,7 @@ from rayft.checkpoint.shards import ShardReader
 from rayft.config.sections import OptimizerConfig
 from rayft.errors import NotFiniteError
 from rayft.sharding.backend import Placement
+from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import RankError, on_ranks, train_bare
 from tests.support.tiny import save_model, tiny_config, token_rows
@@ -107,6 +108,21 @@ def test_activation_checkpointing_leaves_gradients_as_they_are_even_with_dropout
         run = train_bare(tiny_config(llama, tmp_path / checkpointing, *settings), token_rows(4), 2)
         assert run.ready.activation_checkpointing is (checkpointing == "true")
         moments.append(saved(run, "exp_avg"))  # after one step, a tenth of the gradient
+    torch.testing.assert_close(*moments, rtol=1e-5, atol=1e-9)
+    assert all(moment.abs().max() > 0 for name, moment in moments[0].items() if "lora_B" in name)
+
+
+@pytest.mark.hub
+def test_flan_t5_has_the_same_gradients_with_activation_checkpointing(tmp_path):
+    rows, moments = (
+        [{"input_ids": row["input_ids"], "labels": row["input_ids"][:4]} for row in token_rows(4)],
+        [],
+    )
+    for checkpointing in ("true", "false"):
+        config = tiny_config(
+            FLAN_T5, tmp_path / checkpointing, f"parallel.activation_checkpointing={checkpointing}"
+        )
+        moments.append(saved(train_bare(config, rows, 2), "exp_avg"))
     torch.testing.assert_close(*moments, rtol=1e-5, atol=1e-9)
     assert all(moment.abs().max() > 0 for name, moment in moments[0].items() if "lora_B" in name)
 

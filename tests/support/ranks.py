@@ -138,7 +138,20 @@ class BareRun:
 
 
 def run_engine(send, job, feed):
-    return loop.run(job, feed, QueueReporter(send))
+    if job.config.parallel.strategy != "zero3":
+        return loop.run(job, feed, QueueReporter(send))
+    import deepspeed
+
+    step, stages = deepspeed.DeepSpeedEngine.step, set()
+
+    def noting_the_stage(engine):
+        stages.add(engine.zero_optimization_stage())
+        step(engine)
+
+    deepspeed.DeepSpeedEngine.step = noting_the_stage
+    outcome = loop.run(job, feed, QueueReporter(send))
+    assert stages == {3}, "no stage-3 engine took the steps"
+    return outcome
 
 
 def train_bare(
