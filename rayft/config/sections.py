@@ -7,7 +7,7 @@ from rayft.config.bounds import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Bounds,
 from rayft.config.data import DataConfig
 from rayft.config.k8s import K8sConfig
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +16,10 @@ class ModelConfig:
     """A hub id, or a folder as `save_pretrained` writes it."""
     revision: str | None = None
     """A branch, tag or commit on the hub. A run keeps the commit that it began with."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` takes bf16 where the hardware has it and fp32 elsewhere, once, and the run keeps that."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """`auto` takes bf16 where the hardware has it and fp32 elsewhere, once, and the run keeps that.
+    `fp8` runs as bf16, but with the blocks' large matrix products in 8 bits, through torchao. It is for
+    H100 and later, is emulated, slowly, elsewhere, and is never chosen by `auto`."""
     pretrained: bool = True
     """`false` draws the weights from `seed`, by the model's own scheme. Needs `lora: null`."""
     overrides: dict[str, Any] = field(default_factory=dict)

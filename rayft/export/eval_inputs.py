@@ -28,6 +28,8 @@ def eval_config(run: StoredRun, overrides: Iterable[str]) -> Config:
         if equals and not any(f"{key}.".startswith(f"{allowed}.") for allowed in _KEYS):
             raise ConfigError(f"{key} cannot be set for an evaluation. These can: {', '.join(_KEYS)}.")
     fresh = ["parallel.workers=auto", "parallel.hybrid=false"]
+    if run.config.model.precision == "fp8":
+        fresh.append("model.precision=bf16")  # as the exported model will run
     if any(override.startswith(("data.eval=", "data.eval.path=")) for override in overrides):
         fresh += ["data.eval=null", "data.eval_fraction=null"]
     config = load_config(None, [*fresh, *overrides], defaults=run.config)

@@ -4,10 +4,11 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 
-from rayft.config.sections import Config, Precision
+from rayft.config.sections import Config
 from rayft.errors import ConfigError, ModelError
 from rayft.export.destination import check_destination, replacing
 from rayft.export.final import final_snapshot
@@ -20,6 +21,7 @@ from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.tracking.quiet import quiet_libraries
 
+WeightType = Literal["fp32", "bf16", "fp16"]
 _NOTABLE_ROUNDING = 0.01
 
 
@@ -40,7 +42,7 @@ def export_run(
     *,
     merge: bool = False,
     step: Step = None,
-    dtype: Precision | None = None,
+    dtype: WeightType | None = None,
     force: bool = False,
     push: str | None = None,
     on_notice: Callable[[str], None] = lambda text: None,
@@ -80,10 +82,10 @@ def export_run(
     return Export(out=folder.uri, step=snapshot.step, is_adapter=weight_type is None, url=url)
 
 
-def _weight_type(config: Config, merge: bool, dtype: Precision | None) -> torch.dtype | None:
+def _weight_type(config: Config, merge: bool, dtype: WeightType | None) -> torch.dtype | None:
     """None for an adapter."""
-    if dtype is not None and dtype not in DTYPES:
-        raise ConfigError(f"--dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
+    if dtype is not None and dtype not in get_args(WeightType):
+        raise ConfigError(f"--dtype is {dtype!r}, but must be one of {', '.join(get_args(WeightType))}.")
     if config.lora is None:
         return DTYPES.get(dtype or config.model.precision, torch.float32)
     if dtype and not merge:

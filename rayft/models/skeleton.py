@@ -16,7 +16,8 @@ from rayft.models.names import parameter_names
 from rayft.models.stored import StoredWeights, TensorFiles
 from rayft.models.tokenizer import load_tokenizer
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# fp8 is a way to multiply: weights and activations are held in bf16.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 @dataclass(frozen=True)

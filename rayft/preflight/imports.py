@@ -3,7 +3,7 @@
 import importlib
 
 from rayft.preflight.findings import Finding
-from rayft.preflight.installed import COMPANIONS, installed
+from rayft.preflight.installed import COMPANIONS, companion_remedy, installed
 from rayft.preflight.isolation import Probe
 
 # Each package, in the order of import: the modules that exercise it, and the packages that it imports.
@@ -17,7 +17,7 @@ _PACKAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     # transformers loads lazily: only a model's module pulls in the rest.
     "transformers": (
         ("transformers.models.llama.modeling_llama",),
-        ("torch", "torchvision", "torchaudio", "huggingface-hub", "tokenizers", "safetensors"),
+        ("torch", "torchvision", "torchaudio", "torchao", "huggingface-hub", "tokenizers", "safetensors"),
     ),
     "peft": (("peft",), ("transformers",)),
     "deepspeed": (("deepspeed",), ("transformers",)),
@@ -40,7 +40,7 @@ def import_probes(with_deepspeed: bool) -> list[Probe]:
         if (name in COMPANIONS and not package) or (name == "deepspeed" and not with_deepspeed):
             continue
         if name in COMPANIONS:
-            remedy = f"rayft does not need it: pip uninstall {name}"
+            remedy = companion_remedy(name)
         elif package and package.release:
             remedy = f"pip install --force-reinstall {name}=={package.release}"
         else:

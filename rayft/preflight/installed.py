@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-# rayft needs none of these, but its libraries import them when they are there.
+# Built for one torch, and imported by rayft's libraries whenever they are there, needed or not.
 COMPANIONS = ("torchvision", "torchaudio", "torchao", "flash-attn", "bitsandbytes")
 # The packages that decide what a run computes, or whose objects travel between nodes.
 STACK = (
@@ -30,6 +31,15 @@ STACK = (
     "numpy",
     "mlflow",
 )
+
+
+def companion_remedy(name: str) -> str:
+    """For a companion that is broken, or does not fit the other packages."""
+    rayft = rayft_itself()
+    for requirement in rayft.requirements if rayft else ():
+        if requirement.name == name:
+            return f"pip install --force-reinstall --no-deps {shlex.quote(str(requirement))}"
+    return f"rayft does not need it: pip uninstall {name}"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from rayft.preflight.installed import (
     Package,
     all_installed,
     build_of,
+    companion_remedy,
     installed,
     rayft_itself,
 )
@@ -100,7 +101,7 @@ def _conflicts(
             continue
         needed = other.name + _shown(requirement.specifier)
         if package.name in COMPANIONS:
-            remedy = f"rayft does not need it: pip uninstall {package.name}"
+            remedy = companion_remedy(package.name)
         else:
             # Given rayft's ranges for both, pip finds a pair that agrees.
             ranges = {item.name: _shown(item.specifier) for item in wanted}
@@ -118,7 +119,7 @@ def _other_torch(companion: Package, torch: Package) -> Finding | None:
         return None
     build = build_of(torch)
     have = f"{torch.version}+{build}" if build and "+" not in torch.version else torch.version
-    remedy = f"rayft does not need it: pip uninstall {companion.name}"
+    remedy = companion_remedy(companion.name)
     if companion.name == "torchvision" and torch.release:
         matching = f"0.{torch.release.minor + _TORCHVISION_MINOR_AHEAD}.*"
         remedy += f"\nOr, from the index that torch came from: pip install 'torchvision=={matching}'"
