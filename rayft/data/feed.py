@@ -37,7 +37,11 @@ class Schedule:
         return Order(tuple(shards.examples for shards in self.sets), self.quotas, self.batch_size, self.seed)
 
     def reads(self, first_step: int, last_step: int) -> Iterator[range]:
-        """The steps in runs that are read together. The first is short, so that training starts at once."""
+        """The steps in runs that are read together.
+
+        The first is short, so that training starts at once. They grow by doubling, so that each is read
+        before the one before it is used up.
+        """
         if first_step > last_step:
             return
         length = max(shards.tokens / shards.examples for shards in self.sets)
@@ -46,7 +50,7 @@ class Schedule:
         count = max(1, most // 4)
         while first_step <= last_step:
             yield range(first_step, min(first_step + count, last_step + 1))
-            first_step, count = first_step + count, most
+            first_step, count = first_step + count, min(2 * count, most)
 
 
 def train_schedule(prepared: PreparedData, config: Config, rank: int, world_size: int) -> Schedule:

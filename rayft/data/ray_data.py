@@ -1,7 +1,8 @@
 """Running a function over blocks with Ray Data: in order, quietly, and with rayft's errors kept whole."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -19,16 +20,48 @@ def map_blocks(
     **placement: Any,
 ) -> Generator[pa.Table, None, None]:
     """`function(shared, block)` of each block, with at most `tasks` running at a time."""
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    dataset, tasks = ray.data.from_blocks(blocks), min(tasks, len(blocks))
+    dataset, tasks = _quiet_dataset(blocks), min(tasks, len(blocks))
     blocks.clear()  # the object store has them now
+    yield from _mapped(dataset, lambda block: iter([function(shared, block)]), tasks, placement)
+
+
+def stream_rows(
+    function: Callable[[Any, pa.Table], Iterator[dict[str, Any]]],
+    shared: Any,
+    block: pa.Table,
+    **placement: Any,
+) -> Generator[dict[str, Any], None, None]:
+    """The rows of `function(shared, block)`, from one task that hands each over as soon as it is made."""
+
+    def tables(block: pa.Table) -> Iterator[pa.Table]:
+        return (pa.Table.from_pylist([row]) for row in function(shared, block))
+
+    dataset = _quiet_dataset([block])
+    dataset.context.target_max_block_size = 1  # a task holds its output back until it has this many bytes
+    with contextlib.closing(_mapped(dataset, tables, 1, placement)) as mapped:
+        for table in mapped:
+            yield from table.to_pylist()
+
+
+def _quiet_dataset(blocks: list[pa.Table]) -> ray.data.Dataset:
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    dataset = ray.data.from_blocks(blocks)
     context = dataset.context
     context.enable_progress_bars = context.enable_operator_progress_bars = False
     context.print_on_execution_start = False
     context.execution_options.preserve_order = True
+    return dataset
+
+
+def _mapped(
+    dataset: ray.data.Dataset,
+    function: Callable[[pa.Table], Iterator[pa.Table]],
+    tasks: int,
+    placement: dict[str, Any],
+) -> Generator[pa.Table, None, None]:
     dataset = dataset.map_batches(
         _guarded,
-        fn_args=(function, shared),
+        fn_args=(function,),
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.TaskPoolStrategy(size=tasks),
@@ -40,10 +73,10 @@ def map_blocks(
         yield table
 
 
-def _guarded(block: pa.Table, function: Callable[[Any, pa.Table], pa.Table], shared: Any) -> pa.Table:
+def _guarded(block: pa.Table, function: Callable[[pa.Table], Iterator[pa.Table]]) -> Iterator[pa.Table]:
     """Ray would wrap an error in a traceback, and lose its exit code."""
     try:
-        return function(shared, block)
+        yield from function(block)
     except errors.InputError as error:
         message = str(error).encode(errors="backslashreplace").decode()
-        return pa.table({"error": [type(error).__name__], "message": [message]})
+        yield pa.table({"error": [type(error).__name__], "message": [message]})

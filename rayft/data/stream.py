@@ -3,12 +3,17 @@
 Each worker runs its own ordered datasets, each over a stretch of the coming steps. A stretch is fetched
 whole while the one before it is trained on, so prefetching is bounded, and between fetches neither an
 executor nor a task competes with training for a core.
+
+A stretch is a single task. Ray may give any task a new process, which takes seconds to import its libraries:
+that is hidden before a stretch, but not between the first reads of a stream, when little is fetched yet.
 """
 
 import contextlib
 import itertools
+import math
 import queue
 import threading
+import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -19,9 +24,12 @@ from rayft.batch import Share
 from rayft.config.sections import Config
 from rayft.data.feed import Schedule, ShareReader, as_share, eval_schedule, train_schedule
 from rayft.data.prepared import PreparedData
-from rayft.data.ray_data import map_blocks
+from rayft.data.ray_data import stream_rows
 
 _READS_PER_STRETCH = 8
+# Ray kills the process of an abandoned task, so a closed stream lets its stretch run on for about as long as
+# the next stream would wait for a new process.
+_FINISH_S = 3.0
 _CLOSE_WAIT_S = 30.0
 
 
@@ -43,10 +51,8 @@ class RayFeed:
                 yield from stream
             return
         if self._kept_eval is None:  # small enough to keep for the next evaluation
-            tables = (
-                table for reads in _stretches(self._eval, 1, steps) for table in _fetch(self._eval, reads)
-            )
-            self._kept_eval = [flat for table in tables for flat in table.to_pylist()]
+            fetches = (_fetch(self._eval, reads) for reads in _stretches(self._eval, 1, steps))
+            self._kept_eval = [flat for rows in fetches for row in rows for flat in row["shares"]]
         yield from map(as_share, self._kept_eval)
 
 
@@ -57,6 +63,7 @@ class ShareStream(Iterator[Share]):
         self._fetched: queue.SimpleQueue[list[Share] | BaseException | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(2 * _READS_PER_STRETCH)
         self._closed = threading.Event()
+        self._abandon_at = math.inf
         self._current: Iterator[Share] = iter(())
         self._thread = threading.Thread(
             target=self._fetch_all, args=(schedule, first_step, last_step), name="rayft-data", daemon=True
@@ -78,6 +85,7 @@ class ShareStream(Iterator[Share]):
         raise StopIteration
 
     def close(self) -> None:
+        self._abandon_at = time.monotonic() + _FINISH_S
         self._closed.set()
         self._room.release(_READS_PER_STRETCH)
         self._thread.join(_CLOSE_WAIT_S)
@@ -89,11 +97,12 @@ class ShareStream(Iterator[Share]):
                     self._room.acquire()
                 if self._closed.is_set():
                     return
-                with contextlib.closing(_fetch(schedule, reads)) as tables:
-                    for table in tables:
-                        if self._closed.is_set():
+                with contextlib.closing(_fetch(schedule, reads)) as rows:
+                    for row in rows:
+                        if time.monotonic() > self._abandon_at:
                             return
-                        self._fetched.put([as_share(flat) for flat in table.to_pylist()])
+                        if not self._closed.is_set():
+                            self._fetched.put([as_share(flat) for flat in row["shares"]])
         except BaseException as error:
             self._fetched.put(error)
         finally:
@@ -106,12 +115,14 @@ def _stretches(schedule: Schedule, first_step: int, last_step: int) -> Iterator[
         yield stretch
 
 
-def _fetch(schedule: Schedule, reads: list[range]) -> Generator[pa.Table, None, None]:
-    blocks = [pa.table({"step": list(steps)}) for steps in reads]
+def _fetch(schedule: Schedule, reads: list[range]) -> Generator[dict[str, Any], None, None]:
+    block = pa.table({"steps": [list(steps) for steps in reads]})
     # The workers may hold every CPU, so tasks ask for none. On this node, they are lost only with it.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return map_blocks(_read_block, schedule, blocks, tasks=1, num_cpus=0, label_selector=here)
+    return stream_rows(_read_stretch, schedule, block, num_cpus=0, label_selector=here)
 
 
-def _read_block(schedule: Schedule, block: pa.Table) -> pa.Table:
-    return pa.Table.from_pylist(ShareReader(schedule).read(block["step"].to_pylist()))
+def _read_stretch(schedule: Schedule, block: pa.Table) -> Iterator[dict[str, Any]]:
+    reader = ShareReader(schedule)
+    for steps in block["steps"].to_pylist():
+        yield {"shares": reader.read(steps)}

@@ -1,7 +1,9 @@
 """Preparing and streaming on a real cluster."""
 
 import dataclasses
+import os
 import threading
+import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,6 +12,7 @@ import ray
 from pyarrow import parquet
 
 from rayft.data.feed import LocalFeed
+from rayft.data.ray_data import stream_rows
 from rayft.data.shards import ShardReader
 from rayft.data.stream import RayFeed
 from rayft.errors import DataError
@@ -90,6 +93,23 @@ def test_a_stream_keeps_its_order_from_one_dataset_to_the_next(data, monkeypatch
     assert [number_of(example) for share in shares for example in share.examples] == list(range(1003))
 
 
+def test_one_task_hands_over_each_row_before_it_makes_the_next(tmp_path):
+    def rows(folder, block):
+        for number in block["number"].to_pylist():
+            yield {"number": number, "process": os.getpid()}
+            deadline = time.monotonic() + 20
+            while not (folder / str(number)).exists():
+                assert time.monotonic() < deadline, "the row was held back"
+                time.sleep(0.01)
+
+    received = []
+    for row in stream_rows(rows, tmp_path, pa.table({"number": [0, 1, 2]})):
+        (tmp_path / str(row["number"])).touch()
+        received.append(row)
+    assert received == [{"number": number, "process": received[0]["process"]} for number in range(3)]
+    assert ray.data.DataContext.get_current().target_max_block_size > 1  # other datasets keep their blocks
+
+
 def test_an_endless_stream_starts_late_and_can_be_abandoned(data):
     stream = RayFeed(*data, 0, 1).train_shares(10**7, 10**12)
     assert global_batches([[next(stream)]]) == steps(*data, 10**7, 10**7)
@@ -105,6 +125,18 @@ def test_a_damaged_shard_reaches_the_worker_as_a_data_error(tmp_path):
     shard.write_bytes(b"\1" + shard.read_bytes()[1:])
     with pytest.raises(DataError, match=r"^The tokenized data \S+ is damaged"):
         next(RayFeed(prepared, config, 0, 1).train_shares(1, 1))
+
+
+def test_the_steps_before_a_damaged_read_still_arrive(tmp_path, monkeypatch):
+    monkeypatch.setattr("rayft.data.feed._READ_STEPS", 1)
+    config = config_for(write(tmp_path / "t.jsonl", numbered(8)), tmp_path, shuffle=False)
+    prepared = prepared_for(config)
+    (shard,) = Path(prepared.train[0].cache).rglob("*.tokens")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"\1")
+    stream = RayFeed(prepared, config, 0, 1).train_shares(1, 2)
+    assert global_batches([[next(stream)]]) == [[0, 1, 2, 3]]
+    with pytest.raises(DataError, match=r"^The tokenized data \S+ is damaged"):
+        next(stream)
 
 
 def test_nothing_waits_for_a_cpu_when_others_hold_them_all(tmp_path):
