@@ -29,6 +29,8 @@ def _faults(config: Config) -> Iterator[str]:
         yield "model.pretrained=false with LoRA would leave random weights frozen. Add lora=null."
     if config.lora is not None and not config.lora.targets:
         yield "lora.targets is empty. Name some modules, use all-linear, or set lora=null."
+    if config.lora is not None and config.lora.quantize_base and config.model.precision == "fp8":
+        yield "lora.quantize_base does not go with model.precision=fp8. Use bf16, or lora.quantize_base=null."
     if config.parallel.hybrid and config.parallel.strategy != "fsdp":
         yield "parallel.hybrid works with FSDP only. Set parallel.strategy=fsdp or parallel.hybrid=false."
     workers = config.parallel.workers

@@ -49,6 +49,8 @@ class LoraConfig:
     """Also train a magnitude for each output (DoRA)."""
     train_modules: tuple[str, ...] = ()
     """Modules to train in full beside the adapters, such as `lm_head` or `norm`."""
+    quantize_base: Literal["nf4"] | None = None
+    """`nf4` keeps the blocks' frozen linear layers in 4 bits (QLoRA). Needs bitsandbytes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +98,10 @@ class ParallelConfig:
     micro_batch_tokens: Annotated[Literal["auto"] | int, COUNT] = "auto"
     """Tokens in one forward pass of one worker. A longer example goes alone."""
     activation_checkpointing: Literal["auto"] | bool = "auto"
-    """Recompute each block in the backward pass. `auto` does so when memory would be short."""
+    """Recompute each block in the backward pass. `auto` recomputes as few blocks as memory allows."""
+    reshard: Literal["auto"] | bool = "auto"
+    """`false` keeps the whole model on each worker, and reduces gradients once a step. The optimizer stays
+    sharded. `auto` does so when it fits. ZeRO-3 and `offload` always reshard."""
     hybrid: bool = False
     """Shard within a node and replicate across nodes. FSDP only."""
     offload: bool = False

@@ -1,13 +1,20 @@
 """The model card. It may be published, so it names no path, address or row of data."""
 
+import dataclasses
+import json
 import re
 from pathlib import PurePath
 
+import torch
 import yaml
+from torch import nn
 
+from rayft.config.sections import Config
 from rayft.engine.job import total_steps
 from rayft.export.snapshot import Snapshot
 from rayft.models.hub import load_architecture
+from rayft.models.lora import is_transposed, shortest_names
+from rayft.models.skeleton import DTYPES, build_skeleton
 from rayft.run.record import RunRecord
 
 CARD = "README.md"
@@ -33,17 +40,45 @@ def model_card(record: RunRecord, snapshot: Snapshot, *, is_adapter: bool) -> st
         what = f"A LoRA adapter {'for' if is_adapter else 'merged into'} {_code(base)}."
     else:
         what = f"A fine-tune of all weights of {_code(base)}."
-    library, auto = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
-    auto += "ForSeq2SeqLM" if encoder_decoder else "ForCausalLM"
+    if config.lora and config.lora.quantize_base:
+        what += " It was trained on the base in 4 bits (QLoRA), " + (
+            "so load the base as below." if is_adapter else "and holds those weights, dequantized."
+        )
     rows = "".join(f"| {name} | {value} |\n" for name, value in _facts(record, snapshot).items() if value)
     return (
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {_NOT_PLAIN.sub('?', config.name)}\n\n"
         f"{what} Made with rayft. The base model's licence applies.\n\n"
-        f"```python\nfrom {library} import {auto}\nfrom transformers import AutoTokenizer\n\n"
-        'place = "."  # this folder, or its hub id\n'
-        f"model = {auto}.from_pretrained(place)\ntokenizer = AutoTokenizer.from_pretrained(place)\n```\n\n"
+        f"```python\n{_loading_code(config, is_adapter, encoder_decoder)}```\n\n"
         f"{_prompting(record, encoder_decoder)}| Training | |\n| --- | --- |\n{rows}"
     )
+
+
+def _loading_code(config: Config, is_adapter: bool, encoder_decoder: bool) -> str:
+    library, auto = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
+    auto += "ForSeq2SeqLM" if encoder_decoder else "ForCausalLM"
+    imports, settings, arguments = "AutoTokenizer", "", "place"
+    if is_adapter and config.lora and config.lora.quantize_base:
+        dtype = str(DTYPES.get(config.model.precision, torch.float32)).removeprefix("torch.")
+        imports += ", BitsAndBytesConfig"
+        settings = (
+            'nf4 = BitsAndBytesConfig(\n    load_in_4bit=True,\n    bnb_4bit_quant_type="nf4",\n'
+            f'    bnb_4bit_compute_dtype="{dtype}",\n'
+            f"    llm_int8_skip_modules={json.dumps(_unquantized_layers(config))},\n)\n"
+        )
+        arguments += f', quantization_config=nf4, dtype="{dtype}"'
+    return (
+        f"from {library} import {auto}\nfrom transformers import {imports}\n\n"
+        f'place = "."  # this folder, or its hub id\n{settings}'
+        f"model = {auto}.from_pretrained({arguments})\ntokenizer = AutoTokenizer.from_pretrained(place)\n"
+    )
+
+
+def _unquantized_layers(config: Config) -> list[str]:
+    """The linear layers that transformers must be told to leave as they are, as training did."""
+    quantized = build_skeleton(config).quantized
+    modules = dict(build_skeleton(dataclasses.replace(config, lora=None)).model.named_modules())
+    linear = [name for name, layer in modules.items() if isinstance(layer, nn.Linear) or is_transposed(layer)]
+    return shortest_names([name for name in linear if f"{name}.weight" not in quantized], modules)
 
 
 def _prompting(record: RunRecord, encoder_decoder: bool) -> str:
@@ -57,7 +92,9 @@ def _prompting(record: RunRecord, encoder_decoder: bool) -> str:
 def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
     config, resolved = record.config, record.resolved
     lora, optimizer = config.lora, config.optimizer
-    variants = lora and ", rank-stabilised" * lora.rslora + ", DoRA" * lora.dora
+    variants = lora and ", rank-stabilised" * lora.rslora + ", DoRA" * lora.dora + ", NF4 base" * bool(
+        lora.quantize_base
+    )
     return {
         "Base revision": config.model.revision and _code(config.model.revision),
         "Step": f"{snapshot.step} of {total_steps(config, resolved.steps_per_epoch)}",

@@ -28,9 +28,8 @@ class LocalModel:
     def __init__(self, run: StoredRun) -> None:
         config = run.config
         files = pretrained_files(config.model)
-        self._device, self._dtype = _place(
-            build_skeleton(config).model.num_parameters(), DTYPES.get(config.model.precision, torch.float32)
-        )
+        dtype = DTYPES.get(config.model.precision, torch.float32)
+        self._device, self._dtype = _place(build_skeleton(config, dtype=dtype).model.num_parameters(), dtype)
         self._skeleton = build_skeleton(config, files, self._dtype)
         self.tokenizer = load_tokenizer(config.model)
         self.model = self._skeleton.model

@@ -8,7 +8,7 @@ from rayft.config.sections import Config
 from rayft.export.trained import TrainedWeights
 from rayft.models.initial import InitialWeights
 from rayft.models.lora import is_transposed
-from rayft.models.skeleton import Skeleton
+from rayft.models.skeleton import DTYPES, Skeleton
 
 _MEASURED_ELEMENTS = 1 << 16
 
@@ -19,6 +19,7 @@ class MergedWeights:
     ) -> None:
         self._skeleton, self._trained, self._dtype = skeleton, trained, dtype
         self._initial = InitialWeights(config, skeleton)
+        self._working_dtype = DTYPES.get(config.model.precision, torch.float32)
         self._first_names = {alias: name for name, aliases in skeleton.names.items() for alias in aliases}
         self._update_squares = self._error_squares = 0.0
         self.adapted = (
@@ -42,6 +43,8 @@ class MergedWeights:
         return weight.to(self._dtype)
 
     def _own(self, alias: str) -> torch.Tensor:
+        if alias in self._skeleton.quantized:  # the adapter was trained to fit these, rounding and all
+            return self._initial.dequantized(alias, self._working_dtype)
         name = self._first_names[alias]
         return (self._trained if name in self._trained.shapes else self._initial).whole(name)
 

@@ -46,8 +46,9 @@ def score(config: Config, snapshot: Snapshot, feed: Feed, longest: int, ranks_on
 @torch.no_grad()
 def _take(assembly: Assembly, config: Config, snapshot: Snapshot) -> None:
     # Both backends keep some weights gathered after a forward pass, and would go on using those.
-    if isinstance(assembly.model, FSDPModule):
-        assembly.model.reshard()
+    for module in assembly.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
     assembly.backend.recover()
     shapes = {name: assembly.shapes[name] for name in assembly.trained}
     with damage_explained(), trained_weights(snapshot, build_skeleton(config), shapes) as trained:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from rayft.errors import ModelError
 from rayft.models.lora import is_transposed
 from rayft.models.names import plain_name
 from rayft.models.prior_adapter import PriorAdapter
+from rayft.models.quantized import PACKED_PARTS
 from rayft.models.skeleton import Skeleton, empty_model
 
 
@@ -35,6 +36,9 @@ class InitialWeights:
         stored = self._skeleton.stored
         if self.prior and name in self.prior:
             return self.prior.read(name, start, stop)
+        if stored and (weight := self._quantized_from(name)):
+            layer, part = self._skeleton.quantized[weight], name.rpartition(".")[2]
+            return layer.packed(part, start, stop, partial(stored.read, weight))
         if stored and name in self._stored_names and not self._has_grown(name):
             return stored.read(self._stored_names[name], start, stop)
         return self._computed(name).reshape(-1)[start:stop]
@@ -42,6 +46,12 @@ class InitialWeights:
     def whole(self, name: str) -> torch.Tensor:
         shape = self._skeleton.shapes[name]
         return self.read(name, 0, math.prod(shape)).view(shape)
+
+    def dequantized(self, weight: str, dtype: torch.dtype) -> torch.Tensor:
+        """A quantized layer's weight, as a run in that type computes with it."""
+        assert self._skeleton.stored is not None
+        read = partial(self._skeleton.stored.read, weight)
+        return self._skeleton.quantized[weight].as_quantized(read, dtype)
 
     def load_buffers(self) -> None:
         stored = self._skeleton.stored
@@ -53,20 +63,31 @@ class InitialWeights:
             ):
                 buffer.copy_(stored.whole(plain_name(name)))
 
+    def _quantized_from(self, name: str) -> str | None:
+        """The weight whose codes or scales this parameter holds."""
+        layer, _, part = name.rpartition(".")
+        weight = f"{layer}.weight"
+        return weight if part in PACKED_PARTS and weight in self._skeleton.quantized else None
+
     def _find_stored(self) -> dict[str, str]:
         stored, model = self._skeleton.stored, self._config.model
         assert stored is not None
+        wanted = {
+            name: (aliases, self._skeleton.shapes[name])
+            for name, aliases in self._skeleton.names.items()
+            if ".lora_" not in name and not self._quantized_from(name)
+        }
+        for name, layer in self._skeleton.quantized.items():
+            wanted[name] = ([name], (layer.out_features, layer.in_features))
         found = {}
-        for name, aliases in self._skeleton.names.items():
-            if ".lora_" in name:
-                continue
+        for name, (aliases, needed) in wanted.items():
             alias = next((alias for alias in aliases if alias in stored), None)
             if alias is None:
                 raise ModelError(
                     f"{model.name} has no weights for {name}. Check model.overrides and the model's "
                     "config.json, or set model.pretrained=false to start from random weights."
                 )
-            saved, needed = stored.shape(alias), self._skeleton.shapes[name]
+            saved = stored.shape(alias)
             grown = saved and model.add_tokens and saved[1:] == needed[1:] and saved[0] < needed[0]
             if saved not in (None, needed) and not grown:
                 raise ModelError(
@@ -100,6 +121,8 @@ class InitialWeights:
         return _drawn_by_model(self._untouched_model, name, seed)
 
     def _row_norms(self, layer: str) -> torch.Tensor:
+        if f"{layer}.weight" in self._skeleton.quantized:
+            return self.dequantized(f"{layer}.weight", torch.float32).norm(dim=1)
         name = next(name for name, aliases in self._skeleton.names.items() if f"{layer}.weight" in aliases)
         transposed = is_transposed(self._skeleton.model.get_submodule(layer).base_layer)
         return self.whole(name).float().norm(dim=0 if transposed else 1)

@@ -3,8 +3,10 @@
 import difflib
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -47,7 +49,7 @@ def add_adapter(model: Any, lora: LoraConfig, train_embeddings: bool) -> Adapter
         "fan_in_fan_out": all(is_transposed(modules[name]) for name in targets),
     }
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _bitsandbytes_hidden_from_peft():
             peft.inject_adapter_in_model(peft.LoraConfig(**settings), model, low_cpu_mem_usage=True)
     except ValueError as error:
         raise ConfigError(f"lora.targets: PEFT cannot adapt these modules: {error}") from error
@@ -58,6 +60,12 @@ def add_adapter(model: Any, lora: LoraConfig, train_embeddings: bool) -> Adapter
         _share_a([getattr(modules[name], part) for part in _FUSED_PARTS], lora.dropout)
     saved = peft.LoraConfig(**settings, modules_to_save=shortest_names(whole, modules) or None)
     return Adapter(saved, targets, lora.alpha / (lora.r**0.5 if lora.rslora else lora.r))
+
+
+def _bitsandbytes_hidden_from_peft() -> AbstractContextManager[Any]:
+    """Replaces private names of PEFT, which would import it in every run just to look for its layers."""
+    absent: dict[str, Any] = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    return mock.patch.multiple("peft.tuners.lora.model", create=True, **absent)
 
 
 def is_transposed(module: nn.Module) -> bool:

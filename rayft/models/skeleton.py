@@ -13,6 +13,7 @@ from rayft.errors import ModelError
 from rayft.models.hub import load_architecture, weight_files
 from rayft.models.lora import Adapter, add_adapter
 from rayft.models.names import parameter_names
+from rayft.models.quantized import QuantizedLinear, quantize_blocks
 from rayft.models.stored import StoredWeights, TensorFiles
 from rayft.models.tokenizer import load_tokenizer
 
@@ -30,6 +31,8 @@ class Skeleton:
     names: dict[str, list[str]]
     shapes: dict[str, tuple[int, ...]]
     trainable: list[str]
+    # By the name of the weight that each stands for. `names` and `shapes` have its codes and scales instead.
+    quantized: dict[str, QuantizedLinear]
 
 
 def build_skeleton(
@@ -40,15 +43,19 @@ def build_skeleton(
     stored = None if files is None else StoredWeights(model, files)
     _tie_weights(model, stored)
     adapter = None if config.lora is None else add_adapter(model, config.lora, bool(config.model.add_tokens))
+    blocks, quantized = find_blocks(model), {}
+    if config.lora and config.lora.quantize_base:
+        quantized = quantize_blocks(model, blocks, dtype)
     names = parameter_names(model)
     return Skeleton(
         model=model,
-        blocks=find_blocks(model),
+        blocks=blocks,
         adapter=adapter,
         stored=stored,
         names={aliases[0]: aliases for aliases in names.values()},
         shapes={aliases[0]: tuple(parameter.shape) for parameter, aliases in names.items()},
         trainable=[aliases[0] for parameter, aliases in names.items() if parameter.requires_grad],
+        quantized=quantized,
     )
 
 

@@ -54,5 +54,10 @@ def import_probes(with_deepspeed: bool) -> list[Probe]:
 
 def import_modules(modules: list[str]) -> list[Finding]:
     for module in modules:
-        importlib.import_module(module)
+        if module == "bitsandbytes":
+            from rayft.models.quantized import quantizer
+
+            quantizer()  # as a run imports it, which needs no network
+        else:
+            importlib.import_module(module)
     return []

@@ -39,6 +39,8 @@ def companion_remedy(name: str) -> str:
     for requirement in rayft.requirements if rayft else ():
         if requirement.name == name:
             return f"pip install --force-reinstall --no-deps {shlex.quote(str(requirement))}"
+    if name == "bitsandbytes":
+        return f"Only lora.quantize_base needs it: pip install --upgrade {name}, or pip uninstall {name}"
     return f"rayft does not need it: pip uninstall {name}"
 
 

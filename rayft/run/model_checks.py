@@ -10,6 +10,7 @@ from rayft.errors import ConfigError
 from rayft.models.hub import is_folder
 from rayft.models.initial import InitialWeights
 from rayft.models.limits import check_precision
+from rayft.models.quantized import check_quantizer_installed
 from rayft.models.skeleton import Skeleton, build_skeleton, pretrained_files
 from rayft.models.stored import TensorFiles
 
@@ -25,6 +26,8 @@ def check_model(config: Config) -> CheckedModel:
     model = config.model
     files = pretrained_files(model) if is_folder(model) else None
     skeleton = build_skeleton(config, files)
+    if skeleton.quantized:
+        check_quantizer_installed()
     prior = InitialWeights(config, skeleton).prior
     check_precision(skeleton.model, model.precision)
     scalars = [name for name in skeleton.trainable if not skeleton.shapes[name]]

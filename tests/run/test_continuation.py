@@ -84,3 +84,15 @@ def test_a_newer_format_is_refused(tmp_path):
     path.write_text(path.read_text().replace("format_version: 1", "format_version: 2"))
     with pytest.raises(SetupError, match="Upgrade rayft"):
         read_record(LocalFolder(tmp_path))
+
+
+def test_a_run_stored_before_quantize_base_existed_continues_unquantized(tmp_path):
+    STORED.write(LocalFolder(tmp_path))
+    path = tmp_path / "config.yaml"
+    before, key, after = path.read_text().partition("  quantize_base: null\n")
+    assert key
+    path.write_text(before + after)
+    older = read_record(LocalFolder(tmp_path))
+    check_settings(STORED.config, older, "runs/a")
+    with pytest.raises(ConfigError, match=r'lora\.quantize_base: null -> "nf4"'):
+        check_settings(inheriting(record("lora.quantize_base=nf4").config, older), older, "runs/a")
