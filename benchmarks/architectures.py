@@ -1,0 +1,74 @@
+"""Llama architectures as their `config.json` has them, and the arithmetic that training one takes."""
+
+import json
+from typing import Any
+
+from benchmarks.contenders.trial import LORA_R, Row
+from rayft.batch import IGNORED
+from rayft.models.hub import repository_file
+
+Architecture = dict[str, Any]
+
+SMOLLM_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LLAMA: Architecture = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "hidden_act": "silu",
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+}
+SMOLLM = _LLAMA | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "rope_theta": 100000.0,
+    "tie_word_embeddings": True,
+}
+LLAMA_8B = _LLAMA | {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+}
+
+
+def architecture_of(model: str) -> Architecture:
+    return dict(json.loads(repository_file(model, "config.json").read_text()))
+
+
+def linear_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
+    """Each linear layer of a block, as (outputs, inputs)."""
+    hidden, inner = architecture["hidden_size"], architecture["intermediate_size"]
+    heads = architecture["num_attention_heads"]
+    head = architecture.get("head_dim") or hidden // heads
+    keys = head * architecture["num_key_value_heads"]
+    return {
+        "self_attn.q_proj": (heads * head, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, heads * head),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+
+
+def flops_per_token(architecture: Architecture, rows: list[Row], lora: bool) -> float:
+    """Forward and backward, with causal attention, the head on targets only and nothing recomputed."""
+    shapes, layers = linear_shapes(architecture), architecture["num_hidden_layers"]
+    lengths = [len(row["input_ids"]) for row in rows]
+    targets = sum(label != IGNORED for row in rows for label in row["labels"][1:])
+    per_weight = 4 if lora else 6  # a frozen weight needs no gradient of its own
+    block = per_weight * sum(outputs * inputs for outputs, inputs in shapes.values())
+    adapters = 6 * LORA_R * sum(map(sum, shapes.values())) if lora else 0
+    attention = 6 * shapes["self_attn.q_proj"][0] * sum(length**2 for length in lengths)
+    head = per_weight * architecture["vocab_size"] * architecture["hidden_size"] * targets
+    return float(layers * (block + adapters) + (layers * attention + head) / sum(lengths))

@@ -1,0 +1,109 @@
+"""rayft's engine on one bare rank."""
+
+import dataclasses
+import gc
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders.overrides import config_from
+from benchmarks.contenders.public import choices
+from benchmarks.contenders.trial import Result, Row, Trial
+from rayft.batch import Example, Share
+
+_LEFT_OUT = ("ray", "mlflow", "datasets", "pydantic")
+
+
+def train(*trials: Trial) -> Iterator[Result]:
+    """Call it in a process of its own."""
+    needs_deepspeed = config_from(trials[0].rayft_settings("")).parallel.strategy == "zero3"
+    for name in _LEFT_OUT:
+        if not (name == "pydantic" and needs_deepspeed):
+            sys.modules[name] = None  # type: ignore[assignment]  # as if it were not installed
+    gc.disable()  # as rayft's worker does while it loads
+    import torch.distributed as dist
+
+    from benchmarks import machine
+
+    device = machine.take_device()
+    with tempfile.TemporaryDirectory() as meeting:
+        backend = dist.get_default_backend_for_device(device)
+        dist.init_process_group(backend, f"file://{meeting}/store", rank=0, world_size=1)
+        try:
+            for trial in trials:
+                yield _train(trial, machine.now)
+        finally:
+            dist.destroy_process_group()
+
+
+def _train(trial: Trial, now: Callable[[], float]) -> Result:
+    from rayft.engine import loop
+    from rayft.engine.job import Job
+
+    reporter = _Reporter(now)
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(
+            config=config_from(trial.rayft_settings(folder)),
+            run_uri=folder,
+            steps_per_epoch=len(trial.steps),
+            longest=trial.longest,
+            has_eval=bool(trial.eval_rows),
+            resume_step=0,
+            attempt="bare",
+            node_sizes=(1,),
+        )
+        loop.run(job, _Feed(trial), reporter)
+    return Result(
+        setting=reporter.setting,
+        began=reporter.began,
+        step_ends=reporter.step_ends,
+        losses=[step["loss"] for step in reporter.steps],
+        peak_memory_bytes=max(step["peak_memory_bytes"] for step in reporter.steps),
+        eval_loss=reporter.steps[-1].get("eval_loss"),
+    )
+
+
+class _Feed:
+    def __init__(self, trial: Trial) -> None:
+        self._train = [_share(step) for step in trial.steps]
+        self._eval = _share(trial.eval_rows)
+
+    def train_shares(self, first_step: int, last_step: int) -> Iterator[Share]:
+        return iter(self._train[first_step - 1 : last_step])
+
+    def eval_shares(self) -> Iterator[Share]:
+        return iter([self._eval])
+
+
+def _share(rows: Sequence[Row]) -> Share:
+    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+    return Share(examples, list(range(len(rows))), len(rows))
+
+
+class _Reporter:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.stop, self.hurry = threading.Event(), threading.Event()
+        self.setting, self.began = "", 0.0
+        self.steps: list[dict[str, Any]] = []
+        self.step_ends: list[float] = []
+        self._now = now
+
+    def send(self, message: Any) -> None:
+        from rayft.engine.job import Ready, StepDone
+
+        if isinstance(message, Ready):
+            self.setting = choices(dataclasses.asdict(message))
+        elif isinstance(message, StepDone):
+            self.step_ends.append(self._now())
+            self.steps.append(message.metrics)
+
+    def advance(self, step: int, activity: str) -> None:
+        if not self.began:
+            gc.freeze()
+            gc.enable()
+            self.began = time.time()

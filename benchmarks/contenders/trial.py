@@ -1,0 +1,72 @@
+"""What a contender is asked to train, and what it reports."""
+
+import json
+from dataclasses import dataclass
+
+Row = dict[str, list[int]]  # input_ids and labels
+LORA_R, LORA_ALPHA, MAX_GRAD_NORM = 16, 32, 1.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: str
+    precision: str
+    lora: bool
+    steps: list[list[Row]]  # of equal size
+    warmup_steps: int = 0  # the first ones, which are not timed
+    lr: float = 2e-4
+    init_from: str | None = None
+    eval_rows: tuple[Row, ...] = ()  # evaluated after the last step
+    overrides: tuple[str, ...] = ()  # for rayft alone, as key=value
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for step in self.steps for row in step]
+
+    @property
+    def timed_rows(self) -> list[Row]:
+        return [row for step in self.steps[self.warmup_steps :] for row in step]
+
+    @property
+    def longest(self) -> int:
+        return max(len(row["input_ids"]) for row in [*self.rows, *self.eval_rows])
+
+    def rayft_settings(self, storage: str) -> list[str]:
+        """The work is fixed here. How to run it is left to rayft's defaults."""
+        lora = [f"lora.r={LORA_R}", f"lora.alpha={LORA_ALPHA}", f"lora.init_from={self.init_from or 'null'}"]
+        return [
+            f"storage={storage}",
+            f"model.name={self.model}",
+            f"model.precision={self.precision}",
+            *(lora if self.lora else ["lora=null"]),
+            "data.shuffle=false",
+            f"data.max_length={self.longest}",
+            f"train.batch_size={len(self.steps[0])}",
+            f"train.max_steps={len(self.steps)}",
+            f"optimizer.lr={json.dumps(self.lr)}",
+            "optimizer.schedule=constant",
+            f"optimizer.max_grad_norm={MAX_GRAD_NORM}",
+            "parallel.workers=1",
+            *self.overrides,
+        ]
+
+
+@dataclass(frozen=True)
+class Result:
+    setting: str
+    began: float  # when the first step began; all times are `time.time()`
+    step_ends: list[float]
+    losses: list[float]
+    peak_memory_bytes: int
+    eval_loss: float | None = None
+
+    def tokens_per_s(self, trial: Trial) -> float:
+        """Real tokens over wall time, so that whatever happens between two steps counts too."""
+        start = [self.began, *self.step_ends][trial.warmup_steps]
+        return sum(len(row["input_ids"]) for row in trial.timed_rows) / (self.step_ends[-1] - start)
+
+
+@dataclass(frozen=True)
+class Failure:
+    setting: str
+    error: str

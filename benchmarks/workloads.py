@@ -1,0 +1,142 @@
+"""The throughput benchmark's cases, and the examples in their steps."""
+
+import dataclasses
+import itertools
+import json
+import random
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.architectures import LLAMA_8B, SMOLLM, Architecture
+from benchmarks.contenders.process import rayft_command
+from benchmarks.contenders.trial import Row
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Each field is also an option of the benchmark."""
+
+    batch_size: int
+    steps: int
+    rounds: int
+    warmup_steps: int
+    warmup_tokens: int  # a warm-up's examples are cut to this many; 0 leaves them whole
+    micro_batches: tuple[int, ...]
+    sweep_examples: int
+    sweep_steps: int
+    length: int = 0  # 0 takes the examples as they are
+
+
+@dataclass(frozen=True)
+class Case:
+    architecture: Architecture
+    lora: bool
+    on_cpu: Sizes | None
+    on_gpu: Sizes
+
+
+_CPU = Sizes(
+    batch_size=16,
+    steps=1,
+    rounds=2,
+    warmup_steps=1,
+    warmup_tokens=8,
+    micro_batches=(1, 2, 4),
+    sweep_examples=4,
+    sweep_steps=1,
+)
+_GPU = Sizes(
+    batch_size=16,
+    steps=20,
+    rounds=3,
+    warmup_steps=3,
+    warmup_tokens=0,
+    micro_batches=(8, 16),
+    sweep_examples=16,
+    sweep_steps=4,
+)
+_changed = dataclasses.replace
+CASES = {
+    "lora": Case(SMOLLM, True, _CPU, _GPU),
+    "full": Case(SMOLLM, False, _changed(_CPU, batch_size=8, rounds=1), _GPU),
+    "long": Case(
+        SMOLLM,
+        True,
+        _changed(_CPU, length=2048, batch_size=1, rounds=1),
+        _changed(_GPU, length=2048, batch_size=8, steps=10, micro_batches=(2, 4, 8)),
+    ),
+    "llama-8b": Case(
+        LLAMA_8B,
+        True,
+        None,
+        _changed(
+            _GPU,
+            length=4096,
+            batch_size=8,
+            steps=3,
+            rounds=1,
+            warmup_steps=1,
+            micro_batches=(1, 2),
+            sweep_examples=2,
+            sweep_steps=1,
+        ),
+    ),
+}
+
+
+def tokenized(data: Path, model: str, count: int) -> list[Row]:
+    """The first examples, with the ids and labels that rayft would train on."""
+    settings = [f"model.name={model}", f"data.train={data}"]
+    command = [rayft_command(), "data", "preview", "--json", "--rows", str(count), *settings]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return _rows(done.stdout)
+
+
+def read_examples(path: Path) -> list[Row]:
+    return _rows(path.read_text())
+
+
+def write_examples(path: Path, rows: list[Row]) -> None:
+    path.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
+
+
+def random_examples(count: int, length: int, vocabulary: int) -> list[Row]:
+    generator = random.Random(0)
+    documents = (generator.choices(range(vocabulary), k=length) for _ in range(count))
+    return [{"input_ids": ids, "labels": ids} for ids in documents]
+
+
+def batches(rows: list[Row], batch_size: int, count: int) -> list[list[Row]]:
+    """In file order, starting over if the rows run out."""
+    endless = itertools.cycle(rows)
+    return [list(itertools.islice(endless, batch_size)) for _ in range(count)]
+
+
+def shortened(step: list[Row], tokens: int) -> list[Row]:
+    """The examples' ends, since that is where the targets are."""
+    return [{key: values[-tokens:] for key, values in row.items()} for row in step]
+
+
+def timed_steps(rows: list[Row], sizes: Sizes) -> list[list[Row]]:
+    """The warm-up and then the timed steps. The timed ones have the file's first examples."""
+    steps = batches(rows, sizes.batch_size, sizes.steps + sizes.warmup_steps)
+    return [shortened(step, sizes.warmup_tokens) for step in steps[sizes.steps :]] + steps[: sizes.steps]
+
+
+def sweep_steps(rows: list[Row], sizes: Sizes) -> list[list[Row]]:
+    """Each step's examples of middle length, which need about as much padding as a sorted step's do."""
+    count = min(sizes.sweep_examples, sizes.batch_size)
+    first = (sizes.batch_size - count) // 2
+    return [
+        sorted(step, key=lambda row: len(row["input_ids"]))[first : first + count]
+        for step in timed_steps(rows, dataclasses.replace(sizes, steps=sizes.sweep_steps))
+    ]
+
+
+def _rows(text: str) -> list[Row]:
+    rows = map(json.loads, text.splitlines())
+    return [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in rows]
