@@ -236,7 +236,7 @@ def _settle(options: argparse.Namespace) -> None:
     config_from(options.set)
     options.contenders = [name for name in options.contenders if not (options.bare and name == "rayft")]
     options.random_weights |= bool(options.model_folder) or case.architecture != SMOLLM
-    chosen = {}
+    chosen: dict[str, Setting] = {}
     for text in options.peer_setting:
         peer, _, rest = text.rpartition(":")
         if peer and peer not in PEERS:
