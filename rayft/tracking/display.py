@@ -12,7 +12,7 @@ from rayft.tracking.runlog import Record
 
 _REDRAW_INTERVAL_S = 0.1
 _SAVE_LINE_INTERVAL_S = 60.0
-_WARNINGS = ("failure", "checkpoint_damaged")
+_WARNINGS = ("failure", "checkpoint_damaged", "retreat")
 
 
 class TrainingDisplay:
@@ -73,8 +73,8 @@ class TrainingDisplay:
     def _closing_lines(self, steps: list[Record], events: list[Record], mlflow: str | None) -> list[str]:
         end, run = events[-1], shlex.quote(_short_location(self._folder.uri))
         headline = f"{end['state'].capitalize()} at step {end.get('step') or 0} of {self._total_steps}"
-        # The cause of a failure follows in full, as the error.
-        cause = "" if end["state"] == "failed" else wording.first_line(end.get("cause"))
+        # The cause of a failure or an interruption follows in full, as the error.
+        cause = "" if end["state"] in ("failed", "interrupted") else wording.first_line(end.get("cause"))
         rows = []
         if steps:
             rows.append(("Loss", _loss_summary(steps)))

@@ -44,6 +44,12 @@ def ending(events: Sequence[Record]) -> Record | None:
     return event if event and event["event"] == "end" else None
 
 
+def stopping(events: Sequence[Record]) -> Record | None:
+    """The signal that the latest attempt is obeying, or was until it was killed."""
+    event = last_event(events, "start", "stopping", "end")
+    return event if event and event["event"] == "stopping" else None
+
+
 def recent_steps(steps: Sequence[Record]) -> list[Record]:
     """The latest steps that ran on as many workers as the last one."""
     recent = list(steps[-RECENT_STEPS:])

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from rayft.redaction import without_secrets
+from rayft.tracking import history
 from rayft.tracking.mlflow_backlog import Backlog, Target
 from rayft.tracking.runlog import Record
 
@@ -75,9 +76,12 @@ def _take(messages: queue.SimpleQueue[Record], backlog: Backlog, wait_s: float) 
     deadline = time.monotonic() + wait_s
     while not backlog.closing:
         try:
-            backlog.add(messages.get(timeout=max(deadline - time.monotonic(), 0)))
+            message = messages.get(timeout=max(deadline - time.monotonic(), 0))
         except queue.Empty:
             return
+        backlog.add(message)
+        if history.stopping(message.get("events", [])):
+            deadline = 0  # SIGKILL may follow within seconds
 
 
 def _cause(error: BaseException) -> str:

@@ -71,6 +71,8 @@ class MlflowRun:
         self._write_tags(tags)
 
     def _write_state(self, events: list[Record], end: Record | None) -> None:
+        if signalled := history.stopping(events):  # `ray job stop` may leave no time for an end
+            end = {**signalled, "state": "interrupted"}
         failures = [event for event in events if event["event"] == "failure"]
         kept = [
             record.uri for record in history.checkpoint_records(events).values() if record.state == "kept"

@@ -23,6 +23,7 @@ _LIBRARIES = frozenset(
         "peft",
         "ray",
         "torch",
+        "torchao",
         "transformers",
     }
     | {"alembic", "httpx", "urllib3"}

@@ -92,6 +92,8 @@ def summarise(
 def _state(steps: Sequence[Record], events: Sequence[Record], *, live: bool) -> tuple[str, str | None]:
     if end := history.ending(events):
         return end["state"], end.get("cause")
+    if not live and (signalled := history.stopping(events)):
+        return "interrupted", signalled.get("cause")
     if not live:
         return "dead", "its driver is gone and recorded no end"
     latest = history.last_event(events, "start", "waiting", "failure", "workers", "recovered")

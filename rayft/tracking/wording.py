@@ -65,7 +65,7 @@ def describe_event(event: Record) -> str | None:
             return f"Saved step {step} ({size(event.get('bytes') or 0)}){_cost(event)}."
         case "checkpoint_damaged":
             return f"The checkpoint of step {step} is damaged and will not be used{because}."
-        case "waiting" | "notice":
+        case "waiting" | "notice" | "retreat":
             return str(event.get("cause") or "") or None
     return None
 
