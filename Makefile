@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+FP8 := .venv/fp8
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
 .PHONY: install demo test lint services image lock
@@ -20,7 +21,12 @@ demo: install
 	$(BIN)/python jobs/llama_fsdp.py name=demo data.eval=examples/tickets/eval.jsonl train.eval_every=25
 	$(BIN)/rayft generate runs/demo --base --system 'File the ticket as JSON.' --prompt '$(TICKET)'
 
-test: install
+# Apart from the other packages, where only the fp8 tests look: transformers would import it in every process.
+$(FP8): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ torchao
+	touch $@
+
+test: install $(FP8)
 	$(BIN)/python -m tests.support.hub_models
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
@@ -38,6 +44,6 @@ image: install
 	docker build -f cluster/Dockerfile -t "$$($(BIN)/python -c 'import rayft; print(rayft.K8sConfig().image)')" .
 
 # Run it in a fresh environment. Build labels such as +cpu are dropped, so that one lock serves every machine.
-lock:
+lock: $(FP8)
 	{ echo '# The one lock for laptop, CI and GPU image. Written by `make lock`.'; \
-	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
+	  $(BIN)/python -m pip freeze --exclude-editable --path .venv/lib/python*/site-packages --path $(FP8) | sed 's/+.*//'; } > constraints.txt

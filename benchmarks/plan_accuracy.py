@@ -20,7 +20,7 @@ import warnings
 from pathlib import Path
 
 from rayft.config.loading import load_config
-from rayft.engine import loop
+from rayft.engine import assembly, loop
 from rayft.preflight.hardware import this_machine
 from rayft.preflight.plan import make_plan
 from tests.support.ranks import QueueReporter, train_bare
@@ -35,17 +35,19 @@ LLAMA = {
     "num_key_value_heads": 2,
 }
 TINY = LLAMA | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-# Strategy, LoRA, checkpointing, ranks, tokens in a pass.
+# Strategy, LoRA, checkpointing, ranks, tokens in a pass, resharding.
 LAYOUTS = [
-    ("fsdp", True, False, 1, 1024),
-    ("fsdp", True, True, 2, 512),
-    ("fsdp", False, False, 1, 512),
-    ("fsdp", False, False, 2, 512),
-    ("fsdp", False, True, 4, 256),
-    ("zero3", True, False, 2, 512),
-    ("zero3", True, True, 3, 256),
-    ("zero3", False, True, 1, 512),
-    ("zero3", False, False, 4, 256),
+    ("fsdp", True, False, 1, 1024, False),
+    ("fsdp", True, False, 2, 512, False),
+    ("fsdp", False, False, 2, 512, False),
+    ("fsdp", True, True, 2, 512, True),
+    ("fsdp", False, False, 1, 512, True),
+    ("fsdp", False, False, 2, 512, True),
+    ("fsdp", False, True, 4, 256, True),
+    ("zero3", True, False, 2, 512, True),
+    ("zero3", True, True, 3, 256, True),
+    ("zero3", False, True, 1, 512, True),
+    ("zero3", False, False, 4, 256, True),
 ]
 LENGTH = 256
 TOLERANCE = 0.15
@@ -74,6 +76,7 @@ def peak_above_baseline(_, job, feed):
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed draws one from torch for each collective
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 64 * 1024)
+    assembly.reuse_freed_memory = lambda: None  # the plan counts tensors, not what the allocator holds
     tiny = dataclasses.replace(job.config.model, name=f"{job.config.model.name}-tiny")
     take_one_step(dataclasses.replace(job, config=dataclasses.replace(job.config, model=tiny)), feed)
     gc.collect()
@@ -84,7 +87,7 @@ def peak_above_baseline(_, job, feed):
     return status_bytes("VmHWM") - baseline
 
 
-def compare(folder, strategy, lora, checkpointing, ranks, tokens):
+def compare(folder, strategy, lora, checkpointing, ranks, tokens, reshard):
     """Planned and measured bytes."""
     batch_size = 2 * ranks * tokens // LENGTH
     settings = {
@@ -99,6 +102,7 @@ def compare(folder, strategy, lora, checkpointing, ranks, tokens):
         "parallel.strategy": strategy,
         "parallel.activation_checkpointing": checkpointing,
         "parallel.micro_batch_tokens": tokens,
+        "parallel.reshard": reshard,
     } | ({} if lora else {"lora": "null"})
     config = load_config(None, [f"{key}={value}" for key, value in settings.items()])
     generator = random.Random(0)
@@ -110,16 +114,19 @@ def compare(folder, strategy, lora, checkpointing, ranks, tokens):
 
 def main():
     chosen = [LAYOUTS[int(number) - 1] for number in sys.argv[1:]] or LAYOUTS
-    print("| Strategy | Tuning | Checkpointing | Ranks | Tokens a pass | Plan, MiB | Measured, MiB | Error |")
-    print("| --- | --- | --- | --- | --- | --- | --- | --- |")
+    print(
+        "| Strategy | Tuning | Checkpointing | Reshard | Ranks | Tokens a pass | Plan, MiB | Measured, MiB | Error |"
+    )
+    print("| --- | --- | --- | --- | --- | --- | --- | --- | --- |")
     errors = []
     with tempfile.TemporaryDirectory() as folder:
         save_model(f"{folder}/llama", sizes=LLAMA)
         save_model(f"{folder}/llama-tiny", sizes=TINY)
-        for strategy, lora, checkpointing, ranks, tokens in chosen:
-            planned, measured = compare(folder, strategy, lora, checkpointing, ranks, tokens)
+        for strategy, lora, checkpointing, ranks, tokens, reshard in chosen:
+            planned, measured = compare(folder, strategy, lora, checkpointing, ranks, tokens, reshard)
             errors.append(planned / measured - 1)
             cells = [strategy, "LoRA" if lora else "full", "on" if checkpointing else "off", ranks, tokens]
+            cells.insert(3, "yes" if reshard else "no")
             cells += [planned >> 20, measured >> 20, f"{errors[-1]:+.1%}"]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
     if max(map(abs, errors)) > TOLERANCE:

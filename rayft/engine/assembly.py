@@ -1,5 +1,6 @@
 """From a job to a sharded model that holds its weights and is ready to step."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -9,13 +10,13 @@ from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.shards import ShardReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.budget import Budget, choose_budget
-from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
+from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16, reuse_freed_memory
 from rayft.engine.job import Job, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError
 from rayft.models.initial import InitialWeights
-from rayft.models.loss import LossModel, recompute_in_backward
+from rayft.models.loss import LossModel
 from rayft.models.names import parameter_names
 from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton, pretrained_files
 from rayft.sharding.backend import Backend, Placement, Slice
@@ -46,11 +47,12 @@ def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
     initial = InitialWeights(config, skeleton)
     initial.load_buffers()
     free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())
-    budget = choose_budget(config.parallel, skeleton, placement, job.longest, free_bytes)
-    if budget.activation_checkpointing:
-        recompute_in_backward(skeleton.blocks)
+    budget, can_retreat = choose_budget(
+        config.parallel, skeleton, placement, job.longest, free_bytes, job.retreats
+    )
+    placement = dataclasses.replace(placement, reshard=budget.reshard)
 
-    model = LossModel(skeleton.model)
+    model = LossModel(skeleton.model, skeleton.blocks, budget.recomputed_blocks)
     backend = _backend_class(config.parallel.strategy)(model, skeleton.blocks, placement, config.optimizer)
     names = parameter_names(skeleton.model)
     trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
@@ -59,9 +61,23 @@ def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
         part.value.copy_(initial.read(names[parameter][0], part.start, part.stop))
     backend.filled(progress.step)
 
-    path, notices = Probe(model, backend, placement, ranks, job.longest).choose(len(skeleton.blocks))
-    model.take(path)
-    ready = Ready(precision, str(path), budget.micro_batch_tokens, budget.activation_checkpointing, notices)
+    path, notices = Probe(model, backend, placement, ranks, job.longest).choose(skeleton.blocks)
+    if precision == "fp8" and not path.fused:
+        raise ModelError(f"model.precision=fp8 needs rayft's own blocks. {' '.join(notices)} Use bf16.")
+    model.take(dataclasses.replace(path, fp8=precision == "fp8"))
+    if device.type == "cpu":
+        reuse_freed_memory()
+    ready = Ready(
+        precision=precision,
+        path=str(path),
+        micro_batch_tokens=budget.micro_batch_tokens,
+        activation_checkpointing=budget.recomputed_blocks > 0,
+        notices=notices,
+        can_retreat=can_retreat,
+        recomputed_blocks=budget.recomputed_blocks,
+        reshard=budget.reshard,
+        fused_blocks=path.fused,
+    )
     return Assembly(model, backend, placement, budget, trained, skeleton.shapes), progress, ready
 
 

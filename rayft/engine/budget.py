@@ -1,4 +1,4 @@
-"""Resolving `micro_batch_tokens: auto` and `activation_checkpointing: auto`. Neither changes a result."""
+"""Resolving the `auto` settings that trade memory for speed. None of them changes a result."""
 
 import bisect
 import dataclasses
@@ -10,23 +10,34 @@ from rayft.models.sizes import ModelSizes, sizes_of
 from rayft.models.skeleton import Skeleton
 from rayft.sharding.backend import Placement
 
-# Beyond these a larger micro-batch costs memory and gains no speed.
-_ENOUGH_CPU_TOKENS = 768
-_ENOUGH_ACCELERATOR_TOKENS = 16384
+# On the CPU and off it. Beyond these a larger micro-batch costs memory and gains no speed.
+_ENOUGH_TOKENS = {True: 1024, False: 16384}
+# Below these, matrix products run so far under their peak that a larger pass is worth resharding for.
+_EFFICIENT_TOKENS = {True: 256, False: 2048}
 # The rest is for the estimate's error, the allocator's fragments and the collectives' own buffers.
 _USABLE_SHARE = 0.8
+_SHARE_AFTER_RETREAT, _MOST_RETREATS = 0.5, 4
 
 
 @dataclass(frozen=True)
 class Budget:
     micro_batch_tokens: int
-    activation_checkpointing: bool
+    recomputed_blocks: int
+    reshard: bool
 
 
 def choose_budget(
-    parallel: ParallelConfig, skeleton: Skeleton, placement: Placement, longest: int, free_bytes: int
-) -> Budget:
-    """Call it before the skeleton is sharded, with the memory that is free on every rank."""
+    parallel: ParallelConfig,
+    skeleton: Skeleton,
+    placement: Placement,
+    longest: int,
+    free_bytes: int,
+    retreats: int = 0,
+) -> tuple[Budget, bool]:
+    """The budget, and whether a smaller one is left.
+
+    Call it before the skeleton is sharded, with the memory that is free on every rank.
+    """
     run = Execution(
         strategy=parallel.strategy,
         shard_count=placement.shard_count,
@@ -35,21 +46,51 @@ def choose_budget(
         on_cpu=placement.device.type == "cpu",
         longest=longest,
     )
-    return budget_for(parallel, sizes_of(skeleton), run, free_bytes)
+    sizes = sizes_of(skeleton)
+    budget, smallest = budget_for(parallel, sizes, run, free_bytes), budget_for(parallel, sizes, run, 0)
+    for number in range(1, retreats + 1):
+        # The plan was wrong, so what is free says little: halve what this budget needs beyond the least.
+        least, needed = (_needed(sizes, run, one) for one in (smallest, budget))
+        allowed = least + (needed - least) * _SHARE_AFTER_RETREAT
+        smaller = budget_for(parallel, sizes, run, int(allowed / _USABLE_SHARE))
+        budget = smaller if number < _MOST_RETREATS and _needed(sizes, run, smaller) < needed else smallest
+    return budget, budget != smallest
 
 
 def budget_for(parallel: ParallelConfig, sizes: ModelSizes, run: Execution, free_bytes: int) -> Budget:
-    """Recompute only if the longest example would not fit otherwise; then take the largest pass that fits."""
+    """Gives up the cheapest things first: tokens in a pass, then whole weights, then kept activations."""
+    blocks, enough = len(sizes.kept), _ENOUGH_TOKENS[run.on_cpu]
+    tokens, reshard = parallel.micro_batch_tokens, parallel.reshard
 
-    def overflows(tokens: int, checkpointing: bool) -> bool:
-        trial = dataclasses.replace(run, tokens=max(tokens, run.longest), checkpointing=checkpointing)
-        return needed_bytes(sizes, trial) > free_bytes * _USABLE_SHARE
+    def fits(tokens: int, recomputed: int, reshard: bool) -> bool:
+        return _needed(sizes, run, Budget(tokens, recomputed, reshard)) <= free_bytes * _USABLE_SHARE
 
-    tokens, setting = parallel.micro_batch_tokens, parallel.activation_checkpointing
-    checkpointing = overflows(0 if tokens == "auto" else tokens, False) if setting == "auto" else setting
+    recomputed = blocks if parallel.activation_checkpointing is True else 0
+    if parallel.strategy != "fsdp" or parallel.offload:
+        reshard = True
+    elif reshard == "auto":
+        # A lone worker that trains all weights would save no traffic, and hold a second copy for it.
+        gains = run.shard_count > 1 or sizes.whole.frozen > sizes.whole.trained
+        reshard = not (
+            gains and fits(_EFFICIENT_TOKENS[run.on_cpu] if tokens == "auto" else tokens, recomputed, False)
+        )
+    if parallel.activation_checkpointing == "auto":
+        least = 0 if tokens == "auto" else tokens
+        recomputed = next((count for count in range(blocks) if fits(least, count, reshard)), blocks)
     if tokens == "auto":
-        enough = _ENOUGH_CPU_TOKENS if run.on_cpu else _ENOUGH_ACCELERATOR_TOKENS
-        fitting = bisect.bisect(range(1, enough + 1), False, key=lambda size: overflows(size, checkpointing))
+        fitting = bisect.bisect(
+            range(1, enough + 1), False, key=lambda size: not fits(size, recomputed, reshard)
+        )
         # The longest example goes alone whatever the budget, so a smaller one would save nothing.
         tokens = max(fitting, min(enough, run.longest))
-    return Budget(tokens, checkpointing)
+    return Budget(tokens, recomputed, reshard)
+
+
+def _needed(sizes: ModelSizes, run: Execution, budget: Budget) -> int:
+    tokens = max(budget.micro_batch_tokens, run.longest)
+    return needed_bytes(
+        sizes,
+        dataclasses.replace(
+            run, tokens=tokens, recomputed_blocks=budget.recomputed_blocks, reshard=budget.reshard
+        ),
+    )

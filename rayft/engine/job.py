@@ -20,6 +20,7 @@ class Job:
     resume_step: int  # 0 starts afresh
     attempt: str  # goes into file names, so that two attempts never write the same file
     node_sizes: tuple[int, ...]  # ranks on each node, in rank order
+    retreats: int = 0  # times that memory ran out; each makes `auto` choose a smaller budget
 
     @property
     def total_steps(self) -> int:
@@ -49,6 +50,10 @@ class Ready:
     micro_batch_tokens: int
     activation_checkpointing: bool
     notices: list[str]
+    can_retreat: bool = False  # one more retreat would need less memory
+    recomputed_blocks: int = 0
+    reshard: bool = True
+    fused_blocks: bool = False
 
 
 @dataclass(frozen=True)

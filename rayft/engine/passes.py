@@ -12,7 +12,7 @@ from rayft.batch import Example, Share
 from rayft.engine.assembly import Assembly
 from rayft.engine.micro_batches import cut
 from rayft.engine.ranks import Ranks
-from rayft.models.collate import MicroBatch, collate, target_count
+from rayft.models.collate import MicroBatch, target_count
 
 # Ranks with unequal numbers of passes would hang, so the short ones run this with no weight.
 _FILLER = Example(np.array([0, 0]), np.array([0, 0]))
@@ -57,9 +57,9 @@ class Passes:
         self._set_training(True)
         weight = loss_scale * self._ranks.count / work.target_tokens  # the backends average over ranks
         loss_sum = torch.zeros((), dtype=torch.float64, device=placement.device)
-        for batch, real in self._batches(work):
+        for number, (batch, real) in enumerate(self._batches(work), start=1):
             loss, token_losses = backend.forward(batch, weight if real else 0.0)
-            backend.backward(loss)
+            backend.backward(loss, last=number == len(work.groups))
             if real:
                 loss_sum += token_losses.sum(dtype=torch.float64)
             advance()
@@ -87,12 +87,8 @@ class Passes:
             self._assembly.model.train(training)
 
     def _batches(self, work: Work) -> Iterator[tuple[MicroBatch, bool]]:
-        model = self._assembly.model
         for group in work.groups:
-            yield (
-                collate(group or [_FILLER], model.path.layout, model.model, self._assembly.placement.device),
-                bool(group),
-            )
+            yield self._assembly.model.batch(group or [_FILLER], self._assembly.placement.device), bool(group)
 
     def _hash(self, example: Example) -> int:
         ids = (

@@ -1,5 +1,6 @@
 """Choosing the fastest forward path that gives the model's own results, by trying it on the real model."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,7 +9,8 @@ from torch import nn
 
 from rayft.batch import Example
 from rayft.engine.ranks import Ranks
-from rayft.models.collate import Layout, MicroBatch, collate
+from rayft.models.collate import Layout, MicroBatch
+from rayft.models.fused.block import can_fuse, has_dropout
 from rayft.models.head import LogitTransform
 from rayft.models.limits import widest_layout
 from rayft.models.loss import OWN_PATH, ForwardPath, LossModel
@@ -40,7 +42,7 @@ class Probe:
         self._examples = [Example(row, row) for row in rows]
 
     @torch.no_grad()
-    def choose(self, block_count: int) -> tuple[ForwardPath, list[str]]:
+    def choose(self, blocks: list[nn.Module]) -> tuple[ForwardPath, list[str]]:
         """The path, and a notice for each way in which it is slower than the fast one."""
         self._model.eval()
         self._model.take(OWN_PATH)
@@ -55,13 +57,20 @@ class Probe:
         widest, reason = widest_layout(self._model.model, self._longest)
         for layout in _LAYOUTS[_LAYOUTS.index(widest) :]:
             path = ForwardPath(layout, head)
-            fault = layout != "single" and self._fault(path, lambda: self._unfit(own, block_count))
+            fault = layout != "single" and self._fault(path, lambda: self._unfit(own, len(blocks)))
             if not fault:
                 break
             reason = fault
         if path.layout == "single" or (reason and not self._model.model.config.is_encoder_decoder):
             how = "padded" if path.layout == "padded" else "run one at a time"
             notices.append(f"Examples are {how} rather than packed for this model, since {reason}.")
+        if path.layout == "packed" and can_fuse(self._model.model, blocks):
+            # With dropout, examples that begin alike do not stay alike.
+            fused = dataclasses.replace(path, fused=True, shares_prefixes=not has_dropout(self._model.model))
+            if fault := self._fault(fused, lambda: self._unequal_when_alike(own)):
+                notices.append(f"The model's own, slower blocks are used rather than rayft's, since {fault}.")
+            else:
+                path = fused
         return path, notices
 
     def _fault(self, path: ForwardPath, check: Callable[[], str | None]) -> str | None:
@@ -78,6 +87,10 @@ class Probe:
     def _unequal(self, own: torch.Tensor) -> str | None:
         found = self._losses(self._examples[:1])
         return self._differs(found, own[: len(found)], _TOLERANCE)
+
+    def _unequal_when_alike(self, own: torch.Tensor) -> str | None:
+        found = self._losses([*self._examples, self._examples[0]])
+        return self._differs(found, torch.cat([own, own[: len(found) - len(own)]]), _TOLERANCE)
 
     def _unfit(self, own: torch.Tensor, block_count: int) -> str | None:
         batch = self._batch(self._examples)
@@ -117,7 +130,7 @@ class Probe:
         )
 
     def _batch(self, examples: Sequence[Example]) -> MicroBatch:
-        return collate(examples, self._model.path.layout, self._model.model, self._placement.device)
+        return self._model.batch(examples, self._placement.device)
 
     def _losses(self, examples: Sequence[Example]) -> torch.Tensor:
         losses: torch.Tensor = self._backend.forward(self._batch(examples))[1]

@@ -1,5 +1,8 @@
 """Attention over examples packed end to end: each attends to itself, with no mask over the whole."""
 
+import functools
+import inspect
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +20,7 @@ _IRRELEVANT = {
 }
 _IRRELEVANT |= {"return_dict", "cache_position", "logits_to_keep", "sliding_window"}
 _NO_WINDOW, _UNKNOWN_MASK = 0, 1
+_ROUND_LENGTH = 512
 
 
 @dataclass
@@ -24,8 +28,12 @@ class Documents:
     """Travels with a forward pass, and records what the probe needs to know about it."""
 
     lengths: list[int]
+    # Where documents share their beginnings: each row's place in them, and the row at each place.
+    places: torch.Tensor | None = None
+    rows: torch.Tensor | None = None
     attention_calls: int = 0
     unsupported: set[str] = field(default_factory=set)
+    edges: torch.Tensor | None = None  # of the documents, on the device
 
 
 def register() -> None:
@@ -62,17 +70,94 @@ def _attend(
         documents.unsupported.add("a mask of its own")
     if is_causal is False or not getattr(module, "is_causal", True):
         documents.unsupported.add("attention in both directions")
-    window = _NO_WINDOW if attention_mask is None else attention_mask.shape[-1]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    # Split along the tokens of (batch, tokens, heads, size), so that the backward pass is one plain join.
-    pieces = zip(
-        *(part.transpose(1, 2).split(documents.lengths, dim=1) for part in (query, key, value)), strict=True
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    window = window_of(attention_mask)
+    return attend(query, key, value, documents, scale, window, dropout, softcap)[None], None
+
+
+def window_of(mask: torch.Tensor | None) -> int:
+    return _NO_WINDOW if mask is None else mask.shape[-1]
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    documents: Documents,
+    scale: float,
+    window: int,
+    dropout: float,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """Takes and returns (tokens, heads, size)."""
+    parts, lengths = [query, key, value], documents.lengths
+    if documents.rows is not None:
+        # Unlike indexing, this sums the gradients of a shared row in fp32 and in a fixed order on a GPU.
+        parts = [
+            functional.embedding(documents.rows, part.flatten(1)).unflatten(1, part.shape[1:])
+            for part in parts
+        ]
+    if not softcap and not 0 < window < lengths[0] and _are_fixed_blocks(lengths):
+        q, k, v = (part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts)
+        output = _attend_one(q, k, v, scale, window, softcap, dropout).transpose(1, 2).flatten(0, 1)
+    elif not softcap and not dropout and _has_kernel_for_all_at_once(query, value):
+        output = _attend_all_at_once(parts, documents, scale, window)
+    else:
+        # Split along the tokens, so that the backward pass is one plain join.
+        pieces = zip(*(part[None].split(lengths, dim=1) for part in parts), strict=True)
+        outputs = [
+            _attend_one(
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, window, softcap, dropout
+            )
+            for q, k, v in pieces
+        ]
+        output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
+    return output if documents.places is None else output.index_select(0, documents.places)
+
+
+def _are_fixed_blocks(lengths: list[int]) -> bool:
+    """cuDNN's attention is the fastest but prepares anew for each length, so it gets only those that recur.
+
+    Those are examples cut to a round length, less the last token, which is never fed.
+    """
+    return len(set(lengths)) == 1 and (lengths[0] + 1) % _ROUND_LENGTH == 0
+
+
+def _has_kernel_for_all_at_once(query: torch.Tensor, value: torch.Tensor) -> bool:
+    size = query.shape[-1]
+    fits = query.itemsize == 2 and size == value.shape[-1] and size <= 256 and size % 8 == 0
+    return fits and query.is_cuda and _has_flash_attention(query.device)
+
+
+@functools.cache
+def _has_flash_attention(device: torch.device) -> bool:
+    return (
+        torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device)[0] >= 8
     )
-    outputs = [
-        _attend_one(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, window, softcap, dropout)
-        for q, k, v in pieces
-    ]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _attend_all_at_once(
+    parts: list[torch.Tensor], documents: Documents, scale: float, window: int
+) -> torch.Tensor:
+    if documents.edges is None:
+        edges = torch.tensor([0, *itertools.accumulate(documents.lengths)], dtype=torch.int32)
+        documents.edges = edges.to(parts[0].device, non_blocking=True)
+    edges, longest = documents.edges, max(documents.lengths)
+    reach = (window - 1 if 0 < window < longest else -1, 0)
+    output: torch.Tensor = _variable_length_attention()(
+        *parts, edges, edges, longest, longest, scale=scale, window_size=reach
+    )
+    return output
+
+
+@functools.cache
+def _variable_length_attention() -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    must_ask = "enable_gqa" in inspect.signature(varlen_attn).parameters  # PyTorch 2.11 does it unasked
+    return functools.partial(varlen_attn, enable_gqa=True) if must_ask else varlen_attn
 
 
 def _attend_one(

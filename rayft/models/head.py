@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
-_CPU_LOGITS_PER_CHUNK = 1 << 23
-_ACCELERATOR_LOGITS_PER_CHUNK = 1 << 27
+from rayft.models.compiled import compiled_when_large
+
+
+def logits_per_chunk(on_cpu: bool) -> int:
+    return 1 << 23 if on_cpu else 1 << 27
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,26 @@ def head_loss(
     return result
 
 
+@compiled_when_large
+def _losses_and_gradient(
+    raw: torch.Tensor, target: torch.Tensor, transform: LogitTransform, factor: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    logits = transform(raw.float())
+    log_probabilities = logits.log_softmax(dim=1)
+    losses = -log_probabilities.gather(1, target)[:, 0]
+    if factor is None:
+        return losses, None
+    grad = log_probabilities.exp_()
+    if torch.compiler.is_compiling():  # a scatter would keep the compiler from joining these steps
+        grad = grad - (torch.arange(raw.shape[1], device=raw.device) == target).float()
+    else:
+        grad.scatter_add_(1, target, losses.new_full(target.shape, -1.0))
+    if transform.cap is not None:
+        grad *= 1 - (logits / transform.cap).square()
+    # The factor goes in before the cast, since it carries fp16's loss scale.
+    return losses, grad.mul_(factor).to(raw.dtype)
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -56,21 +79,16 @@ class _HeadLoss(torch.autograd.Function):
         matrix_grad = torch.zeros_like(matrix, dtype=torch.float32) if wanted[1] else None
         bias_grad = hidden.new_zeros(len(matrix), dtype=torch.float32) if wanted[2] else None
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        budget = _CPU_LOGITS_PER_CHUNK if hidden.device.type == "cpu" else _ACCELERATOR_LOGITS_PER_CHUNK
-        rows_per_chunk = max(1, budget // len(matrix))
+        rows_per_chunk = max(1, logits_per_chunk(hidden.device.type == "cpu") // len(matrix))
+        factor = losses.new_full((), weight * transform.scale) if any(wanted) else None
         for start in range(0, len(hidden), rows_per_chunk):
             rows = slice(start, start + rows_per_chunk)
             logits = hidden[rows] @ matrix.T
-            logits = transform((logits if bias is None else logits.add_(bias)).float())
-            log_probabilities, target = logits.log_softmax(dim=1), targets[rows, None]
-            losses[rows] = -log_probabilities.gather(1, target)[:, 0]
-            if not any(wanted):
+            logits = logits if bias is None else logits.add_(bias)
+            losses[rows], narrow = _losses_and_gradient(logits, targets[rows, None], transform, factor)
+            del logits
+            if narrow is None:
                 continue
-            grad = log_probabilities.exp_().scatter_add_(1, target, losses.new_full(target.shape, -1.0))
-            if transform.cap is not None:
-                grad *= 1 - (logits / transform.cap).square()
-            # The weight goes in before the cast, since it carries fp16's loss scale.
-            narrow = grad.mul_(weight * transform.scale).to(hidden.dtype)
             if hidden_grad is not None:
                 torch.mm(narrow, matrix, out=hidden_grad[rows])
             if matrix_grad is not None and narrow.dtype == torch.float32:
@@ -78,7 +96,7 @@ class _HeadLoss(torch.autograd.Function):
             elif matrix_grad is not None:
                 matrix_grad += narrow.T @ hidden[rows]
             if bias_grad is not None:
-                bias_grad += grad.sum(dim=0)
+                bias_grad += narrow.sum(dim=0, dtype=torch.float32)
         grads = (hidden_grad, matrix_grad, bias_grad)
         ctx.grads = [None if grad is None else grad.to(hidden.dtype) for grad in grads]
         ctx.mark_non_differentiable(losses)

@@ -1,11 +1,13 @@
 """What a model's config says about how it can be trained. A short probe could not find these."""
 
+import importlib.util
 from typing import Any
 
 from torch import nn
 
-from rayft.errors import ConfigError
+from rayft.errors import ConfigError, SetupError
 from rayft.models.collate import Layout
+from rayft.models.fused.block import FAMILIES, can_fuse
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Settings that act on a token's index in the whole input, or only on long inputs.
@@ -58,6 +60,18 @@ def check_precision(model: Any, precision: str) -> None:
         raise ConfigError(
             f"model.precision=fp16: transformers says that this model's {fragile} layers overflow in fp16. "
             "Use bf16 or fp32."
+        )
+
+
+def check_fp8(model: Any, blocks: list[nn.Module]) -> None:
+    if not can_fuse(model, blocks):
+        raise ConfigError(
+            f"model.precision=fp8 works for {', '.join(FAMILIES)} models, without DoRA. Use bf16."
+        )
+    if importlib.util.find_spec("torchao") is None:
+        raise SetupError(
+            "model.precision=fp8 needs torchao, which is not installed here. "
+            "On every node: pip install 'torchao==0.18.*'"
         )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from rayft.batch import Example
 from rayft.models import attention
-from rayft.models.collate import Layout, MicroBatch
+from rayft.models.collate import Layout, MicroBatch, collate
+from rayft.models.fused.block import fused_forward
 from rayft.models.head import LogitTransform, head_loss
 
 
@@ -20,6 +22,9 @@ from rayft.models.head import LogitTransform, head_loss
 class ForwardPath:
     layout: Layout
     head: LogitTransform | None  # None: the model computes all its logits itself
+    fused: bool = False
+    shares_prefixes: bool = False
+    fp8: bool = False
 
     def __str__(self) -> str:
         return f"{self.layout}, {'loss on targets only' if self.head else 'full logits'}"
@@ -29,18 +34,29 @@ OWN_PATH = ForwardPath("single", None)
 
 
 class LossModel(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, blocks: Sequence[nn.Module] = (), recomputed_blocks: int = 0) -> None:
         super().__init__()
         self.model = model
         self.path = OWN_PATH
         self._own_attention = model.config.get_text_config()._attn_implementation
+        self._own_forwards = {block: block.forward for block in blocks}
+        self._recomputed_blocks = recomputed_blocks
 
     def take(self, path: ForwardPath) -> None:
         attention.register()
         _select_attention(
             self.model, attention.IMPLEMENTATION if path.layout == "packed" else self._own_attention
         )
+        for index, (block, own) in enumerate(self._own_forwards.items()):
+            forward = functools.partial(fused_forward, block, path.fp8) if path.fused else own
+            # Inside the backend's hooks, so that weights are not gathered twice. The first blocks are
+            # the ones to recompute: by their turn, the others' activations are gone.
+            recomputed = index < self._recomputed_blocks
+            block.forward = functools.partial(_checkpointed, forward) if recomputed else forward
         self.path = path
+
+    def batch(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
+        return collate(examples, self.path.layout, self.model, device, self.path.shares_prefixes)
 
     def forward(
         self, batch: MicroBatch, weight: float = 1.0, head_output: torch.Tensor | None = None
@@ -95,12 +111,6 @@ def _select_attention(model: Any, name: str) -> None:
     """Sets transformers' private field: the public setter inspects source files and may decline quietly."""
     if not model.config.is_encoder_decoder:
         model.config.get_text_config()._attn_implementation = name
-
-
-def recompute_in_backward(blocks: list[nn.Module]) -> None:
-    """Activation checkpointing, inside the backend's hooks so that weights are not gathered twice."""
-    for block in blocks:
-        block.forward = functools.partial(_checkpointed, block.forward)
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -8,10 +8,10 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rayft.models.head import logits_per_chunk
 from rayft.models.sizes import ModelSizes
 
 _FP32 = 4
-_LOGITS_PER_CHUNK = {True: 1 << 23, False: 1 << 27}  # on the CPU and off it, as models/head.py takes them
 _ZERO_BUCKET = 50_000_000  # elements, as sharding/zero3.py sets it
 
 
@@ -24,7 +24,8 @@ class Execution:
     on_cpu: bool
     longest: int  # tokens in the longest example
     tokens: int = 0  # in the largest forward pass
-    checkpointing: bool = False
+    recomputed_blocks: int = 0
+    reshard: bool = True
     accumulates: bool = True  # a step has several passes, so gradients and activations are there at once
 
 
@@ -61,7 +62,7 @@ def peak_memory(sizes: ModelSizes, run: Execution) -> Memory:
     # ZeRO-3 keeps a working copy beside each master weight, unless that is already what it works with.
     has_copy = run.strategy == "zero3" and (run.itemsize < _FP32 or run.offload)
     working = sizes.whole.total if has_copy else sizes.whole.frozen
-    weights = working * run.itemsize // run.shard_count + trained
+    weights = working * run.itemsize // (run.shard_count if run.reshard else 1) + trained
     saving = checkpoint_bytes(sizes) // run.shard_count
     candidates = []
     for moment in _zero3_moments(sizes, run) if run.strategy == "zero3" else _fsdp_moments(sizes, run):
@@ -84,13 +85,13 @@ def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float
     """Bytes while the loss is taken, while the last block is differentiated, and while the first is."""
     kept = [block.bytes(run.itemsize, run.longest) for block in sizes.kept]
     stream = sizes.hidden * run.itemsize
-    stored = sizes.share_of_blocks * (len(kept) * stream if run.checkpointing else sum(kept))
-    flowing = 2 * max(block.widest for block in sizes.kept) * run.itemsize + 2 * stream
+    stored = sizes.share_of_blocks * (run.recomputed_blocks * stream + sum(kept[run.recomputed_blocks :]))
+    flowing = 3 * max(block.widest for block in sizes.kept) * run.itemsize + 2 * stream
     logits = run.tokens * sizes.vocabulary
-    logits = logits if sizes.whole_logits else min(logits, _LOGITS_PER_CHUNK[run.on_cpu])
+    logits = logits if sizes.whole_logits else min(logits, logits_per_chunk(run.on_cpu))
     return (
         run.tokens * (stored + sizes.hidden * _FP32 + 4 * stream) + logits * (2 * _FP32 + run.itemsize),
-        run.tokens * (stored + flowing + max(kept) * run.checkpointing),
+        run.tokens * (stored + flowing + max(kept) * (run.recomputed_blocks == len(kept))),
         run.tokens * (flowing + max(kept)),
     )
 
@@ -102,7 +103,7 @@ def _head_gradient(sizes: ModelSizes, run: Execution) -> int:
 
 def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
     at_loss, at_last_block, at_first_block = _activations(sizes, run)
-    split = run.shard_count > 1 or run.offload
+    split = (run.shard_count > 1 and run.reshard) or run.offload
     root, block = (
         run.itemsize * (part.total if split else part.trained) for part in (sizes.outside_blocks, sizes.block)
     )
@@ -115,6 +116,12 @@ def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
 
     backward = root + sizes.head.trained * run.itemsize + block * (1 + in_flight)
     backward += sizes.block.trained * (run.itemsize + _FP32)
+    if not run.reshard:  # all that is trained stays gathered, and its whole gradient is summed in fp32
+        held = sizes.whole.trained * (run.itemsize + _FP32)
+        yield _Moment(at_loss, held + _head_gradient(sizes, run), 0)
+        yield _Moment(at_last_block, held + sizes.block.trained * run.itemsize, 0)
+        yield _Moment(0, held + reducing(max(sizes.block.trained, sizes.outside_blocks.trained)))
+        return
     yield _Moment(0, root * (1 + in_flight), 0)
     yield _Moment(at_loss, root + _head_gradient(sizes, run), 0)
     yield _Moment(at_last_block, backward, 0)

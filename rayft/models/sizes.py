@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from rayft.models.fused.block import can_fuse
 from rayft.models.lora import is_transposed
 from rayft.models.skeleton import Skeleton
 
@@ -51,6 +52,7 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
     text, head = model.config.get_text_config(), model.get_output_embeddings()
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     in_blocks = {weight for block in blocks for weight in block.parameters()}
+    fused = can_fuse(model, skeleton.blocks)
     return ModelSizes(
         whole=_counted(model.parameters()),
         block=max((_counted(block.parameters()) for block in blocks), key=lambda size: size.total),
@@ -58,7 +60,10 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
         head=_counted(head.parameters() if head else ()),
         hidden=hidden,
         vocabulary=vocabulary,
-        kept=tuple(_kept(block, text, hidden, _stores_scores(model)) for block in blocks),
+        kept=tuple(
+            _kept_when_fused(block) if fused else _kept(block, text, hidden, _stores_scores(model))
+            for block in blocks
+        ),
         share_of_blocks=0.5 if model.config.is_encoder_decoder else 1.0,
         whole_logits=type(head) is not nn.Linear,
     )
@@ -76,6 +81,18 @@ def _stores_scores(model: Any) -> bool:
     text = model.config.get_text_config()
     settings = ("attn_logit_softcapping", "relative_attention_num_buckets", "alibi")
     return any(getattr(text, setting, None) for setting in settings) or text.model_type in ("bloom", "mpt")
+
+
+def _kept_when_fused(block: Any) -> Kept:
+    """Each norm's input and output, what attention takes and gives, and the gate's two inputs."""
+    attention, inner = block.self_attn, block.mlp.up_proj.out_features
+    query, key = attention.q_proj.out_features, attention.k_proj.out_features
+    normed = 2 * attention.q_proj.in_features + (query + key) * hasattr(attention, "q_norm")
+    working: float = normed + 2 * attention.q_proj.in_features + 2 * query + 2 * key + 2 * inner
+    for layer in (module for module in block.modules() if hasattr(module, "lora_A")):
+        has_mask = not isinstance(layer.lora_dropout["default"], nn.Identity)
+        working += layer.r["default"] + has_mask * layer.in_features / 2
+    return Kept(working, 0, 0, inner)
 
 
 def _kept(block: nn.Module, text: Any, hidden: int, stores_scores: bool) -> Kept:

@@ -19,6 +19,8 @@ class Layout:
     precision: str
     micro_batch_tokens: int
     activation_checkpointing: bool
+    recomputed_blocks: int
+    reshard: bool
     memory: Memory
     available_bytes: int
     fits: bool
@@ -54,11 +56,20 @@ class Scenario:
         run = dataclasses.replace(
             run,
             tokens=min(largest_pass, largest_share),
-            checkpointing=budget.activation_checkpointing,
+            recomputed_blocks=budget.recomputed_blocks,
+            reshard=budget.reshard,
             accumulates=largest_share > largest_pass,
         )
         fits = needed_bytes(self.sizes, run) <= free * _FITTING_SHARE
         memory = peak_memory(self.sizes, run)
         return Layout(
-            self.workers, precision, budget.micro_batch_tokens, run.checkpointing, memory, free, fits
+            self.workers,
+            precision,
+            budget.micro_batch_tokens,
+            budget.recomputed_blocks > 0,
+            budget.recomputed_blocks,
+            budget.reshard,
+            memory,
+            free,
+            fits,
         )

@@ -9,7 +9,7 @@ from rayft.config.sections import Config
 from rayft.errors import ConfigError
 from rayft.models.hub import is_folder
 from rayft.models.initial import InitialWeights
-from rayft.models.limits import check_precision
+from rayft.models.limits import check_fp8, check_precision
 from rayft.models.quantized import check_quantizer_installed
 from rayft.models.skeleton import Skeleton, build_skeleton, pretrained_files
 from rayft.models.stored import TensorFiles
@@ -30,6 +30,8 @@ def check_model(config: Config) -> CheckedModel:
         check_quantizer_installed()
     prior = InitialWeights(config, skeleton).prior
     check_precision(skeleton.model, model.precision)
+    if model.precision == "fp8":
+        check_fp8(skeleton.model, skeleton.blocks)
     scalars = [name for name in skeleton.trainable if not skeleton.shapes[name]]
     if scalars and config.parallel.strategy == "fsdp":
         raise ConfigError(f"FSDP cannot train {scalars[0]}, a scalar. Use parallel.strategy=zero3, or LoRA.")

@@ -18,6 +18,7 @@ class Placement:
     world_size: int
     shard_count: int  # ranks that hold one copy between them: fewer than all under hybrid sharding
     offload: bool
+    reshard: bool = True  # false: each rank keeps the whole model, and only what is trained is ever sent
 
     @property
     def shard_index(self) -> int:
@@ -62,7 +63,7 @@ class Backend(Protocol):
     def recover(self) -> None:
         """Return to a clean state after a forward pass that raised."""
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         """Add the gradient, averaged over ranks in fp32, to what has accumulated."""
 
     def gradients(self) -> list[torch.Tensor]:
@@ -107,8 +108,7 @@ def create_adam_state(optimizer: torch.optim.Optimizer, weights: torch.Tensor) -
 
 def scale(gradients: list[torch.Tensor], factor: float) -> None:
     if factor != 1.0:
-        for gradient in gradients:
-            gradient.mul_(factor)
+        torch._foreach_mul_(gradients, factor)
 
 
 def set_adam_steps(optimizer: torch.optim.Optimizer, steps_taken: int) -> None:

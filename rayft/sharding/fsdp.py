@@ -18,7 +18,8 @@ class FsdpBackend:
         self, model: nn.Module, blocks: list[nn.Module], placement: Placement, optimizer: OptimizerConfig
     ) -> None:
         self._model: Any = model
-        _shard(model, blocks, placement)
+        self._units = _shard(model, blocks, placement)
+        self._reshards = placement.reshard
         slices = {parameter: _slice(parameter, placement) for parameter in model.parameters()}
         self.frozen = {parameter: part for parameter, part in slices.items() if not parameter.requires_grad}
         self.trained = {parameter: part for parameter, part in slices.items() if parameter.requires_grad}
@@ -36,14 +37,19 @@ class FsdpBackend:
     def recover(self) -> None:
         self._model.reset_iter_state()
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, last: bool = True) -> None:
+        if not self._reshards:
+            for unit in self._units:
+                unit.set_reshard_after_backward(last, recurse=False)
+                unit.set_requires_gradient_sync(last, recurse=False)
         loss.backward()
 
     def gradients(self) -> list[torch.Tensor]:
         gradients = []
         for parameter, part in self.trained.items():
-            unused = parameter.grad is None
-            part.value.grad = torch.zeros_like(part.value) if unused else _flat(parameter.grad)
+            if part.value.grad is None:
+                unused = parameter.grad is None
+                part.value.grad = torch.zeros_like(part.value) if unused else _flat(parameter.grad)
             gradients.append(part.value.grad)
         return gradients
 
@@ -59,7 +65,8 @@ class FsdpBackend:
             parameter.grad = part.value.grad = None
 
 
-def _shard(model: nn.Module, blocks: list[nn.Module], placement: Placement) -> None:
+def _shard(model: nn.Module, blocks: list[nn.Module], placement: Placement) -> list[Any]:
+    """Returns the modules whose weights are gathered, and whose gradients are reduced, together."""
     replicas = placement.world_size // placement.shard_count
     layout = (
         {"replicate": replicas, "shard": placement.shard_count}
@@ -72,14 +79,26 @@ def _shard(model: nn.Module, blocks: list[nn.Module], placement: Placement) -> N
         CPUOffloadPolicy(pin_memory=placement.device.type != "cpu") if placement.offload else OffloadPolicy()
     )
     # With nothing to split, FSDP would still copy each frozen weight for every pass.
-    unsplit = placement.shard_count == 1 and not placement.offload
+    unsplit = (placement.shard_count == 1 or not placement.reshard) and not placement.offload
     whole = {
         weight for weight in model.parameters() if not weight.requires_grad and (unsplit or weight.ndim == 0)
     }
-    for module in [*blocks, model]:
-        # One block at a time, so that no rank ever allocates the whole model.
-        allocate(module.parameters(), placement.device, frozen=placement.dtype, trained=torch.float32)
-        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=whole)
+    # Adapters alone are so small that one collective for all of them beats one for each block.
+    sent = sum(weight.numel() for weight in model.parameters() if weight not in whole)
+    as_one = not placement.reshard and sent * 4 < sum(weight.numel() for weight in whole)
+    units = [model] if as_one else [*blocks, model]
+    for unit in units:
+        # One block at a time, so that no rank ever allocates more than it keeps.
+        allocate(unit.parameters(), placement.device, frozen=placement.dtype, trained=torch.float32)
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=placement.reshard and unit is not model,
+            mp_policy=precision,
+            offload_policy=offload,
+            ignored_params=whole,
+        )
+    return units
 
 
 def _flat(tensor: Any) -> torch.Tensor:

@@ -66,7 +66,7 @@ class Zero3Backend:
     def recover(self) -> None:
         self.engine.empty_partition_cache()
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         self.engine.backward(loss, scale_wrt_gas=False)
 
     def gradients(self) -> list[torch.Tensor]:

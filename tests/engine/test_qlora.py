@@ -12,7 +12,7 @@ from rayft.engine.assembly import assemble
 from rayft.engine.ranks import Ranks
 from rayft.errors import ConfigError, ModelError, SetupError
 from rayft.models.initial import InitialWeights
-from rayft.models.names import named_weights, parameter_names
+from rayft.models.names import named_weights
 from rayft.models.quantized import quantizer
 from rayft.models.skeleton import DTYPES, build_skeleton, pretrained_files
 from rayft.models.stored import TensorFiles
@@ -54,13 +54,14 @@ def test_it_equals_the_plain_loop_through_changes_of_workers_and_backend(rows, t
         return train_bare(tiny_config(folder, tmp_path, *settings, *more), rows, workers).steps
 
     steps = leg(1, "train.stop_after_step=2")
-    steps += leg(3, "train.stop_after_step=4", "parallel.activation_checkpointing=false")
+    steps += leg(3, "train.stop_after_step=4", "parallel.reshard=true")
     steps += leg(2, "parallel.strategy=zero3", "parallel.activation_checkpointing=true")
     assert_same_steps(steps, train_plainly(model, rows, tiny_config(folder, tmp_path, *settings)))
 
 
 def test_dora_on_some_layers_starts_from_the_rounded_weights(llama, rows, tmp_path):
     settings = [NF4, "lora.dora=true", "lora.targets=[q_proj,down_proj]", "lora.train_modules=[o_proj]"]
+    settings += ["parallel.reshard=true"]
     values = starting_values(llama, tmp_path / "start", rows, *settings)
     base = with_rounded_weights(load_model(llama), ("lm_head", "o_proj"))
     adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "down_proj"], use_dora=True)
@@ -83,7 +84,8 @@ def test_an_encoder_decoder_keeps_the_layers_that_transformers_keeps(rows, tmp_p
 def test_half_precision_moves_the_codes_intact(llama, rows, tmp_path, precision, strategy):
     model = with_adapter(with_rounded_weights(load_model(llama)), tmp_path / "adapter")
     settings = [NF4, f"model.precision={precision}", f"parallel.strategy={strategy}", "optimizer.lr=1e-3"]
-    config = tiny_config(llama, tmp_path, *settings, f"lora.init_from={tmp_path / 'adapter'}")
+    settings += ["parallel.reshard=true", f"lora.init_from={tmp_path / 'adapter'}"]
+    config = tiny_config(llama, tmp_path, *settings)
     steps = train_bare(config, rows, 2).steps
     assert_same_steps(steps, train_plainly(model, rows, config), tolerance=1e-2, keys=["loss"])
 
@@ -109,15 +111,18 @@ def bytes_held_and_read(send, job, feed):
 
     TensorFiles.read = counting
     assembly = assemble(job, Ranks())[0]
-    frozen = assembly.backend.frozen.items()
-    names = parameter_names(assembly.model.model)
-    held = [part.value.nbytes for weight, part in frozen if "_proj." in names[weight][0]]
+    weights = named_weights(assembly.model.model).items()
+    held = [
+        assembly.backend.frozen[weight].value.nbytes
+        for name, weight in weights
+        if "_proj." in name and not weight.requires_grad
+    ]
     return sum(held), sum(elements_read)
 
 
 def test_a_rank_reads_and_holds_only_its_share_at_four_and_a_half_bits(llama, rows, tmp_path):
     weights = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 44)
-    config = tiny_config(llama, tmp_path, NF4)
+    config = tiny_config(llama, tmp_path, NF4, "parallel.reshard=true")
     for held, read in train_bare(config, rows, 2, function=bytes_held_and_read).results:
         assert held == weights / 2 * 4.5 / 8
         assert read == 2 * weights / 2  # once for the codes and once for the scales

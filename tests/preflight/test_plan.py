@@ -11,7 +11,6 @@ from rayft.config.loading import load_config
 from rayft.data.prepare import prepare
 from rayft.engine.budget import choose_budget
 from rayft.errors import ConfigError
-from rayft.models import head, memory
 from rayft.models.skeleton import build_skeleton
 from rayft.preflight import data_size
 from rayft.preflight.hardware import named_cluster
@@ -101,7 +100,7 @@ def test_auto_recomputes_only_when_memory_is_short_and_a_run_chooses_as_planned(
     assert (layout["activation_checkpointing"], layout["fits"]) == (checkpointing, True)
     config = load_config(None, [llama_8b, "data.train=x"])
     placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 1, 1, False)
-    budget = choose_budget(
+    budget, _ = choose_budget(
         config.parallel, build_skeleton(config), placement, 2048, layout["available_bytes"]
     )
     assert vars(budget).items() <= layout.items()
@@ -177,10 +176,3 @@ def test_a_cluster_can_be_named_in_the_usual_ways(text, count, gib, bf16):
 def test_a_cluster_without_devices_is_refused(text):
     with pytest.raises(ConfigError, match="--cluster"):
         named_cluster(text)
-
-
-def test_the_memory_model_chunks_logits_as_the_head_does():
-    assert memory._LOGITS_PER_CHUNK == {
-        True: head._CPU_LOGITS_PER_CHUNK,
-        False: head._ACCELERATOR_LOGITS_PER_CHUNK,
-    }

@@ -6,6 +6,7 @@ import torch
 
 from rayft.batch import Example
 from rayft.models.collate import collate
+from rayft.models.fused.block import can_fuse
 from rayft.models.loss import ForwardPath, LossModel
 from rayft.models.sizes import sizes_of
 from rayft.models.skeleton import build_skeleton
@@ -29,6 +30,8 @@ def kept_by_second_block(skeleton, dtype):
             kept[storage.data_ptr()] = storage.nbytes()
         return tensor
 
+    model = LossModel(skeleton.model, skeleton.blocks).train()
+    model.take(ForwardPath("packed", None, fused=can_fuse(skeleton.model, skeleton.blocks)))
     block = skeleton.blocks[1]
     forward = block.forward
 
@@ -37,8 +40,6 @@ def kept_by_second_block(skeleton, dtype):
             return forward(*args, **kwargs)
 
     block.forward = recorded
-    model = LossModel(skeleton.model).train()
-    model.take(ForwardPath("packed", None))
     ids = np.arange(TOKENS + 1)
     model(collate([Example(ids, ids)], "packed", skeleton.model, torch.device("cpu")))
     return sum(kept.values())

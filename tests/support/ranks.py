@@ -74,7 +74,7 @@ def _until_all_return(messages, processes):
 
 def _rank_main(rank, count, meeting, accelerator, messages, function, arguments):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // count))
+    torch.set_num_threads(max(1, min(os.cpu_count() or 1, 4) // count))
     try:
         backend = "gloo"
         if accelerator:

@@ -8,8 +8,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rayft.config.loading import load_config
-
 VOCABULARY = 263  # odd, like the other sizes, so that no world size divides it
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
@@ -70,6 +68,16 @@ def token_rows(count, seed=0, longest=24):
     return rows
 
 
+def rows_that_begin_alike(count):
+    """With a common beginning, branches after it, a repeated row, and one that is another's beginning."""
+    rows = token_rows(count - 2)
+    for index, row in enumerate(rows):
+        beginning = [9, 8, 7, 9, 30, 20 + index % 2, 40]
+        row["input_ids"] = beginning + row["input_ids"]
+        row["labels"] = (beginning if index % 3 == 0 else [-100] * len(beginning)) + row["labels"]
+    return [rows[0], {key: values[:6] for key, values in rows[0].items()}, *rows]
+
+
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
@@ -91,4 +99,7 @@ def tiny_settings(model, storage, data="unused"):
 
 
 def tiny_config(model, storage, *overrides):
-    return load_config(None, [*tiny_settings(model, storage), *overrides])
+    """`auto` would never shard so small a model, and sharding is what most tests are about."""
+    from rayft.config.loading import load_config  # it needs pydantic, which the GPU tests do without
+
+    return load_config(None, [*tiny_settings(model, storage), "parallel.reshard=true", *overrides])

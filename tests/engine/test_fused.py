@@ -1,0 +1,99 @@
+"""rayft's own blocks, shared beginnings and the ways of saving memory, against transformers and PEFT."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from rayft.batch import Example
+from rayft.models.fused.projections import project
+from rayft.models.loss import ForwardPath, LossModel
+from rayft.models.prefixes import distinct_tokens
+from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
+from tests.support.ranks import run_engine, train_bare
+from tests.support.tiny import rows_that_begin_alike, save_model, tiny_config, token_rows
+
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {},
+    "qwen3": {"head_dim": 12},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "workers", "settings"),
+    [
+        ("llama", "all-linear", 1, ["parallel.reshard=false"]),
+        ("llama", None, 3, ["parallel.reshard=false", "parallel.micro_batch_tokens=40"]),
+        ("mistral", ["v_proj", "up_proj"], 2, ["parallel.reshard=false", "parallel.micro_batch_tokens=40"]),
+        ("qwen2", ["down_proj"], 2, ["parallel.activation_checkpointing=true"]),
+        ("qwen3", "all-linear", 2, ["parallel.strategy=zero3"]),
+    ],
+)
+def test_examples_that_begin_alike_equal_the_plain_loop(tmp_path, family, targets, workers, settings):
+    folder, rows = save_model(tmp_path / "model", family, **FAMILIES[family]), rows_that_begin_alike(14)
+    model, tuning = load_model(folder), ["lora=null"]
+    if targets:
+        model = with_adapter(model, tmp_path / "adapter", target_modules=targets, r=2)
+        tuning = [f"lora.init_from={tmp_path / 'adapter'}", "lora.r=2", f"lora.targets={targets}"]
+    config = tiny_config(folder, tmp_path, *tuning, *settings, "train.batch_size=8", "train.epochs=2")
+    run = train_bare(config, rows, workers)
+    assert (run.ready.fused_blocks, run.ready.notices) == (True, [])
+    assert_same_steps(run.steps, train_plainly(model, rows, config))
+
+
+@given(st.lists(st.lists(st.sampled_from([1, 2, 256, 257]), min_size=1, max_size=5), min_size=1, max_size=6))
+def test_each_distinct_beginning_is_computed_exactly_once(rows):
+    beginnings = [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
+    places, at_each_place = distinct_tokens([np.array(row) for row in rows])
+    assert sorted(beginnings[place] for place in places) == sorted(set(beginnings))
+    assert [beginnings[places[token]] for token in at_each_place] == beginnings
+
+
+def test_a_system_prompt_is_fed_once(llama):
+    model = LossModel(load_model(llama))
+    model.take(ForwardPath("packed", None, shares_prefixes=True))
+    rows = [np.array([5, 6, 7, 8, first, 9, 2]) for first in (10, 11, 12)]
+    batch = model.batch([Example(row, row) for row in rows], torch.device("cpu"))
+    assert batch.inputs["input_ids"].tolist() == [[5, 6, 7, 8, 10, 9, 11, 9, 12, 9]]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_with_dropout_the_gradients_are_pefts_under_the_same_seed(llama, tmp_path, gated):
+    mlp = with_adapter(load_model(llama), tmp_path, lora_dropout=0.3).train().model.model.layers[0].mlp
+    layers, results = [mlp.gate_proj, mlp.up_proj], []
+    rows, times = (torch.randn(9, 32, requires_grad=True) for _ in range(2))
+    inputs = [
+        rows,
+        *[times] * gated,
+        *(one for one in nn.ModuleList(layers).parameters() if one.requires_grad),
+    ]
+    for forward in (
+        lambda: project(layers, rows, times=times if gated else None, fp8=False),
+        lambda: [layer(nn.functional.silu(rows) * times if gated else rows) for layer in layers],
+    ):
+        torch.manual_seed(3)
+        first, second = forward()
+        results.append([first, second, *torch.autograd.grad((first * second).sum(), inputs)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def counting_collectives(send, job, feed):
+    with torch.profiler.profile() as profile:
+        run_engine(send, job, feed)
+    counts = {event.key: event.count for event in profile.key_averages()}
+    return [
+        sum(counts[key] for key in counts if key.startswith(f"c10d::_{name}"))
+        for name in ("allgather", "reduce_scatter")
+    ]
+
+
+def test_without_resharding_a_step_gathers_and_reduces_once_however_many_passes_it_has(llama, tmp_path):
+    settings = ["lora.r=1", "parallel.reshard=auto", "parallel.micro_batch_tokens=1", "train.batch_size=6"]
+    run = train_bare(
+        tiny_config(llama, tmp_path, *settings), token_rows(18), 2, function=counting_collectives
+    )
+    assert (run.ready.reshard, run.results) == (False, [[3, 3], [3, 3]])

@@ -1,0 +1,144 @@
+"""The engine on every accelerator of this machine. They need PyTorch, transformers, PEFT and pytest alone:
+
+python -m pytest --confcutdir=tests/gpu tests/gpu
+"""
+
+import dataclasses
+
+import pytest
+import torch
+
+import rayft
+from rayft.models import compiled
+from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
+from tests.support.ranks import RankError, run_engine, train_bare
+from tests.support.tiny import SIZES, VOCABULARY, rows_that_begin_alike, save_model, token_rows
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.accelerator.is_available(), reason="this machine has no accelerator"),
+]
+WORKERS = min(2, torch.accelerator.device_count())
+SHAPE = SIZES | {"hidden_size": 128, "intermediate_size": 176, "initializer_range": 0.1}
+ROUNDING = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 1e-2, "fp8": 5e-2}
+
+
+@dataclasses.dataclass
+class Setup:
+    config: rayft.Config
+    model: torch.nn.Module  # for the plain loop, on the CPU in fp32
+
+
+def set_up(folder, precision, family="llama", sizes=SHAPE, lora=True, **parallel):
+    name = save_model(folder / "model", family, sizes)
+    model = with_adapter(load_model(name), folder / "adapter") if lora else load_model(name)
+    config = rayft.Config(
+        storage=str(folder),
+        model=rayft.ModelConfig(name=name, precision=precision),
+        lora=rayft.LoraConfig(init_from=str(folder / "adapter")) if lora else None,
+        data=rayft.DataConfig(train="unused"),
+        train=rayft.TrainConfig(batch_size=6, epochs=2),
+        optimizer=rayft.OptimizerConfig(lr=1e-3, eps=1e-6),
+        parallel=rayft.ParallelConfig(**parallel),
+    )
+    return Setup(config, model)
+
+
+def train(config, rows, **options):
+    return train_bare(config, rows, WORKERS, accelerator=True, **options)
+
+
+def check_against_plain_loop(setup, rows, **options):
+    eval_rows, tolerance = token_rows(5, seed=1), ROUNDING[setup.config.model.precision]
+    run = train(setup.config, rows, eval_rows=eval_rows, **options)
+    assert_same_steps(run.steps, train_plainly(setup.model, rows, setup.config), tolerance)
+    assert run.steps[-1]["eval_loss"] == pytest.approx(mean_loss(setup.model, eval_rows), rel=tolerance)
+    assert run.ready.notices == []
+    return run
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("lora", [True, False])
+def test_training_equals_the_plain_loop(tmp_path, precision, lora):
+    setup = set_up(tmp_path, precision, lora=lora, micro_batch_tokens=70)
+    assert check_against_plain_loop(setup, rows_that_begin_alike(14)).ready.fused_blocks
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mistral", {"sliding_window": 5}),
+        ("qwen3", {"head_dim": 16}),
+        ("gemma3_text", {"head_dim": 16, "sliding_window": 5}),
+        ("phi", {}),
+    ],
+)
+def test_variable_length_attention_keeps_examples_apart_and_respects_windows(tmp_path, family, settings):
+    check_against_plain_loop(set_up(tmp_path, "bf16", family, SHAPE | settings), token_rows(14))
+
+
+@pytest.mark.parametrize("parallel", [{"activation_checkpointing": True, "reshard": True}, {"offload": True}])
+def test_ways_of_saving_memory_change_nothing(tmp_path, parallel):
+    check_against_plain_loop(set_up(tmp_path, "fp32", lora=False, **parallel), token_rows(14))
+
+
+def test_blocks_of_one_round_length_equal_the_plain_loop(tmp_path):
+    blocks = torch.randint(7, VOCABULARY, (6, 512), generator=torch.Generator().manual_seed(0)).tolist()
+    setup = set_up(tmp_path, "bf16", sizes=SHAPE | {"max_position_embeddings": 512})
+    check_against_plain_loop(setup, [{"input_ids": ids, "labels": ids} for ids in blocks])
+
+
+def compiling_everything(send, job, feed):
+    compiled.is_worth_compiling = lambda _: True
+    run_engine(send, job, feed)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp8"])
+def test_compiled_steps_equal_the_plain_loop(tmp_path, precision):
+    if precision == "fp8":
+        pytest.importorskip("torchao")
+    run = check_against_plain_loop(set_up(tmp_path, precision), token_rows(12), function=compiling_everything)
+    assert min(run.results) >= 4
+
+
+def test_a_resumed_bf16_run_repeats_exactly(tmp_path):
+    rows, config = rows_that_begin_alike(14), set_up(tmp_path, "bf16").config
+    straight = train(dataclasses.replace(config, name="straight"), rows).steps
+    paused = dataclasses.replace(config, train=dataclasses.replace(config.train, stop_after_step=2))
+    assert_same_steps(train(paused, rows).steps + train(config, rows).steps, straight, tolerance=0)
+
+
+def test_a_run_begun_on_a_gpu_goes_on_on_processors(tmp_path):
+    rows, setup = token_rows(14), set_up(tmp_path, "fp32")
+    config = setup.config
+    paused = dataclasses.replace(config, train=dataclasses.replace(config.train, stop_after_step=2))
+    steps = train(paused, rows).steps + train_bare(config, rows, 3).steps
+    assert_same_steps(steps, train_plainly(setup.model, rows, config))
+
+
+def test_a_four_bit_base_gives_the_plain_loop_on_its_dequantized_weights(tmp_path):
+    library = pytest.importorskip("bitsandbytes").functional
+    setup = set_up(tmp_path, "fp32")
+    for name, weight in setup.model.named_parameters():
+        if name.endswith("base_layer.weight"):
+            weight.data = library.dequantize_4bit(*library.quantize_4bit(weight.data, quant_type="nf4"))
+    lora = dataclasses.replace(setup.config.lora, quantize_base="nf4")
+    check_against_plain_loop(Setup(dataclasses.replace(setup.config, lora=lora), setup.model), token_rows(14))
+
+
+def with_little_memory(send, job, feed):
+    """The plan sees all of the device, and the allocator may take 600 MiB of it."""
+    torch.cuda.set_per_process_memory_fraction((600 << 20) / torch.cuda.mem_get_info()[1])
+    return run_engine(send, dataclasses.replace(job, retreats=int(job.config.name)), feed)
+
+
+def test_retreats_get_a_run_out_of_running_out_of_memory(tmp_path):
+    sizes = SHAPE | {"intermediate_size": 2048, "num_hidden_layers": 8}
+    config, rows = set_up(tmp_path, "fp32", sizes=sizes).config, token_rows(600, longest=64)
+    config = dataclasses.replace(config, train=rayft.TrainConfig(batch_size=600))
+    with pytest.raises(RankError, match="out of memory"):
+        train(dataclasses.replace(config, name="0"), rows, function=with_little_memory)
+    [step] = train(dataclasses.replace(config, name="4"), rows, function=with_little_memory).steps
+    [roomy] = train(config, rows).steps
+    assert_same_steps([step], [roomy])
