@@ -38,6 +38,7 @@ def observe(folder, name, seconds, faults):
         began = time.time()
         for when, kind in faults:
             time.sleep(max(0, began + when - time.time()))
+            driver.wait_until(nodes.workers, "workers to disturb")
             FAULTS[kind](nodes)
         time.sleep(max(0, began + seconds - time.time()))
         assert driver.process.poll() is None, driver.output()

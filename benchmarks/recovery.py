@@ -1,6 +1,6 @@
 """Seconds without a finished step, and steps redone, for each fault: rayft beside plain Ray Train.
 
-    python -m benchmarks.recovery [--patience SECONDS]
+    python -m benchmarks.recovery [--patience SECONDS] [--only rayft|plain] [--verbose]
 
 Both train the same tiny Llama on two one-CPU nodes with Ray's default settings, and save equally often.
 """
@@ -34,6 +34,8 @@ def cost(steps, nodes, fault, workers, patience_s):
         ),
         patience_s,
     )
+    if not halfway:
+        return "not tried: the run had not recovered from the fault before"
     began = time.time()
     fault(nodes)
     if not steps.wait_for(lambda step: step["time"] > began + 2 and step["workers"] == workers, patience_s):
@@ -45,29 +47,35 @@ def cost(steps, nodes, fault, workers, patience_s):
     return f"{pause_s:.1f} s, {redone} steps redone ({since_s:.0f} s after the event)"
 
 
-def costs(start, patience_s):
+def costs(start, patience_s, verbose):
     with Nodes(2) as nodes, start(nodes.environment) as driver:
-        steps = Steps(driver)
+        steps, began = Steps(driver), time.time()
         assert steps.wait_for(lambda step: step["workers"] == 2, 240), driver.output()
+        yield "first step", f"{steps.all()[0]['time'] - began:.1f} s after the command"
         for name, (fault, workers) in FAULTS.items():
             yield name, cost(steps, nodes, fault, workers, patience_s)
+            assert driver.process.poll() is None, driver.output()
+        if verbose:
+            print(driver.output(), file=sys.stderr)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--patience", type=float, default=100)
-    patience_s = parser.parse_args().patience
+    parser.add_argument("--only", choices=("rayft", "plain"))
+    parser.add_argument("--verbose", action="store_true", help="also print what each run printed")
+    options = parser.parse_args()
     with workplace() as folder:
         settings = [*endless_run(folder, "rayft"), f"checkpoint.every_steps={SAVE_EVERY}"]
         plain = [sys.executable, "-m", "benchmarks.plain_ray_train", folder / "model", folder / "train.jsonl"]
         plain += [folder / "plain", str(SAVE_EVERY)]
         contenders = {
             "rayft": lambda environment: rayft_train(folder / "runs" / "rayft", settings, environment),
-            "plain Ray Train": lambda environment: Driver(folder / "plain", plain, environment),
+            "plain": lambda environment: Driver(folder / "plain", plain, environment),
         }
-        for contender, start in contenders.items():
-            for fault, result in costs(start, patience_s):
-                print(f"{contender:<16}{fault:<15}{result}", flush=True)
+        for contender in [options.only] if options.only else contenders:
+            for fault, result in costs(contenders[contender], options.patience, options.verbose):
+                print(f"{contender:<7}{fault:<15}{result}", flush=True)
 
 
 if __name__ == "__main__":

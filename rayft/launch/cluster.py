@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 from rayft.config.sections import Config
+from rayft.launch.forking import ForkServer, new_server_name
 from rayft.preflight import ray_cluster
 
 _OBJECT_STORE_BYTES = 1 << 30  # only token ids pass through it
@@ -19,15 +20,24 @@ _LOCAL_ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def connected(config: Config) -> Iterator[None]:
+def local_fork_server(config: Config) -> Iterator[ForkServer | None]:
+    """For a cluster that `connected` would start. Enter it early: it imports while the caller does."""
+    is_local = not _has_session() and not ray_cluster.cluster_address()
+    server = ForkServer.if_possible(new_server_name(), config.parallel.strategy) if is_local else None
+    with contextlib.closing(server) if server else contextlib.nullcontext():
+        yield server
+
+
+@contextlib.contextmanager
+def connected(config: Config, server: ForkServer | None = None) -> Iterator[None]:
     """Use this process's Ray session, else the cluster in RAY_ADDRESS, else a new local one."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _has_session():
         yield
     elif address := ray_cluster.cluster_address():
         with _without_raylet_messages(), ray_cluster.connected(address):
             yield
     else:
-        with _without_raylet_messages(), _local_cluster(config):
+        with _without_raylet_messages(), _local_cluster(config, server):
             yield
 
 
@@ -35,13 +45,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _has_session() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
 @contextlib.contextmanager
-def _local_cluster(config: Config) -> Iterator[None]:
+def _local_cluster(config: Config, server: ForkServer | None) -> Iterator[None]:
     import ray
 
     workers = config.parallel.workers
     needed = 1 if workers == "auto" else workers if isinstance(workers, int) else workers[0]
-    with mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT), _on_loopback_without_dashboard():
+    # Workers that Ray starts ahead of time would not come from the server, and go unused.
+    settings = _LOCAL_ENVIRONMENT | ({"RAY_enable_worker_prestart": "0"} if server else {})
+    with mock.patch.dict(os.environ, settings), _on_loopback_without_dashboard():
         try:
             ray.init(
                 "local",
@@ -50,7 +66,10 @@ def _local_cluster(config: Config) -> Iterator[None]:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
+                runtime_env={"py_executable": server.python} if server else None,
             )
+            if server:
+                server.import_ray()
             yield
         finally:
             ray.shutdown()

@@ -6,6 +6,7 @@ controller starts quickly.
 """
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -45,7 +46,8 @@ class StartWhatIsOrdered(ScalingPolicy):
         self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._placement = train_run_context.scaling_config
+        self._placement, self._run_config = train_run_context.scaling_config, train_run_context.run_config
+        _start_no_synchronization_actor()
         super().after_controller_start(train_run_context)
 
     def _get_num_workers_for_resource_request(self) -> int:
@@ -53,18 +55,29 @@ class StartWhatIsOrdered(ScalingPolicy):
 
     def make_decision_for_non_running_worker_group(self) -> Any:
         self._maybe_send_resource_request()  # keeps asking the autoscaler
-        node_ids, closed = ray.get(self._mailbox.claim.remote())
+        attempt, closed = ray.get(self._mailbox.claim.remote())
         if closed:
             raise _RunIsOverError
-        if node_ids is None:
+        if attempt is None:
             return NoopDecision()
-        self._placement.label_selector = [{"ray.io/node-id": node_id} for node_id in node_ids]
-        return ResizeDecision(len(node_ids), self.scaling_config.resources_per_worker)
+        self._placement.label_selector = [{"ray.io/node-id": node_id} for node_id in attempt.node_ids]
+        self._run_config.worker_runtime_env = {"py_executable": attempt.python} if attempt.python else {}
+        return ResizeDecision(len(attempt.node_ids), self.scaling_config.resources_per_worker)
 
     def make_decision_for_running_worker_group(
         self, worker_group_state: Any, worker_group_status: Any
     ) -> Any:
         return self.make_decision_for_non_running_worker_group()
+
+
+def _start_no_synchronization_actor() -> None:
+    """Ray Train starts one with every group, for seconds of imports. It serves only `ray.train.report`
+    and Ray Train's own collectives, which rayft's workers never call."""
+    from ray.train.v2._internal.execution.worker_group import state, worker_group
+
+    unstarted = SimpleNamespace(remote=lambda **_: "none")
+    vars(worker_group)["SynchronizationActor"] = SimpleNamespace(options=lambda **_: unstarted)
+    vars(state)["_shutdown_sync_actor"] = lambda _: None
 
 
 class TellTheDriver(FailurePolicy):

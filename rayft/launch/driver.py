@@ -6,6 +6,7 @@ from typing import Any
 
 from rayft.config.sections import Config
 from rayft.config.validation import validated
+from rayft.launch.cluster import local_fork_server
 from rayft.launch.signals import Signals
 from rayft.preflight.quick import check_this_machine
 from rayft.run.result import Result
@@ -24,8 +25,13 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = 
     tracking_uri(config)  # refuses an unusable address
     check_this_machine(config.parallel.strategy)
     signals = Signals()
-    with signals.handled(), quiet_libraries(), contextlib.closing(Console()) as console:
+    with (
+        signals.handled(),
+        local_fork_server(config) as server,
+        quiet_libraries(),
+        contextlib.closing(Console()) as console,
+    ):
         # Only now, since it imports torch and transformers, which the check above may have found broken.
         from rayft.launch.turn import take_turn
 
-        return take_turn(config, console, signals, on_step)
+        return take_turn(config, console, signals, server, on_step)

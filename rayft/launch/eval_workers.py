@@ -1,5 +1,6 @@
 """One group of Ray Train workers that scores a snapshot. A failure ends it: there is no work to save."""
 
+import signal
 import tempfile
 import time
 from typing import TYPE_CHECKING, Any
@@ -29,10 +30,24 @@ class _WorkerError(Exception):
     """Its one argument is a Failure."""
 
 
+class _Trainer(TorchTrainer):
+    """Overrides a private method: on Ctrl-C Ray Train would first let its workers finish starting."""
+
+    interrupted = False
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        def end_controller(*_: object) -> None:
+            self.interrupted = True
+            signal.signal(signal.SIGINT, earlier)
+            ray.kill(controller)  # its workers end with it
+
+        earlier = signal.signal(signal.SIGINT, end_controller)
+
+
 def score_on_workers(config: Config, snapshot: "Snapshot", data: "PreparedData") -> "Losses":
     patience = FailureConfig(controller_failure_limit=int(config.parallel.max_wait_s / _PLACEMENT_ATTEMPT_S))
     with tempfile.TemporaryDirectory(prefix="rayft-") as unused:
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             _work,
             # As bytes, so that the controller need not import what they are made of.
             train_loop_config={"task": ray.cloudpickle.dumps((config, snapshot, data))},
@@ -44,8 +59,10 @@ def score_on_workers(config: Config, snapshot: "Snapshot", data: "PreparedData")
             losses: Losses = ray.cloudpickle.loads(trainer.fit().return_value)
         except TrainingFailedError as error:
             raise _explained(error) from None
-        except SystemExit:  # Ray Train answers Ctrl-C by stopping its workers and exiting with 0
-            raise Interrupted("Stopped by SIGINT.") from None
+        except ray.exceptions.RayActorError:
+            if trainer.interrupted:
+                raise Interrupted("Stopped by SIGINT.") from None
+            raise
     return losses
 
 

@@ -12,7 +12,7 @@ from rayft.export.eval_inputs import EvalData, eval_config
 from rayft.export.exact_match import answer_all, as_json_lines, questions_in
 from rayft.export.snapshot import Step
 from rayft.export.stored_run import Location, damage_explained, open_run, storage_errors
-from rayft.launch.cluster import connected
+from rayft.launch.cluster import connected, local_fork_server
 from rayft.launch.signals import Signals
 from rayft.models.limits import check_length
 from rayft.preflight.quick import check_this_machine
@@ -63,10 +63,10 @@ def evaluate(
     answers_place = None if answers is None else _new_file(os.fspath(answers))
     check_this_machine(config.parallel.strategy)
     signals = Signals()
-    with signals.handled(), quiet_libraries(), damage_explained():
+    with signals.handled(), local_fork_server(config) as server, quiet_libraries(), damage_explained():
         stored.check_base()
         sources, model = EvalData(config), check_model(config).skeleton.model
-        with connected(config), signals.handled():  # Ray has just put in a SIGTERM handler of its own
+        with connected(config, server), signals.handled():  # Ray has just put in a SIGTERM handler of its own
             from rayft.launch.eval_workers import score_on_workers  # Ray Train takes a second to import
 
             data = sources.prepare(on_notice, on_cluster=True)

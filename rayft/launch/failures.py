@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from rayft import errors
+from rayft.launch.messages import DeadWorker
 
 # In order of blame: a failure of a later kind is usually the echo of one of an earlier kind.
 Kind = Literal[
@@ -24,7 +25,9 @@ Kind = Literal[
     "stalled",
     "collective",
 ]
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|low on memory|bad_alloc", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(no|')t allocate memory|low on memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE
+)
 _COLLECTIVE = re.compile(r"\b(gloo|nccl|hccl)|connection (reset|closed) by", re.IGNORECASE)
 _ABORTED_BY_WATCHDOG = re.compile(r"watchdog|collective operation timeout|ncclRemoteError", re.IGNORECASE)
 _CRASHED = re.compile(r"SIGSEGV|SIGABRT|SIGBUS|SIGILL|Fatal Python error.*")
@@ -35,8 +38,9 @@ _ADVICE: dict[Kind, str] = {
     "The last checkpoint is whole, and the same command continues from it.",
     "not finite": "No checkpoint holds its effects. Look at those rows, lower optimizer.lr, or leave fp16 "
     "for bf16; each makes it a new run, which needs another name.",
-    "memory": "Lower parallel.micro_batch_tokens, set parallel.activation_checkpointing=true or "
-    "parallel.offload=true, or add workers, and continue. `rayft plan` shows what fits.",
+    "memory": "Leave parallel.micro_batch_tokens and parallel.activation_checkpointing at auto, set "
+    "parallel.offload=true, or use more or larger devices, and continue. A lower data.max_length makes it "
+    "a new run. `rayft plan` shows what fits.",
     "storage": "Check the storage. The same command continues from the last checkpoint.",
     "killed": "Most often the kernel killed it for lack of host memory: see `dmesg` or the pod's last state. "
     "Use fewer workers on a node, or a node with more memory.",
@@ -98,8 +102,9 @@ def failure_from(error: BaseException, rank: int | None, step: int) -> Failure:
     )
 
 
-def failure_of_dead_worker(rank: int, step: int, last_words: str, ray_report: str) -> Failure:
+def failure_of_dead_worker(rank: int, step: int, dead: DeadWorker, ray_report: str) -> Failure:
     """NCCL's watchdog aborts the process rather than raising, so only its error output tells."""
+    last_words = dead.last_words
     details = f"{last_words}\n{ray_report}"
     if _OUT_OF_MEMORY.search(ray_report):
         return Failure(rank, "memory", "Ray ended a worker: its node ran out of memory.", step, details)
@@ -108,7 +113,11 @@ def failure_of_dead_worker(rank: int, step: int, last_words: str, ray_report: st
             rank, "collective", "NCCL ended a worker: a collective timed out or failed.", step, details
         )
     if crash := _CRASHED.search(last_words):
+        if "std::bad_alloc" in last_words:
+            return Failure(rank, "memory", "A worker aborted: it could not allocate memory.", step, details)
         return Failure(rank, "error", f"A worker's process crashed ({crash[0]}).", step, details)
+    if dead.kernel_killed_for_memory:
+        return Failure(rank, "memory", "The kernel killed a worker for lack of host memory.", step, details)
     return Failure(rank, "killed", "A worker's process was killed.", step, details)
 
 

@@ -4,9 +4,10 @@ import time
 from dataclasses import dataclass, field
 
 from rayft.checkpoint.parts import PartCollector
+from rayft.engine.job import Ready
 from rayft.launch.failures import Failure, failure_of_dead_worker
 from rayft.launch.hangs import HangWatch
-from rayft.launch.messages import GroupBroke, Worker
+from rayft.launch.messages import DeadWorker, GroupBroke, Worker
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Group:
     step: int  # the last one finished
     hangs: HangWatch
     ordered: float = field(default_factory=time.monotonic)
+    ready: Ready | None = None
     stepping_since: float | None = None
     step_s: float | None = None  # a running mean
     workers: list[Worker] = field(default_factory=list)
@@ -41,7 +43,7 @@ class Group:
         self.step_s = seconds if self.step_s is None else 0.8 * self.step_s + 0.2 * seconds
         self.hangs.observe(seconds)
 
-    def diagnosed(self, dead: dict[str, dict[int, str]]) -> list[Failure]:
+    def diagnosed(self, dead: dict[str, dict[int, DeadWorker]]) -> list[Failure]:
         """What the workers reported, and what the nodes say of those that could not. Never empty."""
         step, found = self.step + 1, list(self.failures)
         report = self.broke.text if self.broke else ""

@@ -34,11 +34,11 @@ class Mailbox:
 
     # From the controller
 
-    def claim(self) -> tuple[list[str] | None, bool]:
-        """The nodes of an attempt that has not been started yet, and whether the run is over."""
+    def claim(self) -> tuple[Attempt | None, bool]:
+        """An attempt that has not been started yet, and whether the run is over."""
         fresh = self._attempt if self._attempt is not self._claimed else None
         self._claimed = self._attempt
-        return fresh.node_ids if fresh else None, CLOSED in self._orders
+        return fresh, CLOSED in self._orders
 
     def claimed(self) -> Attempt | None:
         return self._claimed

@@ -11,6 +11,13 @@ class Attempt:
     node_ids: list[str]  # one for each worker
     threads: dict[str, int]  # for each worker of a node
     task: bytes  # what the workers need, serialized so that the mailbox need not import its types
+    python: str | None = None  # the command that starts a worker, if not Ray's own
+
+
+@dataclass(frozen=True)
+class NodeReady:
+    cores: int
+    python: str | None  # the command that starts a worker from its fork server
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,12 @@ class Worker:
     rank: int
     node_id: str
     pid: int
+
+
+@dataclass(frozen=True)
+class DeadWorker:
+    last_words: str  # the end of its error output
+    kernel_killed_for_memory: bool = False  # something on its node, since the group started
 
 
 @dataclass(frozen=True)

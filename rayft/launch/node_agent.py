@@ -1,6 +1,7 @@
 """A small actor on each node: it makes the node ready to train, and is the driver's eyes and hands there."""
 
 import contextlib
+import re
 from pathlib import Path
 
 import psutil
@@ -8,6 +9,8 @@ import psutil
 from rayft.config.sections import Config
 from rayft.errors import RayftError, SetupError
 from rayft.launch.cluster import usable_cores
+from rayft.launch.forking import ForkServer
+from rayft.launch.messages import DeadWorker, NodeReady
 from rayft.models.hub import fetch_model
 from rayft.preflight.quick import check_same_environment, check_this_machine, environment
 from rayft.storage.location import open_folder
@@ -19,11 +22,18 @@ class NodeAgent:
     def __init__(self) -> None:
         self._workers: dict[int, psutil.Process] = {}
         self._error_logs: dict[int, Path | None] = {}
+        self._server: ForkServer | None = None
+        self._kills_for_memory = 0
+
+    def start_importing(self, server_name: str, strategy: str, node_id: str) -> None:
+        self._server = ForkServer.if_possible(server_name, strategy, node_id)
+        if self._server:
+            self._server.import_ray()
 
     def prepare(
         self, config: Config, name: str, driver_environment: dict[str, str], run_uri: str, lease_file: str
-    ) -> int | RayftError:
-        """Check the node and fetch the model, once for all its ranks. Returns its cores, or the fault."""
+    ) -> NodeReady | RayftError:
+        """Check the node and fetch the model, once for all its ranks. A fault is returned, not raised."""
         try:
             check_same_environment(driver_environment, environment(), name)
             check_this_machine(config.parallel.strategy)
@@ -35,20 +45,25 @@ class NodeAgent:
             fetch_model(config)
         except RayftError as error:
             return error if name in str(error) else type(error)(f"Node {name}: {error}")
-        return usable_cores()
+        python = self._server.python if self._server and self._server.becomes_ready() else None
+        return NodeReady(usable_cores(), python)
 
     def watch(self, pids: list[int]) -> None:
         """Holding the processes, rather than their ids, rules out ever ending a stranger."""
         self._workers, self._error_logs = {}, dict.fromkeys(pids)
+        self._kills_for_memory = kills_for_memory()
         for pid in pids:
             with contextlib.suppress(psutil.Error, OSError):
                 self._workers[pid] = psutil.Process(pid)
                 self._error_logs[pid] = Path(f"/proc/{pid}/fd/2").readlink()
 
-    def dead_workers(self) -> dict[int, str]:
-        """The end of each one's error output, by process id."""
+    def dead_workers(self) -> dict[int, DeadWorker]:
+        """By process id."""
+        short_of_memory = kills_for_memory() > self._kills_for_memory
         return {
-            pid: _tail(log) for pid, log in self._error_logs.items() if not _is_alive(self._workers.get(pid))
+            pid: DeadWorker(_tail(log), short_of_memory)
+            for pid, log in self._error_logs.items()
+            if not _is_alive(self._workers.get(pid))
         }
 
     def end_workers(self) -> None:
@@ -56,6 +71,21 @@ class NodeAgent:
         for process in self._workers.values():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def kills_for_memory(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> int:
+    """Processes of this control group that the kernel has killed for lack of memory; 0 if it won't say."""
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = "memory.oom_control" if controllers else "memory.events"  # version 1, or 2
+            # A container may see its own group as the root.
+            for file in (root / controllers / group.lstrip("/") / name, root / controllers / name):
+                if file.exists() and (count := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE)):
+                    return int(count[1])
+    return 0
 
 
 def _is_alive(process: psutil.Process | None) -> bool:

@@ -11,11 +11,14 @@ import ray
 
 from rayft.config.sections import Config
 from rayft.errors import RayftError
-from rayft.launch.messages import Worker
+from rayft.launch.forking import new_server_name
+from rayft.launch.messages import DeadWorker, NodeReady, Worker
 from rayft.launch.node_agent import NodeAgent
 from rayft.preflight.quick import environment
 
 ACCELERATORS = ("GPU", "HPU")
+# With one of these a job's runtime environment decides how its workers start. A local cluster's does.
+_OWN_WAYS_TO_START = ("py_executable", "container", "image_uri", "_nsight", "_rocprof_sys")
 _ANSWER_S = 2.0
 _FLAP_S = 300.0  # a node that leaves this soon after it came has flapped
 _FLAPS_REMEMBERED_S = 1800.0
@@ -36,6 +39,7 @@ class Node:
     agent: Any = None
     question: Any = None  # the agent's unanswered call
     cores: int = 0  # known once it is prepared
+    python: str | None = None  # the command that starts a worker from its fork server
     suspect: bool = False  # it failed to answer, and has not answered since
     fault: RayftError | None = None
     fault_found: float = 0.0
@@ -61,6 +65,9 @@ class NodePool:
         self._preparation = (environment(), run_uri, lease_file)
         self._flaps: list[float] = []
         self._begun = False
+        job_environment = ray.get_runtime_context().runtime_env
+        forks = self.resource != "HPU" and not any(map(job_environment.get, _OWN_WAYS_TO_START))
+        self._server_name = new_server_name() if forks else None
         # Threads beat processes on one machine: nothing is gathered, and the model is loaded once.
         self._one_per_node = self.resource == "CPU" and config.parallel.workers == "auto"
 
@@ -104,6 +111,11 @@ class NodePool:
         cores = {node_id: min(int(self.nodes[node_id].cpus), self.nodes[node_id].cores) for node_id in chosen}
         return {node_id: max(1, cores[node_id] // count) for node_id, count in chosen.items()}
 
+    def python(self, chosen: dict[str, int]) -> str | None:
+        """Ray Train starts a whole group by one command, so the nodes must agree on it."""
+        commands = {self.nodes[node_id].python for node_id in chosen}
+        return commands.pop() if len(commands) == 1 else None
+
     def recent_flaps(self) -> int:
         return sum(time.monotonic() - when < _FLAPS_REMEMBERED_S for when in self._flaps)
 
@@ -116,7 +128,7 @@ class NodePool:
         for node in self._with_agents({worker.node_id for worker in workers}):
             node.agent.watch.remote([worker.pid for worker in workers if worker.node_id == node.id])
 
-    def dead_workers(self, node_ids: Collection[str]) -> dict[str, dict[int, str]]:
+    def dead_workers(self, node_ids: Collection[str]) -> dict[str, dict[int, DeadWorker]]:
         """By node, for those that answer. The others are not used until they do."""
         asked = {node.id: node.agent.dead_workers.remote() for node in self._with_agents(node_ids)}
         _wait_for_answers(list(asked.values()))
@@ -146,6 +158,8 @@ class NodePool:
     def _recruit(self, node: Node) -> None:
         options = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node.id}}
         node.agent = ray.remote(**options)(NodeAgent).remote()
+        if self._server_name:
+            node.agent.start_importing.remote(self._server_name, self._config.parallel.strategy, node.id)
         node.question = node.agent.prepare.remote(self._config, node.name, *self._preparation)
 
     def _listen(self, node: Node) -> bool:
@@ -162,8 +176,8 @@ class NodePool:
         node.suspect = False
         if isinstance(answer, RayftError):
             node.fault, node.fault_found = answer, time.monotonic()
-        elif isinstance(answer, int):
-            node.cores = answer
+        elif isinstance(answer, NodeReady):
+            node.cores, node.python = answer.cores, answer.python
         return node.fault is not None
 
 

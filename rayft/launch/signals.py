@@ -17,6 +17,10 @@ class Signals:
         self.impatient = False
         self.can_wait = False  # set while there is work to save
 
+    @property
+    def cause(self) -> str:
+        return f"Stopped by {signal.Signals(self.received).name}." if self.received else ""
+
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():

@@ -25,12 +25,14 @@ from rayft.launch.hangs import HangWatch
 from rayft.launch.mailbox import CLOSED, HURRY, STOP, Mailbox
 from rayft.launch.messages import Attempt, Ended, GroupBroke, Placed
 from rayft.launch.nodes import NodePool
+from rayft.launch.retreats import remembered_retreats, retreat_event
 from rayft.launch.retries import Retries
 from rayft.launch.signals import Signals
 from rayft.run.session import Session
 
 _POLL_S = 0.1
 _WAIT_FOR_ECHOES_S = 0.3
+_WAIT_FOR_REPORT_S = 2.0
 _WAIT_FOR_RAY_TRAIN_S = 20.0
 _RESTARTS_OF_GOOD_WORK = 2
 
@@ -54,6 +56,7 @@ class Supervisor:
         self._pool = NodePool(session.config, session.folder.uri, session.lease.file)
         self._capacity = Capacity(session.config, self._pool, session.tracker)
         self._retries = Retries(session.config.parallel.max_failures)
+        self._retreats = remembered_retreats(session.config, session.tracker.log.events())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
         self._group: Group | None = None
@@ -67,6 +70,9 @@ class Supervisor:
 
     def run(self) -> None:
         """Returns when the last checkpoint is where training should end, or a signal has been obeyed."""
+        if self._retreats:
+            kept = "Memory ran out earlier, so the smaller budget stays until a `parallel` setting changes."
+            self._tracker.event("notice", cause=kept)
         with self._ray_train() as train_thread:
             while self._group or not (self._session.has_arrived() or self._signals.received):
                 self._session.lease.check()
@@ -122,11 +128,13 @@ class Supervisor:
             resume_step=self._ledger.step,
             attempt=secrets.token_hex(4),
             node_sizes=(),  # known once Ray Train has given out the ranks
+            retreats=self._retreats,
         )
         self._attempts += 1
         node_ids = [node_id for node_id, count in chosen.items() for _ in range(count)]
+        task = cloudpickle.dumps((job, data))
         attempt = Attempt(
-            self._attempts, node_ids, self._pool.threads(chosen), cloudpickle.dumps((job, data))
+            self._attempts, node_ids, self._pool.threads(chosen), task, self._pool.python(chosen)
         )
         self._mailbox.order_attempt.remote(attempt)
         names = {node_id: self._pool.nodes[node_id].name for node_id in chosen}
@@ -147,6 +155,9 @@ class Supervisor:
         elif self._signals.received and not self._signal_answered:
             self._signal_answered = True
             self._stop(group, "a signal", hurry=self._signals.received == signal.SIGTERM)
+            # SIGKILL may follow before there is an end to record.
+            self._tracker.event("stopping", step=group.step, cause=self._signals.cause)
+            self._tracker.flush()
             self._session.console.say("Finishing the step and saving. Ctrl-C again leaves at once.")
         elif group.stop_cause:
             return
@@ -188,14 +199,15 @@ class Supervisor:
         return group.hangs.failures(pulses)
 
     def _on_ready(self, group: Group, ready: Ready) -> None:
-        group.stepping_since = time.monotonic()
+        group.ready, group.stepping_since = ready, time.monotonic()
         self._restart_s = group.stepping_since - group.ordered
         self._session.keep_precision(ready.precision)
         for notice in ready.notices:
             if notice not in self._notices:
                 self._notices.add(notice)
                 self._tracker.event("notice", cause=notice)
-        choices = {name: value for name, value in dataclasses.asdict(ready).items() if name != "notices"}
+        choices = dataclasses.asdict(ready)
+        del choices["notices"], choices["can_retreat"]
         cause = self._gap.cause if self._gap else "start"
         nodes = list(group.names.values())
         self._tracker.event(
@@ -226,6 +238,10 @@ class Supervisor:
         time.sleep(_WAIT_FOR_ECHOES_S)
         dead = self._pool.dead_workers(group.chosen)
         self._read_mail(group)
+        deadline = time.monotonic() + _WAIT_FOR_REPORT_S
+        while any(dead.values()) and not group.broke and time.monotonic() < deadline:
+            time.sleep(_POLL_S)  # only Ray Train's report tells whether Ray killed it for its memory
+            self._read_mail(group)
         group.failures += hung
         failures = group.diagnosed(dead)
         cause = first_cause(failures, group.node_of_rank())
@@ -260,10 +276,14 @@ class Supervisor:
             details=(report := self._session.keep_failure_report(details)),
         )
         spare = self._capacity.spare_nodes()
-        verdict = self._retries.after(cause, set(spare))
+        verdict = self._retries.after(cause, set(spare), group.ready.can_retreat if group.ready else None)
         if not verdict.retry:
             where = f"Full tracebacks: {report}" if report and cause.first.kind != "input" else ""
             raise cause.as_error(self._rows_at_fault(cause.first), verdict.reason, where)
+        if verdict.retreat and group.ready:
+            self._retreats += 1
+            fields = retreat_event(self._session.config, self._retreats, group.ready)
+            self._tracker.event("retreat", step=cause.first.step, **fields)
         if verdict.avoid_node:
             minutes = self._pool.ban(spare[verdict.avoid_node]) / 60
             self._tracker.event(

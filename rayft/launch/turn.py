@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import signal
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ from rayft.errors import ConfigError, DamagedCheckpointError, Interrupted, Rayft
 from rayft.export.final import is_whole, write_final
 from rayft.launch.cluster import connected
 from rayft.launch.failures import Cause, failure_from
+from rayft.launch.forking import ForkServer
 from rayft.launch.signals import Signals
 from rayft.preflight.quick import environment
 from rayft.run.directory import lasting_directory
@@ -26,7 +26,11 @@ from rayft.tracking.console import Console
 
 
 def take_turn(
-    config: Config, console: Console, signals: Signals, on_step: Callable[[dict[str, Any]], None] | None
+    config: Config,
+    console: Console,
+    signals: Signals,
+    server: ForkServer | None,
+    on_step: Callable[[dict[str, Any]], None] | None,
 ) -> Result:
     config = with_absolute_paths(config)
     folder = open_folder(config.storage) / config.name
@@ -38,7 +42,7 @@ def take_turn(
 
         @functools.cache
         def connect() -> None:
-            stack.enter_context(connected(config))
+            stack.enter_context(connected(config, server))
             stack.enter_context(signals.handled())  # Ray has just put in a SIGTERM handler of its own
 
         if opening.needs_cluster():
@@ -112,7 +116,7 @@ def _conclusion(session: Session, signals: Signals) -> Result | None:
         at_the_end = ledger.step >= session.total_steps
         session.end("finished", "" if at_the_end else "reached train.target_eval_loss", final.uri)
     elif signals.received:
-        raise Interrupted(f"Stopped by {signal.Signals(signals.received).name}.", signals.received)
+        raise Interrupted(signals.cause, signals.received)
     elif session.has_arrived():
         session.end("paused", "reached train.stop_after_step")
     else:

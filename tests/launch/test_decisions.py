@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 
 import pytest
 import torch
@@ -9,10 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayft.config.loading import load_config
+from rayft.engine.job import Ready
 from rayft.errors import DataError, NotFiniteError
 from rayft.launch.failures import Failure, failure_from, failure_of_dead_worker, first_cause
 from rayft.launch.hangs import HangWatch
-from rayft.launch.messages import Pulse
+from rayft.launch.messages import DeadWorker, Pulse
+from rayft.launch.node_agent import kills_for_memory
+from rayft.launch.retreats import remembered_retreats, retreat_event
 from rayft.launch.retries import Retries
 from rayft.launch.sizing import WorkerRange, choose_nodes, growth_repays, probation_s, worker_range
 
@@ -142,4 +146,67 @@ def test_slow_work_with_a_heartbeat_is_never_a_hang(activity, steps):
     ],
 )
 def test_a_dead_worker_is_explained_by_its_last_words(last_words, report, advice):
-    assert advice in str(first_cause([failure_of_dead_worker(1, 5, last_words, report)], NODES).as_error())
+    failure = failure_of_dead_worker(1, 5, DeadWorker(last_words), report)
+    assert advice in str(first_cause([failure], NODES).as_error())
+
+
+def test_each_way_of_running_out_of_memory_is_recognised():
+    with pytest.raises(RuntimeError) as refused:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    raised = [refused.value, MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")]
+    dead = [DeadWorker("", kernel_killed_for_memory=True), DeadWorker("'std::bad_alloc'\n*** SIGABRT")]
+    failures = [failure_from(error, 0, 1) for error in raised]
+    failures += [failure_of_dead_worker(0, 1, worker, "") for worker in dead]
+    assert [failure.kind for failure in failures] == ["memory"] * 5
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/pod/ray", "pod/ray/memory.events"),
+        ("0::/pod/ray", "memory.events"),
+        ("5:cpu,cpuacct:/pod\n4:memory:/pod\n0::/", "memory/pod/memory.oom_control"),
+    ],
+)
+def test_the_kernels_kills_are_read_from_either_version_of_control_groups(tmp_path, membership, file):
+    (tmp_path / "cgroup").write_text(membership)
+    assert kills_for_memory(tmp_path / "cgroup", tmp_path) == 0
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("oom_kill_disable 0\noom 9\noom_kill 3\noom_group_kill 7\n")
+    assert kills_for_memory(tmp_path / "cgroup", tmp_path) == 3
+
+
+def test_out_of_memory_it_retreats_for_as_long_as_it_can_and_then_stops_at_once():
+    retries, short = Retries(max_failures=1), cause_of("memory")
+    verdicts = [retries.after(short, set(), can_retreat) for can_retreat in (True, True, True, False)]
+    assert [(one.retry, one.retreat) for one in verdicts] == [(True, True)] * 3 + [(False, False)]
+    assert "no smaller memory budget" in verdicts[-1].reason
+    assert not retries.after(cause_of("killed"), set(), can_retreat=True).retreat
+
+
+def test_out_of_memory_while_loading_is_tried_once_more_with_the_same_budget():
+    retries, short = Retries(max_failures=9), cause_of("memory", step=0)
+    verdicts = [retries.after(short, set()) for _ in range(2)]
+    assert [(one.retry, one.retreat) for one in verdicts] == [(True, False), (False, False)]
+
+
+@pytest.mark.parametrize(
+    ("change", "next_start", "expected"),
+    [
+        ("checkpoint.keep=5", "resume", 2),
+        ("parallel.max_wait_s=5", "resume", 2),
+        ("parallel.workers=[2,8]", "resume", 0),
+        ("parallel.offload=true", "resume", 0),
+        ("checkpoint.keep=5", "new run", 0),
+    ],
+)
+def test_retreats_are_remembered_until_the_layout_changes(change, next_start, expected):
+    settings = ["model.name=m", "data.train=d", "parallel.workers=[1,4]"]
+    ready = Ready("fp32", "packed", 768, False, [])
+    events = [{"event": "start", "cause": "new run"}]
+    events += [
+        {"event": "retreat", **retreat_event(load_config(None, settings), count, ready)} for count in (1, 2)
+    ]
+    events += [{"event": "start", "cause": next_start}]
+    stored = json.loads(json.dumps(events))
+    assert remembered_retreats(load_config(None, [*settings, change]), stored) == expected

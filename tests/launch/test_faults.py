@@ -1,15 +1,20 @@
 """One run on a real multi-node cluster, through every fault in turn, must equal an undisturbed one."""
 
+import shutil
 import signal
 import time
 from types import SimpleNamespace
 
 import pytest
 
+import rayft
+from rayft.storage.local import LocalFolder
+from rayft.tracking.mlflow_address import read_link
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
 from tests.support.clusters import Nodes, is_alive, kill_all, rayft_train, wait_until
 from tests.support.plain_loop import assert_same_steps
 from tests.support.tiny import tiny_settings, token_rows, write_rows
+from tests.tracking import drivers
 
 pytestmark = pytest.mark.cluster
 
@@ -53,6 +58,9 @@ def story(inputs, tmp_path_factory):
     with Nodes(2) as nodes:
         with rayft_train(run, settings, nodes.environment) as driver:
             seen["killed"] = after(driver, lambda: nodes.workers()[-1].kill(), "recovered")
+            driver.wait_for_event("save", time.time())
+            seen["parents"] = [" ".join(worker.parent().cmdline()) for worker in nodes.workers()]
+            seen["actors"] = nodes.process_titles()
             seen["removed"] = after(driver, nodes.lose, "resize")
             seen["added"] = after(driver, nodes.add, "resize")
             with rayft_train(run, settings, nodes.environment) as rival:
@@ -116,13 +124,38 @@ def test_the_run_shrinks_and_grows_and_loses_no_step_when_it_has_notice(story):
     assert "drained" in story.drained["cause"]
 
 
+def test_a_restart_forks_its_workers_and_starts_no_actor_that_goes_unused(story):
+    assert ["fork_server" in parent for parent in story.parents] == [True, True]
+    assert any("TrainController" in title for title in story.actors)
+    assert not any("SynchronizationActor" in title for title in story.actors)
+
+
 def test_sigterm_saves_the_last_step_and_exits_143(story):
     assert story.exit_code == 143
     assert (story.run / "checkpoints" / f"step-{len(story.steps):06d}" / "manifest.json").exists()
     assert story.events[-1]["state"] == "interrupted"
     assert 0 < story.events[-1]["goodput"] < 1
     assert "Goodput" in story.output
+    assert story.output.count("Stopped by SIGTERM") == 1
     assert "(raylet)" not in story.output
+
+
+def test_a_driver_that_is_killed_while_it_obeys_sigterm_reads_as_interrupted(story, tmp_path):
+    run = shutil.copytree(story.run, tmp_path / "run")
+    write_rows(run / "events.jsonl", story.events[:-1])
+    assert (rayft.status(run).state, rayft.status(run).cause) == ("interrupted", "Stopped by SIGTERM.")
+
+
+def test_mlflow_hears_of_a_signal_without_waiting_for_the_end(story, tmp_path):
+    shutil.copy(story.run.parent / "mlflow.db", tmp_path)  # a new one takes seconds to make
+    tracker, (client, _) = drivers.new_tracker(tmp_path), mlflow_runs(tmp_path)
+    drivers.start(tracker)
+    drivers.tick_until(tracker, lambda: read_link(LocalFolder(tmp_path / "bot")))
+    run_id = read_link(LocalFolder(tmp_path / "bot")).run_id
+    assert client.get_run(run_id).info.status == "RUNNING"
+    tracker.event("stopping", step=0, cause="Stopped by SIGTERM.")
+    drivers.tick_until(tracker, lambda: client.get_run(run_id).info.status == "KILLED")
+    tracker.abandon()
 
 
 def test_a_second_driver_is_refused_while_the_first_lives(story):

@@ -2,12 +2,16 @@
 
 import contextlib
 import math
+import re
 import resource
 import runpy
+import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
+import psutil
 import pytest
 import ray
 import torch
@@ -16,6 +20,7 @@ import transformers
 import rayft
 from rayft.checkpoint.shards import ShardReader
 from rayft.checkpoint.store import CheckpointStore
+from rayft.launch.retreats import remembered_retreats
 from rayft.storage.local import LocalFolder
 from tests.support.clusters import BIN, Driver, Nodes, read_lines
 from tests.support.hub_models import FLAN_T5
@@ -33,8 +38,10 @@ def cluster(tmp_path_factory):
     home = tmp_path_factory.mktemp("cluster")
     with contextlib.chdir(home):
         nodes = Nodes(1, cpus=2, dashboard=True)
-    with nodes:
-        ray.init(nodes.environment["RAY_ADDRESS"], log_to_driver=False)
+    with nodes, pytest.MonkeyPatch.context() as patch:
+        # For this process's runs: a new store for each would take seconds to make.
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/shared-mlflow.db")
+        ray.init(nodes.environment["RAY_ADDRESS"], log_to_driver=False, runtime_env=nodes.import_once())
         nodes.home = home
         yield nodes
         ray.shutdown()
@@ -164,21 +171,46 @@ def test_below_its_minimum_a_run_says_what_it_waits_for_and_then_gives_up(cluste
     assert "Waiting up to 3 s for nodes: the run needs 3 CPUs" in capsys.readouterr().out
 
 
-def test_a_full_disk_is_one_clear_error_and_leaves_the_last_checkpoint_whole(cluster, inputs, tmp_path):
-    def fill_the_disk(metrics):
-        """The kernel refuses the workers any file as large as a shard."""
-        if metrics["step"] == 30:
-            for worker in cluster.workers():
-                worker.rlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+@pytest.fixture(scope="module")
+def shortages(cluster, inputs, tmp_path_factory):
+    """A run that is short of memory at step 15, and of disk at step 30."""
+    storage = tmp_path_factory.mktemp("shortages")
+
+    def events(kind):
+        return [event for event in read_lines(storage / "tiny" / "events.jsonl") if event["event"] == kind]
+
+    def disturb(metrics):
+        restarted = len(events("workers")) > 1
+        if metrics["step"] == 15 and not restarted:
+            [worker] = cluster.workers()  # it ends as C++ code does that cannot allocate
+            with Path(f"/proc/{worker.pid}/fd/2").open("a") as error_output:
+                error_output.write("terminate called after throwing an instance of 'std::bad_alloc'\n")
+            worker.send_signal(signal.SIGABRT)
+        if metrics["step"] >= 30 and restarted:
+            for worker in cluster.workers():  # the kernel refuses it any file as large as a shard
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.rlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     settings = [
-        *tiny_settings(inputs.model, tmp_path, inputs.train),
+        *tiny_settings(inputs.model, storage, inputs.train),
         "train.max_steps=100000",
         "checkpoint.every_steps=10",
     ]
-    with pytest.raises(rayft.InputError, match=r"(?s)The disk is full.*Free some space"):
-        rayft.train(rayft.load_config(None, settings), on_step=fill_the_disk)
-    store = CheckpointStore(LocalFolder(tmp_path / "tiny"))
+    with pytest.raises(rayft.RayftError) as caught:
+        rayft.train(config := rayft.load_config(None, settings), on_step=disturb)
+    return SimpleNamespace(run=storage / "tiny", config=config, events=events, error=caught.value)
+
+
+def test_out_of_memory_the_run_goes_on_with_a_smaller_budget_and_remembers_it(shortages):
+    before, after = (event["micro_batch_tokens"] for event in shortages.events("workers"))
+    assert after < before
+    assert remembered_retreats(shortages.config, read_lines(shortages.run / "events.jsonl")) == 1
+
+
+def test_a_full_disk_is_one_clear_error_and_leaves_the_last_checkpoint_whole(shortages):
+    assert isinstance(shortages.error, rayft.InputError)
+    assert re.search(r"(?s)The disk is full.*Free some space", str(shortages.error))
+    store = CheckpointStore(LocalFolder(shortages.run))
     manifest = store.checked(store.steps()[-1])
     with ShardReader(store.folder(manifest.step), manifest) as reader:
         assert all(reader.whole(name, "exp_avg").isfinite().all() for name in manifest.parameters)

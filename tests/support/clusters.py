@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from rayft.launch.forking import ForkServer, new_server_name
 from tests.support.services import free_ports
 
 BIN = Path(sys.executable).parent
@@ -106,7 +107,7 @@ class Nodes:
     def __init__(self, count, cpus=1, dashboard=False):
         from ray.cluster_utils import Cluster
 
-        self._cpus = cpus
+        self._cpus, self._server = cpus, None
         self._cluster = Cluster(
             initialize_head=True,
             head_node_args={
@@ -128,6 +129,15 @@ class Nodes:
         left = [process for node in self._cluster.list_all_nodes() for process in self._family(node)]
         kill_all(left)
         self._cluster.shutdown()
+        if self._server:
+            self._server.close()
+
+    def import_once(self):
+        """A runtime environment whose workers are all forked from one server, whichever run they serve."""
+        self._server = ForkServer(new_server_name(), "zero3")
+        self._server.import_ray()
+        assert self._server.becomes_ready()
+        return {"py_executable": self._server.python}
 
     def add(self):
         self.nodes.append(self._cluster.add_node(wait=False, **self._sizes(self._cpus)))
@@ -147,11 +157,19 @@ class Nodes:
 
     def workers(self):
         """The training processes, those on the newest node last."""
-        found = []
-        for process in (process for node in self.nodes for process in self._family(node)):
+        found, forked = [], psutil.Process(self._server.pid).children() if self._server else []
+        for process in [*forked, *(process for node in self.nodes for process in self._family(node))]:
             with contextlib.suppress(psutil.Error):
                 found += [process] * ("RayTrainWorker" in " ".join(process.cmdline()))
         return found
+
+    def process_titles(self):
+        """Of the head's processes too."""
+        titles = []
+        for process in (process for node in self._cluster.list_all_nodes() for process in self._family(node)):
+            with contextlib.suppress(psutil.Error):
+                titles.append(" ".join(process.cmdline()[:1]))
+        return titles
 
     @staticmethod
     def _sizes(cpus):
