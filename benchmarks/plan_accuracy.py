@@ -114,9 +114,7 @@ def compare(folder, strategy, lora, checkpointing, ranks, tokens, reshard):
 
 def main():
     chosen = [LAYOUTS[int(number) - 1] for number in sys.argv[1:]] or LAYOUTS
-    print(
-        "| Strategy | Tuning | Checkpointing | Reshard | Ranks | Tokens a pass | Plan, MiB | Measured, MiB | Error |"
-    )
+    print("| Strategy | Tuning | Recompute | Reshard | Ranks | Tokens | Plan, MiB | Measured, MiB | Error |")
     print("| --- | --- | --- | --- | --- | --- | --- | --- | --- |")
     errors = []
     with tempfile.TemporaryDirectory() as folder:

@@ -28,7 +28,7 @@ WORKDIR /opt/rayft
 COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv /opt/venv \
     && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-        | pip install --constraint constraints.txt --requirement /dev/stdin boto3 psycopg2-binary
+        | pip install --constraint constraints.txt --requirement /dev/stdin bitsandbytes boto3 psycopg2-binary
 COPY README.md ./
 COPY rayft rayft
 RUN pip install --no-deps .

@@ -40,8 +40,8 @@ def train(trial: Trial) -> Result | Failure:
 
 def choices(ready: dict[str, Any]) -> str:
     """What `auto` chose."""
-    keys = ("precision", "micro_batch_tokens", "activation_checkpointing")
-    return "{}, {} tokens a pass, checkpointing {}".format(*(str(ready[key]).lower() for key in keys))
+    keys = ("precision", "micro_batch_tokens", "recomputed_blocks")
+    return "{}, {} tokens a pass, {} blocks recomputed".format(*(str(ready[key]).lower() for key in keys))
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:

@@ -9,8 +9,9 @@ import torch
 from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.shards import ShardReader
 from rayft.checkpoint.store import CheckpointStore
+from rayft.engine.allocator import reuse_freed_memory
 from rayft.engine.budget import Budget, choose_budget
-from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16, reuse_freed_memory
+from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
 from rayft.engine.job import Job, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
@@ -48,7 +49,13 @@ def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
     initial.load_buffers()
     free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())
     budget, can_retreat = choose_budget(
-        config.parallel, skeleton, placement, job.longest, free_bytes, job.retreats
+        config.parallel,
+        skeleton,
+        placement,
+        job.longest,
+        free_bytes,
+        job.retreats,
+        math.ceil(config.train.batch_size / ranks.count) * job.longest,
     )
     placement = dataclasses.replace(placement, reshard=budget.reshard)
 

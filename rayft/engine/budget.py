@@ -1,7 +1,8 @@
-"""Resolving the `auto` settings that trade memory for speed. None of them changes a result."""
+"""Resolving the `auto` settings that trade memory for speed."""
 
 import bisect
 import dataclasses
+import sys
 from dataclasses import dataclass
 
 from rayft.config.sections import ParallelConfig
@@ -33,10 +34,12 @@ def choose_budget(
     longest: int,
     free_bytes: int,
     retreats: int = 0,
+    largest_share: int = sys.maxsize,
 ) -> tuple[Budget, bool]:
     """The budget, and whether a smaller one is left.
 
-    Call it before the skeleton is sharded, with the memory that is free on every rank.
+    Call it before the skeleton is sharded, with the memory that is free on every rank, and the most tokens
+    that a rank can get in a step.
     """
     run = Execution(
         strategy=parallel.strategy,
@@ -50,7 +53,8 @@ def choose_budget(
     budget, smallest = budget_for(parallel, sizes, run, free_bytes), budget_for(parallel, sizes, run, 0)
     for number in range(1, retreats + 1):
         # The plan was wrong, so what is free says little: halve what this budget needs beyond the least.
-        least, needed = (_needed(sizes, run, one) for one in (smallest, budget))
+        used = dataclasses.replace(budget, micro_batch_tokens=min(budget.micro_batch_tokens, largest_share))
+        least, needed = (_needed(sizes, run, one) for one in (smallest, used))
         allowed = least + (needed - least) * _SHARE_AFTER_RETREAT
         smaller = budget_for(parallel, sizes, run, int(allowed / _USABLE_SHARE))
         budget = smaller if number < _MOST_RETREATS and _needed(sizes, run, smaller) < needed else smallest

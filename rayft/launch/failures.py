@@ -28,6 +28,7 @@ Kind = Literal[
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(no|')t allocate memory|low on memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE
 )
+_OUT_OF_DEVICE_MEMORY = re.compile(r"OutOfMemoryError|error: out of memory|STATUS_ALLOC_FAILED")
 _COLLECTIVE = re.compile(r"\b(gloo|nccl|hccl)|connection (reset|closed) by", re.IGNORECASE)
 _ABORTED_BY_WATCHDOG = re.compile(r"watchdog|collective operation timeout|ncclRemoteError", re.IGNORECASE)
 _CRASHED = re.compile(r"SIGSEGV|SIGABRT|SIGBUS|SIGILL|Fatal Python error.*")
@@ -83,6 +84,13 @@ class Cause:
             "\n".join(filter(None, [self.headline(), *notes, _ADVICE.get(kind)]))
         )
         return error
+
+
+def smaller_passes_could_help(failure: Failure, resource: str) -> bool:
+    """Activations live on the device, so they are not what fills the host of a GPU."""
+    return failure.kind == "memory" and (
+        resource == "CPU" or bool(_OUT_OF_DEVICE_MEMORY.search(failure.text))
+    )
 
 
 def failure_from(error: BaseException, rank: int | None, step: int) -> Failure:

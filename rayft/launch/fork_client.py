@@ -24,7 +24,7 @@ def address(name: str, node_id: str = "") -> str:
 def peer(connection: socket.socket) -> int | None:
     """The process at the other end, if it is this user's: such an address has no permissions."""
     pid, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return int(pid) if user == os.getuid() else None
+    return int(pid) if pid and user == os.getuid() else None  # 0: in another container
 
 
 def main() -> None:

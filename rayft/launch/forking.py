@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import select
 import shlex
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from rayft.launch import fork_client
 
+_IMPORTS_LIMIT_S = 180
 _SETTINGS = {
     "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork. Workers set their own count.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not initialise CUDA
@@ -70,7 +72,8 @@ class ForkServer:
     def becomes_ready(self) -> bool:
         """Waits for the imports."""
         assert self._process.stdout is not None
-        return bool(self._process.stdout.readline() == b"ready\n")
+        answered = select.select([self._process.stdout], [], [], _IMPORTS_LIMIT_S)[0]
+        return bool(answered and self._process.stdout.readline() == b"ready\n")
 
     def close(self) -> None:
         with self._process:

@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -16,6 +18,7 @@ from rayft.preflight.quick import check_same_environment, check_this_machine, en
 from rayft.storage.location import open_folder
 
 _TAIL_BYTES = 16_000
+_KILL_TAKES_S = 10
 
 
 class NodeAgent:
@@ -24,6 +27,7 @@ class NodeAgent:
         self._error_logs: dict[int, Path | None] = {}
         self._server: ForkServer | None = None
         self._kills_for_memory = 0
+        threading.Thread(target=self._forget_strangers_kills, daemon=True).start()
 
     def start_importing(self, server_name: str, strategy: str, node_id: str) -> None:
         self._server = ForkServer.if_possible(server_name, strategy, node_id)
@@ -56,6 +60,14 @@ class NodeAgent:
             with contextlib.suppress(psutil.Error, OSError):
                 self._workers[pid] = psutil.Process(pid)
                 self._error_logs[pid] = Path(f"/proc/{pid}/fd/2").readlink()
+
+    def _forget_strangers_kills(self) -> None:
+        """A kill that all the workers outlived must not be blamed for a later death."""
+        while True:
+            kills = kills_for_memory()
+            time.sleep(_KILL_TAKES_S)
+            if all(map(_is_alive, list(self._workers.values()))):
+                self._kills_for_memory = max(kills, self._kills_for_memory)
 
     def dead_workers(self) -> dict[int, DeadWorker]:
         """By process id."""

@@ -18,7 +18,7 @@ def retreat_event(config: Config, retreats: int, too_much: Ready) -> Record:
         "retreats": retreats,
         "parallel": _layout(config),
         "cause": f"Memory ran out at {too_much.micro_batch_tokens:,} tokens a micro-batch, {recomputing} "
-        "activation checkpointing. The workers restart with a smaller budget, which changes no result.",
+        "activation checkpointing. The workers restart with a smaller budget.",
     }
 
 

@@ -33,15 +33,14 @@ class Retries:
         """The group has worked for much longer than a restart takes, so its nodes are worth having."""
         self._strikes.clear()
 
-    def after(self, cause: Cause, spare_nodes: set[str], can_retreat: bool | None = None) -> Verdict:
-        """`spare_nodes` are those that the run could each do without. `can_retreat` is None if the workers
-        were still loading, which no budget makes smaller."""
+    def after(self, cause: Cause, spare_nodes: set[str], can_retreat: bool = False) -> Verdict:
+        """`spare_nodes` are those that the run could each do without. `can_retreat` says that a smaller
+        budget is left and could help."""
         first = cause.first
         if first.kind in _NEVER_RETRIED:
             return Verdict(retry=False)
-        if first.kind == "memory" and can_retreat is not None:  # retreats run out by themselves
-            reason = "" if can_retreat else "rayft has no smaller memory budget left to choose."
-            return Verdict(can_retreat, reason, retreat=can_retreat)
+        if first.kind == "memory" and can_retreat:  # retreats run out by themselves
+            return Verdict(retry=True, retreat=True)
         self._failures += 1
         if self._failures > self._max_failures:
             count = f"{self._failures} failures in a row" if self._max_failures else "one failure"

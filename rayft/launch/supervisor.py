@@ -19,7 +19,7 @@ from rayft.engine.job import Job, Ready, StepDone
 from rayft.errors import TrainingError
 from rayft.launch import trainer
 from rayft.launch.capacity import Capacity
-from rayft.launch.failures import Cause, Failure, first_cause
+from rayft.launch.failures import Cause, Failure, first_cause, smaller_passes_could_help
 from rayft.launch.group import Group
 from rayft.launch.hangs import HangWatch
 from rayft.launch.mailbox import CLOSED, HURRY, STOP, Mailbox
@@ -276,7 +276,10 @@ class Supervisor:
             details=(report := self._session.keep_failure_report(details)),
         )
         spare = self._capacity.spare_nodes()
-        verdict = self._retries.after(cause, set(spare), group.ready.can_retreat if group.ready else None)
+        helps = smaller_passes_could_help(cause.first, self._pool.resource)
+        verdict = self._retries.after(
+            cause, set(spare), helps and bool(group.ready and group.ready.can_retreat)
+        )
         if not verdict.retry:
             where = f"Full tracebacks: {report}" if report and cause.first.kind != "input" else ""
             raise cause.as_error(self._rows_at_fault(cause.first), verdict.reason, where)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from rayft.models.banded_attention import attend_in_bands, suits_bands
+
 IMPLEMENTATION = "rayft_packed"
 # What models hand to an attention function although it has no bearing on the result.
 _IRRELEVANT = {
@@ -98,7 +100,11 @@ def attend(
             functional.embedding(documents.rows, part.flatten(1)).unflatten(1, part.shape[1:])
             for part in parts
         ]
-    if not softcap and not 0 < window < lengths[0] and _are_fixed_blocks(lengths):
+    longest = max(lengths)
+    plain = not softcap and not 0 < window < longest
+    if plain and not dropout and suits_bands(query, longest):
+        output = attend_in_bands(parts[0], parts[1], parts[2], lengths, scale)
+    elif plain and _are_fixed_blocks(lengths):
         q, k, v = (part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts)
         output = _attend_one(q, k, v, scale, window, softcap, dropout).transpose(1, 2).flatten(0, 1)
     elif not softcap and not dropout and _has_kernel_for_all_at_once(query, value):
@@ -170,6 +176,9 @@ def _attend_one(
     dropout: float,
 ) -> torch.Tensor:
     length = query.shape[2]
+    if query.is_cuda and not _has_kernel_for_all_at_once(query, value):
+        # The kernel that is left takes no grouped heads, and the one after it keeps all the scores.
+        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     if not softcap and not 0 < window < length:
         return functional.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rayft.models.compiled import compiled_when_large
+from rayft.models.frozen_head import sliced_loss
 
 
 def logits_per_chunk(on_cpu: bool) -> int:
@@ -62,6 +63,12 @@ def _losses_and_gradient(
     return losses, grad.mul_(factor).to(raw.dtype)
 
 
+def _suits_slices(hidden: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform) -> bool:
+    """fp16 might not hold a sum over the vocabulary that is not yet normalised."""
+    plain = bias is None and transform == LogitTransform()
+    return plain and hidden.device.type == "cpu" and hidden.dtype != torch.float16
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -75,6 +82,12 @@ class _HeadLoss(torch.autograd.Function):
         training: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
+        if _suits_slices(hidden, bias, transform) and not wanted[1]:
+            at_once = logits_per_chunk(on_cpu=True) // 2
+            losses, grad = sliced_loss(hidden, matrix, targets, at_once, weight if wanted[0] else None)
+            ctx.grads = [grad, None, None]
+            ctx.mark_non_differentiable(losses)
+            return losses.sum() * weight, losses
         hidden_grad = torch.empty_like(hidden) if wanted[0] else None
         matrix_grad = torch.zeros_like(matrix, dtype=torch.float32) if wanted[1] else None
         bias_grad = hidden.new_zeros(len(matrix), dtype=torch.float32) if wanted[2] else None

@@ -56,7 +56,10 @@ class LossModel(nn.Module):
         self.path = path
 
     def batch(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
-        return collate(examples, self.path.layout, self.model, device, self.path.shares_prefixes)
+        batch = collate(examples, self.path.layout, self.model, device, self.path.shares_prefixes)
+        if self.path.fused:  # without a mask, transformers waits for the device to look for packed examples
+            batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
+        return batch
 
     def forward(
         self, batch: MicroBatch, weight: float = 1.0, head_output: torch.Tensor | None = None
@@ -75,7 +78,9 @@ class LossModel(nn.Module):
             return losses.sum() * weight, losses.detach()
 
         def loss_of(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return head_loss(hidden.flatten(0, -2)[batch.positions], head, batch.targets, transform, weight)
+            # Unlike indexing, this sums the gradients of a shared position in a fixed order.
+            at_targets = functional.embedding(batch.positions, hidden.flatten(0, -2))
+            return head_loss(at_targets, head, batch.targets, transform, weight)
 
         no_logits = torch.zeros(1, 1, head.out_features, device=batch.targets.device)
         with _head_replaced(head, loss_of, no_logits) as outputs:

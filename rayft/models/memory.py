@@ -83,7 +83,7 @@ def needed_bytes(sizes: ModelSizes, run: Execution) -> int:
 
 def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float]:
     """Bytes while the loss is taken, while the last block is differentiated, and while the first is."""
-    kept = [block.bytes(run.itemsize, run.longest) for block in sizes.kept]
+    kept = [block.bytes(run.itemsize, run.longest, run.on_cpu) for block in sizes.kept]
     stream = sizes.hidden * run.itemsize
     stored = sizes.share_of_blocks * (run.recomputed_blocks * stream + sum(kept[run.recomputed_blocks :]))
     flowing = 3 * max(block.widest for block in sizes.kept) * run.itemsize + 2 * stream

@@ -29,8 +29,8 @@ ReadWeights = Callable[[int, int], torch.Tensor]  # elements of the flattened, u
 
 
 class QuantizedLinear(nn.Linear):
-    """`codes` and `scales` are bytes viewed as the working type, so that the backends shard and gather them
-    as they do any frozen weight. They are not numbers: a cast would destroy them."""
+    """`codes` and `scales` are bytes viewed as int32, which every backend can send, and are sharded like any
+    frozen weight. As floats, some would be NaNs, whose bits a GPU's copies do not keep."""
 
     codes: nn.Parameter
     scales: nn.Parameter
@@ -38,9 +38,10 @@ class QuantizedLinear(nn.Linear):
     def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = linear.in_features, linear.out_features
+        self._dtype = dtype
         self._groups = math.ceil(self.in_features * self.out_features / _GROUP)
         for part, size in _BYTES_PER_GROUP.items():
-            empty = torch.empty(self._groups * size // dtype.itemsize, dtype=dtype, device="meta")
+            empty = torch.empty(self._groups * size // 4, dtype=torch.int32, device="meta")
             self.register_parameter(part, nn.Parameter(empty, requires_grad=False))
         self.register_parameter("bias", linear.bias)
 
@@ -50,14 +51,14 @@ class QuantizedLinear(nn.Linear):
 
     def dense(self) -> torch.Tensor:
         """The (out, in) weight in the working type, made anew. The parameters must be gathered."""
-        return self._dequantized(self.codes.detach(), self.scales.detach(), self.codes.dtype)
+        return self._dequantized(self.codes.detach(), self.scales.detach(), self._dtype)
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         """For code that reads the weight itself, such as DoRA. Until gathered, just its shape and type."""
         codes = self.codes
         if codes.is_meta or type(codes.detach()) is not torch.Tensor or not codes.numel():
-            return torch.empty(self.out_features, self.in_features, dtype=codes.dtype, device="meta")
+            return torch.empty(self.out_features, self.in_features, dtype=self._dtype, device="meta")
         return self.dense()
 
     def packed(self, part: str, start: int, stop: int, read: ReadWeights) -> torch.Tensor:

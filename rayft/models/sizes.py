@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from rayft.models.banded_attention import scores_kept
 from rayft.models.fused.block import can_fuse
 from rayft.models.lora import is_transposed
+from rayft.models.quantized import QuantizedLinear
 from rayft.models.skeleton import Skeleton
 
 
@@ -29,9 +31,13 @@ class Kept:
     fp32: float  # norms compute in fp32 whatever the precision
     score_rows: float  # rows of attention scores, each as long as the example; none under a fused kernel
     widest: int  # its largest single activation
+    heads: int
 
-    def bytes(self, itemsize: int, longest: int) -> float:
-        return self.working * itemsize + self.fp32 * 4 + self.score_rows * longest * (4 + itemsize)
+    def bytes(self, itemsize: int, longest: int, on_cpu: bool) -> float:
+        scores = self.score_rows * longest * (4 + itemsize)
+        if on_cpu and itemsize == 4 and not self.score_rows:
+            scores = self.heads * scores_kept(longest) * 4
+        return self.working * itemsize + self.fp32 * 4 + scores
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,8 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
 def _counted(weights: Iterable[nn.Parameter]) -> Parameters:
     counts = [0, 0]
     for weight in weights:
-        counts[weight.requires_grad] += weight.numel()
+        # Packed weights count as the half-precision numbers that would fill their bytes.
+        counts[weight.requires_grad] += weight.numel() if weight.is_floating_point() else weight.nbytes // 2
     return Parameters(*counts)
 
 
@@ -92,7 +99,7 @@ def _kept_when_fused(block: Any) -> Kept:
     for layer in (module for module in block.modules() if hasattr(module, "lora_A")):
         has_mask = not isinstance(layer.lora_dropout["default"], nn.Identity)
         working += layer.r["default"] + has_mask * layer.in_features / 2
-    return Kept(working, 0, 0, inner)
+    return Kept(working, 0, 0, inner, query // attention.head_dim)
 
 
 def _kept(block: nn.Module, text: Any, hidden: int, stores_scores: bool) -> Kept:
@@ -112,8 +119,8 @@ def _kept(block: nn.Module, text: Any, hidden: int, stores_scores: bool) -> Kept
         working += 3 * inner  # written as separate operations, each of which keeps its input
     if getattr(text, "dropout_rate", 0):
         working += 2 * inner + sublayers * hidden
-    heads = (sublayers - 1) * getattr(text, "num_attention_heads", 0) if stores_scores else 0
-    return Kept(working, len(norms) * hidden, heads, max(inner, hidden))
+    heads = (sublayers - 1) * getattr(text, "num_attention_heads", 0)
+    return Kept(working, len(norms) * hidden, heads * stores_scores, max(inner, hidden), heads)
 
 
 def _matrices(block: nn.Module, experts_per_token: int) -> Iterator[tuple[int, int]]:
@@ -121,6 +128,8 @@ def _matrices(block: nn.Module, experts_per_token: int) -> Iterator[tuple[int, i
     for name, module in block.named_modules():
         if "lora_" in name or isinstance(module, nn.Embedding | nn.Conv1d):
             continue
+        if isinstance(module, QuantizedLinear):
+            yield module.in_features, module.out_features
         for weight in module.parameters(recurse=False):
             if weight.ndim in (2, 3):
                 uses = experts_per_token if weight.ndim == 3 else 1

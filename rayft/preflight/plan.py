@@ -12,7 +12,7 @@ from rayft.errors import ModelError
 from rayft.models.limits import check_length, check_precision
 from rayft.models.memory import checkpoint_bytes
 from rayft.models.sizes import ModelSizes, sizes_of
-from rayft.models.skeleton import build_skeleton
+from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.preflight.data_size import DataSize, assumed_size, data_size
 from rayft.preflight.hardware import Hardware
 from rayft.preflight.layouts import Layout, Scenario
@@ -57,7 +57,7 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
         notices.append(f"A step has {config.train.batch_size} examples, so {idle} worker(s) would get none.")
     steps, tokens = _steps_and_tokens(config, data)
     return Plan(
-        parameters=sizes.whole.total,
+        parameters=sizes.whole.total + _lost_to_packing(skeleton),
         trainable_parameters=sizes.whole.trained,
         checkpoint_bytes=checkpoint_bytes(sizes),
         data=data,
@@ -67,6 +67,14 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
         layouts=[scenario.layout() for scenario in scenarios],
         remedies=remedies(too_large, functools.partial(_with_lora, config)) if too_large else [],
         notices=notices,
+    )
+
+
+def _lost_to_packing(skeleton: Skeleton) -> int:
+    """A quantized layer holds fewer elements than the weights that it stands for."""
+    return sum(
+        layer.in_features * layer.out_features - (layer.codes.nbytes + layer.scales.nbytes) // 2
+        for layer in skeleton.quantized.values()
     )
 
 

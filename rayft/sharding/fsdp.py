@@ -40,6 +40,7 @@ class FsdpBackend:
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         if not self._reshards:
             for unit in self._units:
+                unit.unshard()  # FSDP fails to hold back the gradients of a block that has never run
                 unit.set_reshard_after_backward(last, recurse=False)
                 unit.set_requires_gradient_sync(last, recurse=False)
         loss.backward()

@@ -23,8 +23,8 @@ def choose(tmp_path_factory):
     transformers.LlamaConfig.from_dict(LLAMA_8B).save_pretrained(folder)
     skeleton = build_skeleton(tiny_config(folder, folder))
     placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 8, 8, offload=False)
-    return lambda free_gib, retreats=0, **settings: choose_budget(
-        ParallelConfig(**settings), skeleton, placement, LONGEST, free_gib * GIB, retreats
+    return lambda free_gib, retreats=0, share=10**6, **settings: choose_budget(
+        ParallelConfig(**settings), skeleton, placement, LONGEST, free_gib * GIB, retreats, share
     )
 
 
@@ -51,6 +51,10 @@ def test_each_retreat_gives_something_up_until_nothing_is_left(choose):
     assert budgets[-1] == Budget(LONGEST, 32, reshard=True) and 3 <= len(budgets) <= 6
     assert all(before != after for before, after in itertools.pairwise(budgets))
     assert budgets[1].micro_batch_tokens <= budgets[0].micro_batch_tokens / 2
+
+
+def test_a_retreat_goes_below_what_a_step_really_had(choose):
+    assert choose(140, retreats=1, share=6000)[0].micro_batch_tokens < 6000
 
 
 def test_settings_that_the_user_fixed_are_never_given_up(choose):

@@ -73,6 +73,29 @@ def test_updates_too_small_for_bf16_add_up_in_the_master_weights(strategy):
     assert working == torch.tensor(0.99).bfloat16().item()
 
 
+class WithIdleBlock(OneWeight):
+    """As a model's vision layers are, when it trains on text."""
+
+    def __init__(self):
+        super().__init__()
+        self.idle = OneWeight()
+
+
+def two_passes_without_resharding(_):
+    from rayft.sharding.fsdp import FsdpBackend
+
+    model = WithIdleBlock()
+    placement = Placement(torch.device("cpu"), torch.bfloat16, 0, 1, 1, offload=False, reshard=False)
+    backend = FsdpBackend(model, [model.idle], placement, OptimizerConfig())
+    for last in (False, True):
+        backend.backward(backend.forward(), last)
+    return [gradient.tolist() for gradient in backend.gradients()]
+
+
+def test_a_block_that_never_runs_gets_a_zero_gradient_without_resharding():
+    assert on_ranks(1, two_passes_without_resharding) == [[[2, 2], [0, 0]]]
+
+
 def test_a_small_adapter_update_reaches_the_output_in_bf16(tmp_path):
     """Each entry of the update is under half a bf16 step of its weight: folding it in would lose it."""
     folder, rows = save_model(tmp_path / "model", hidden_size=256, initializer_range=0.02), token_rows(4)

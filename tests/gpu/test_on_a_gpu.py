@@ -4,6 +4,8 @@ python -m pytest --confcutdir=tests/gpu tests/gpu
 """
 
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -102,7 +104,7 @@ def test_compiled_steps_equal_the_plain_loop(tmp_path, precision):
     assert min(run.results) >= 4
 
 
-def test_a_resumed_bf16_run_repeats_exactly(tmp_path):
+def test_a_resumed_bf16_run_of_short_examples_repeats_exactly(tmp_path):
     rows, config = rows_that_begin_alike(14), set_up(tmp_path, "bf16").config
     straight = train(dataclasses.replace(config, name="straight"), rows).steps
     paused = dataclasses.replace(config, train=dataclasses.replace(config.train, stop_after_step=2))
@@ -117,9 +119,10 @@ def test_a_run_begun_on_a_gpu_goes_on_on_processors(tmp_path):
     assert_same_steps(steps, train_plainly(setup.model, rows, config))
 
 
-def test_a_four_bit_base_gives_the_plain_loop_on_its_dequantized_weights(tmp_path):
+@pytest.mark.parametrize(("precision", "gathered"), [("fp32", False), ("bf16", False), ("bf16", True)])
+def test_a_four_bit_base_gives_the_plain_loop_on_its_dequantized_weights(tmp_path, precision, gathered):
     library = pytest.importorskip("bitsandbytes").functional
-    setup = set_up(tmp_path, "fp32")
+    setup = set_up(tmp_path, precision, offload=gathered)
     for name, weight in setup.model.named_parameters():
         if name.endswith("base_layer.weight"):
             weight.data = library.dequantize_4bit(*library.quantize_4bit(weight.data, quant_type="nf4"))
@@ -142,3 +145,20 @@ def test_retreats_get_a_run_out_of_running_out_of_memory(tmp_path):
     [step] = train(dataclasses.replace(config, name="4"), rows, function=with_little_memory).steps
     [roomy] = train(config, rows).steps
     assert_same_steps([step], [roomy])
+
+
+FORKING = """
+import os, torch
+from rayft.launch import fork_server
+fork_server._import_libraries("fsdp")
+assert not fork_server.cuda_is_initialised()
+if os.fork() == 0:
+    print(torch.ones(3, device="cuda").sum().item(), fork_server.cuda_is_initialised(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_process_forked_after_the_imports_can_use_the_gpu():
+    done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
+    assert done.stdout.split() == ["3.0", "True"], done.stderr

@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 from rayft.config.loading import load_config
 from rayft.engine.job import Ready
 from rayft.errors import DataError, NotFiniteError
-from rayft.launch.failures import Failure, failure_from, failure_of_dead_worker, first_cause
+from rayft.launch.failures import (
+    Failure,
+    failure_from,
+    failure_of_dead_worker,
+    first_cause,
+    smaller_passes_could_help,
+)
 from rayft.launch.hangs import HangWatch
 from rayft.launch.messages import DeadWorker, Pulse
 from rayft.launch.node_agent import kills_for_memory
@@ -176,12 +182,21 @@ def test_the_kernels_kills_are_read_from_either_version_of_control_groups(tmp_pa
     assert kills_for_memory(tmp_path / "cgroup", tmp_path) == 3
 
 
-def test_out_of_memory_it_retreats_for_as_long_as_it_can_and_then_stops_at_once():
-    retries, short = Retries(max_failures=1), cause_of("memory")
-    verdicts = [retries.after(short, set(), can_retreat) for can_retreat in (True, True, True, False)]
-    assert [(one.retry, one.retreat) for one in verdicts] == [(True, True)] * 3 + [(False, False)]
-    assert "no smaller memory budget" in verdicts[-1].reason
+def test_out_of_memory_it_retreats_for_as_long_as_it_can_and_then_tries_once_more():
+    retries, short = Retries(max_failures=2), cause_of("memory")
+    verdicts = [retries.after(short, set(), can_retreat) for can_retreat in (True, True, True, False, False)]
+    assert [(one.retry, one.retreat) for one in verdicts] == [(True, True)] * 3 + [
+        (True, False),
+        (False, False),
+    ]
     assert not retries.after(cause_of("killed"), set(), can_retreat=True).retreat
+
+
+def test_a_full_host_shrinks_the_passes_on_a_cpu_but_not_on_a_gpu():
+    host = failure_from(MemoryError("can't allocate memory"), 0, 1)
+    device = failure_from(torch.OutOfMemoryError("CUDA out of memory."), 0, 1)
+    assert smaller_passes_could_help(host, "CPU") and smaller_passes_could_help(device, "GPU")
+    assert not smaller_passes_could_help(host, "GPU")
 
 
 def test_out_of_memory_while_loading_is_tried_once_more_with_the_same_budget():

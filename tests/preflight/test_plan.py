@@ -106,6 +106,14 @@ def test_auto_recomputes_only_when_memory_is_short_and_a_run_chooses_as_planned(
     assert vars(budget).items() <= layout.items()
 
 
+def test_a_four_bit_base_has_the_same_parameters_at_four_and_a_half_bits(llama_8b):
+    plain, packed = (plan(llama_8b, *more, "--cluster", "H100") for more in ([], ["lora.quantize_base=nf4"]))
+    assert packed["parameters"] == plain["parameters"]
+    in_blocks = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    saved = plain["layouts"][0]["memory"]["weights"] - packed["layouts"][0]["memory"]["weights"]
+    assert saved == in_blocks * (16 - 4.5) / 8
+
+
 def test_steps_and_tokens_are_counted_from_small_data_without_writing(tiny, tmp_path):
     rows = token_rows(10)
     settings = [tiny, f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "train.batch_size=4"]

@@ -61,5 +61,5 @@ def test_a_blocks_activations_are_known_to_a_fifth(tmp_path, kind, settings, tun
     skeleton = build_skeleton(
         tiny_config(save_model(tmp_path, kind, SHAPE, **settings), tmp_path, tuning), dtype=dtype
     )
-    estimate = TOKENS * sizes_of(skeleton).kept[1].bytes(dtype.itemsize, TOKENS)
+    estimate = TOKENS * sizes_of(skeleton).kept[1].bytes(dtype.itemsize, TOKENS, on_cpu=True)
     assert estimate == pytest.approx(kept_by_second_block(skeleton, dtype), rel=0.2)

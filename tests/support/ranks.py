@@ -22,6 +22,7 @@ from rayft.engine import loop
 from rayft.engine.job import Job, Ready, StepDone
 from rayft.storage.location import open_folder
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # ranks are forked, so asking must not initialise CUDA
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["tests.support.warm_imports"])
 _PATIENCE_S = 600

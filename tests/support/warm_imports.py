@@ -5,12 +5,14 @@ import importlib.util
 import warnings
 
 import peft  # noqa: F401
+import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import tests.support.ranks  # noqa: F401
 
 get_checkpoint_conversion_mapping("llama")
-if importlib.util.find_spec("deepspeed"):  # the GPU tests run without it too
+# It would question the GPU, which no forked rank could then use.
+if importlib.util.find_spec("deepspeed") and not torch.accelerator.is_available():
     import deepspeed
 
     len(deepspeed.ops.__compatible_ops__)

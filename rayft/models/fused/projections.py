@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from rayft.models.fused.pointwise import gated, gated_backward
+from rayft.models.quantized import QuantizedLinear
 
 _WEIGHTS_PER_LAYER = 4
 
@@ -36,7 +37,7 @@ class _Group:
 def can_project(layer: Any) -> bool:
     if hasattr(layer, "lora_A"):
         return not layer.use_dora["default"] and can_project(layer.base_layer)
-    return type(layer) is nn.Linear or hasattr(layer, "dense")
+    return type(layer) in (nn.Linear, QuantizedLinear)
 
 
 def project(
@@ -52,7 +53,8 @@ def project(
 
 def _taken_apart(module: Any) -> tuple[_Layer, tuple[torch.Tensor | None, ...]]:
     if not hasattr(module, "lora_A"):
-        return _Layer(module), (None if hasattr(module, "dense") else module.weight, module.bias, None, None)
+        matrix = None if isinstance(module, QuantizedLinear) else module.weight
+        return _Layer(module), (matrix, module.bias, None, None)
     base, dropout = module.base_layer, module.lora_dropout["default"]
     layer = _Layer(
         base,

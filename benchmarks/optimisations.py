@@ -1,0 +1,106 @@
+"""What each optimisation is worth: the engine's speed without it, against its speed with all of them.
+
+    python -m benchmarks.optimisations examples.jsonl
+
+The examples come from `benchmarks.throughput --save-examples`. One process takes turns at every variant,
+on the same step, with LoRA on one device.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch.distributed as dist
+
+import rayft
+from benchmarks import machine
+from benchmarks.architectures import SMOLLM_NAME
+from benchmarks.workloads import read_examples
+from rayft.batch import Example, Share
+from rayft.engine.assembly import Assembly, assemble
+from rayft.engine.job import Job
+from rayft.engine.passes import Passes
+from rayft.engine.ranks import Ranks
+from rayft.models import attention, compiled, head
+
+_UNFUSED = {"fused": False, "shares_prefixes": False}
+_PATHS = {
+    "all of them": {},
+    "without shared beginnings": {"shares_prefixes": False},
+    "... and without fused blocks": _UNFUSED,
+    "... and without the loss on targets only": _UNFUSED | {"head": None},
+    "... and without packing": _UNFUSED | {"head": None, "layout": "padded"},
+}
+_HALVED = "with passes half as large"
+_SWITCHES = {
+    "cpu": {
+        "without attention in bands": (attention, "suits_bands"),
+        "without slices of the head": (head, "_suits_slices"),
+    },
+    "cuda": {
+        "without compiling": (compiled, "is_worth_compiling"),
+        "without variable-length attention": (attention, "_has_kernel_for_all_at_once"),
+        "without cuDNN for round lengths": (attention, "_are_fixed_blocks"),
+    },
+}
+
+
+@contextlib.contextmanager
+def variant(name: str, assembly: Assembly) -> Iterator[Assembly]:
+    path, budget = assembly.model.path, assembly.budget
+    if name == _HALVED:
+        budget = dataclasses.replace(budget, micro_batch_tokens=budget.micro_batch_tokens // 2)
+    switch = _SWITCHES[assembly.placement.device.type].get(name)
+    assembly.model.take(dataclasses.replace(path, **_PATHS.get(name, {})))
+    with mock.patch.object(*switch, return_value=False) if switch else contextlib.nullcontext():
+        yield dataclasses.replace(assembly, budget=budget)
+    assembly.model.take(path)
+
+
+def tokens_per_s(assembly: Assembly, ranks: Ranks, share: Share) -> float:
+    passes, began = Passes(assembly, ranks), machine.now()
+    work = passes.divide(share)
+    passes.accumulate(work, 1.0, lambda: None)
+    assembly.backend.update(0.0, 1.0)
+    return work.tokens / (machine.now() - began)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("examples", type=Path)
+    parser.add_argument("--model", default=SMOLLM_NAME)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    rows = read_examples(options.examples)[: options.batch_size]
+    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+    share = Share(examples, list(range(len(rows))), len(rows))
+    device = machine.take_device()
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    config = rayft.Config(model=rayft.ModelConfig(name=options.model), data=rayft.DataConfig(train="unused"))
+    longest, ranks = max(len(row["input_ids"]) for row in rows), Ranks()
+    with tempfile.TemporaryDirectory() as folder:
+        assembly = assemble(Job(config, folder, 1, longest, False, 0, "bare", (1,)), ranks)[0]
+    tokens_per_s(assembly, ranks, share)
+    speeds: dict[str, list[float]] = {name: [] for name in [*_PATHS, _HALVED, *_SWITCHES[device.type]]}
+    for _ in range(options.rounds):
+        for name, found in speeds.items():
+            with variant(name, assembly) as changed:
+                found.append(tokens_per_s(changed, ranks, share))
+    print("| Variant | Tokens/s | Min-max | Ratio |\n| --- | --- | --- | --- |")
+    for name, found in speeds.items():
+        median = statistics.median(found)
+        ratio = median / statistics.median(speeds["all of them"])
+        print(f"| {name} | {median:,.0f} | {min(found):,.0f}-{max(found):,.0f} | {ratio:.2f} |")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
