@@ -16,6 +16,9 @@ _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback only, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Only the dashboard would read these, and gathering them takes time from training on the same cores.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
 }
 
 
@@ -83,6 +86,7 @@ def _on_loopback_without_dashboard() -> Iterator[None]:
 
     with (
         mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        mock.patch.object(node.Node, "start_log_monitor", lambda *_: None),  # no log goes to the driver
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield

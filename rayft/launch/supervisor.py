@@ -30,7 +30,7 @@ from rayft.launch.retries import Retries
 from rayft.launch.signals import Signals
 from rayft.run.session import Session
 
-_POLL_S = 0.1
+_POLL_S, _MOST_POLLS_SKIPPED = 0.1, 5
 _WAIT_FOR_ECHOES_S = 0.3
 _WAIT_FOR_REPORT_S = 2.0
 _WAIT_FOR_RAY_TRAIN_S = 20.0
@@ -88,7 +88,15 @@ class Supervisor:
                         f"Ray Train's controller ended: {self._train_error}\n"
                         "The same command continues the run."
                     )
-                time.sleep(_POLL_S)
+                self._pause()
+
+    def _pause(self) -> None:
+        """Longer while steps are long: on a CPU, each poll takes a core from training. A signal ends it."""
+        step_s = self._group.step_s if self._group and not self._group.stop_cause else None
+        for _ in range(max(1, min(int(step_s or 0), _MOST_POLLS_SKIPPED))):
+            time.sleep(_POLL_S)
+            if self._signals.received:
+                return
 
     @contextlib.contextmanager
     def _ray_train(self) -> Iterator[threading.Thread]:
