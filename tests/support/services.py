@@ -225,9 +225,14 @@ def kubectl(tmp_path_factory):
         Server(etcd, folder / "etcd.log", lambda: _answers(f"{store}/health")),
         Server(api, folder / "api.log", lambda: run("get", "--raw=/readyz").returncode == 0),
     ):
-        for command in (["apply", "--server-side"], ["wait", "--for=condition=Established"]):
-            result = run(*command, *(f"--filename={schema}" for schema in schemas))
-            assert result.returncode == 0, result.stderr
+        files = [f"--filename={schema}" for schema in schemas]
+        result = run("apply", "--server-side", *files)
+        assert result.returncode == 0, result.stderr
+        deadline = time.monotonic() + _START_LIMIT_S
+        # `wait` fails at once, rather than waiting, on a schema that has no conditions yet.
+        while (result := run("wait", "--for=condition=Established", *files)).returncode:
+            assert time.monotonic() < deadline, result.stderr
+            time.sleep(0.5)
         yield run
 
 
