@@ -35,6 +35,12 @@ def without_manifest(run):
     ]
 
 
+def being_saved(run):
+    """A checkpoint that retention is removing has no manifest either, but it is an older one."""
+    latest = max(manifest.parent for manifest in run.glob("checkpoints/*/manifest.json"))
+    return [step for step in without_manifest(run) if step > latest]
+
+
 @pytest.fixture(scope="module")
 def inputs(inputs, tmp_path_factory):
     """Too many rows to learn by heart: that would amplify rounding differences, faults or none."""
@@ -73,7 +79,7 @@ def story(inputs, tmp_path_factory):
             driver.wait_for_event("save", time.time())
             # The driver commits checkpoints, so while it is stopped the next save stays half done.
             driver.process.suspend()
-            seen["unfinished"] = wait_until(lambda: without_manifest(run), "a save to begin")
+            seen["unfinished"] = wait_until(lambda: being_saved(run), "a save to begin")
             kill_all([*nodes.workers(), driver.process])
     with Nodes(2) as nodes, rayft_train(run, [*settings, "parallel.workers=2"], nodes.environment) as driver:
 
