@@ -110,7 +110,7 @@ def test_a_four_bit_base_has_the_same_parameters_at_four_and_a_half_bits(llama_8
     plain, packed = (plan(llama_8b, *more, "--cluster", "H100") for more in ([], ["lora.quantize_base=nf4"]))
     assert packed["parameters"] == plain["parameters"]
     in_blocks = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
-    saved = plain["layouts"][0]["memory"]["weights"] - packed["layouts"][0]["memory"]["weights"]
+    saved = plain["layouts"][0]["memory_bytes"]["weights"] - packed["layouts"][0]["memory_bytes"]["weights"]
     assert saved == in_blocks * (16 - 4.5) / 8
 
 
