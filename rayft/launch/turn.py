@@ -107,9 +107,11 @@ def _conclusion(session: Session, signals: Signals) -> Result | None:
     """How the run ends, or None while there are steps to take."""
     ledger, final = session.ledger, None
     if ledger.latest and session.has_finished():
+        session.lease.check()
         try:
             write_final(session.record, ledger.store, ledger.latest, final := session.folder / "final")
         except DamagedCheckpointError as error:
+            session.lease.check()  # a successor's retention looks like damage
             ledger.discard(ledger.step, str(error))
             ledger.rewind()
             return _conclusion(session, signals)

@@ -37,6 +37,7 @@ class Session:
         self.console = console
         self.total_steps = total_steps(record.config, record.resolved.steps_per_epoch)
         self.last_step = min(record.config.train.stop_after_step or self.total_steps, self.total_steps)
+        lease.check()  # tokenizing came first, and may have taken hours
         if not folder.exists(RECORD):  # before any log, or the folder would look like somebody else's
             record.write(folder)
         self.tracker = Tracker(
@@ -55,6 +56,7 @@ class Session:
         return self.record.config
 
     def begin(self) -> None:
+        self.lease.check()
         self.record.write(self.folder)
         logged = len(self.tracker.log.steps())
         self.ledger.rewind()
@@ -96,6 +98,7 @@ class Session:
         return None
 
     def end(self, state: str, cause: str, final: str | None = None) -> None:
+        self.lease.check()
         extra: dict[str, Any] = {}
         latest = self.ledger.latest
         if final and latest and reaches_target(self.config, latest.progress.eval_loss):
