@@ -9,7 +9,6 @@ from typing import Any
 from rayft.errors import DamagedCheckpointError, SetupError
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,3 @@ class Manifest:
 
 def _checksum(body: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
-
-
-def step_folder_name(step: int) -> str:
-    return f"step-{step:06d}"

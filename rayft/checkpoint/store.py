@@ -4,28 +4,26 @@ The manifest is written last and removed first, so stopping anywhere leaves each
 """
 
 import contextlib
-import re
 from collections.abc import Mapping
 
-from rayft.checkpoint.manifest import MANIFEST, Manifest, step_folder_name
+from rayft.checkpoint.manifest import Manifest
 from rayft.checkpoint.shards import ShardReader
 from rayft.config.sections import CheckpointConfig
 from rayft.errors import DamagedCheckpointError, Piece, SetupError
+from rayft.storage.checkpoint_layout import MANIFEST, begun_steps, checkpoint_name, committed_steps
 from rayft.storage.folder import Folder
-
-_STEP_FOLDER = re.compile(r"step-(\d+)")
 
 
 class CheckpointStore:
     def __init__(self, run: Folder) -> None:
-        self._root = run / "checkpoints"
+        self._run = run
 
     def folder(self, step: int) -> Folder:
-        return self._root / step_folder_name(step)
+        return self._run / checkpoint_name(step)
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
-        return [step for step in self._begun() if self.folder(step).exists(MANIFEST)]
+        return committed_steps(self._run)
 
     def checked(self, step: int) -> Manifest:
         """The manifest, if every file is there at its size. Contents are verified as they are read."""
@@ -80,13 +78,8 @@ class CheckpointStore:
 
     def remove_unfinished(self) -> None:
         """Only while no worker is saving."""
-        for step in set(self._begun()) - set(self.steps()):
+        for step in set(begun_steps(self._run)) - set(self.steps()):
             self.remove(step)
-
-    def _begun(self) -> list[int]:
-        return sorted(
-            int(match[1]) for name in self._root.children() if (match := _STEP_FOLDER.fullmatch(name))
-        )
 
 
 def best_step(eval_losses: Mapping[int, float | None]) -> int | None:

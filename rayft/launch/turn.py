@@ -22,6 +22,7 @@ from rayft.run.opening import Opening
 from rayft.run.result import Result
 from rayft.run.session import Session
 from rayft.storage.location import open_folder
+from rayft.tracking import history
 from rayft.tracking.console import Console
 
 
@@ -59,9 +60,9 @@ def take_turn(
 def _already_finished(session: Session) -> Result | None:
     """By the logs, so that deleting a finished run's checkpoints does not start it again."""
     steps = session.tracker.log.steps()
-    ends = [event for event in session.tracker.log.events() if event["event"] in ("start", "end")]
+    end = history.ending(session.tracker.log.events())
     final = session.folder / "final"
-    if not (steps and ends and ends[-1].get("state") == "finished" and is_whole(final)):
+    if not (steps and end and end.get("state") == "finished" and is_whole(final)):
         return None
     if not session.is_complete(steps[-1]["step"], steps[-1].get("eval_loss")):
         if session.ledger.store.steps():

@@ -82,7 +82,7 @@ class TrainingDisplay:
             rows.append(("Target", f"reached in {wording.duration(end['time_to_target_s'])}"))
         if end.get("goodput") is not None:
             rows.append(("Goodput", f"{end['goodput']:.0%} of the time went into steps that stand"))
-        kept = [record for record in history.checkpoint_records(events).values() if record.state == "kept"]
+        kept = history.kept_checkpoints(events)
         if end.get("final"):
             rows.append(("Result", _short_location(end["final"])))
         elif kept:

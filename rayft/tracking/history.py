@@ -17,10 +17,6 @@ class CheckpointRecord:
     state: Literal["kept", "deleted", "damaged"]
 
 
-def checkpoint_name(step: int) -> str:
-    return f"checkpoints/step-{step:06d}"
-
-
 def checkpoint_records(events: Sequence[Record]) -> dict[int, CheckpointRecord]:
     """Every checkpoint that was saved, by step, with what became of it."""
     records: dict[int, CheckpointRecord] = {}
@@ -32,6 +28,11 @@ def checkpoint_records(events: Sequence[Record]) -> dict[int, CheckpointRecord]:
             state: Literal["deleted", "damaged"] = "deleted" if kind == "checkpoint_removed" else "damaged"
             records[step] = CheckpointRecord(step, old.uri, old.bytes, state)
     return dict(sorted(records.items()))
+
+
+def kept_checkpoints(events: Sequence[Record]) -> list[CheckpointRecord]:
+    """Oldest first."""
+    return [record for record in checkpoint_records(events).values() if record.state == "kept"]
 
 
 def last_event(events: Sequence[Record], *kinds: str) -> Record | None:

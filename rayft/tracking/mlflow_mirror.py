@@ -18,6 +18,7 @@ from typing import IO
 from rayft.config.sections import Config
 from rayft.errors import RayftError
 from rayft.redaction import without_secrets
+from rayft.storage.checkpoint_layout import manifest_name
 from rayft.storage.folder import Folder
 from rayft.tracking import history
 from rayft.tracking.console import Console
@@ -125,9 +126,8 @@ class MlflowMirror:
             return
         events = self._log.events()
         self._send({**self._target, "config_text": self._read_text("config.yaml")})
-        for record in history.checkpoint_records(events).values():
-            if record.state == "kept":
-                self._send_manifest(record.step)
+        for record in history.kept_checkpoints(events):
+            self._send_manifest(record.step)
         self._send({"steps": self._log.steps(), "events": events, "training": self._attempt_began})
 
     def _send(self, message: Record) -> None:
@@ -135,7 +135,7 @@ class MlflowMirror:
             self._process.send(message)
 
     def _send_manifest(self, step: int) -> None:
-        if self._process and (text := self._read_text(f"{history.checkpoint_name(step)}/manifest.json")):
+        if self._process and (text := self._read_text(manifest_name(step))):
             self._send({"manifest": {"step": step, "text": text}})
 
     def _read_text(self, name: str) -> str | None:

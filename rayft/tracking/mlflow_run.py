@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from mlflow import MlflowException
 from mlflow.entities import Param, RunTag
 
+from rayft.storage.checkpoint_layout import checkpoint_name, manifest_name
 from rayft.tracking import history, mlflow_model, mlflow_store, wording
 from rayft.tracking.mlflow_backlog import Backlog, Target
 from rayft.tracking.mlflow_metrics import MetricWriter
@@ -74,14 +75,11 @@ class MlflowRun:
         if signalled := history.stopping(events):  # `ray job stop` may leave no time for an end
             end = {**signalled, "state": "interrupted"}
         failures = [event for event in events if event["event"] == "failure"]
-        kept = [
-            record.uri for record in history.checkpoint_records(events).values() if record.state == "kept"
-        ]
         tags = {"rayft.state": end["state"] if end else "running", "rayft.failures": str(len(failures))}
         if failures:
             tags["rayft.last_failure"] = wording.describe_event(failures[-1]) or ""
-        if kept:
-            tags["rayft.checkpoint"] = kept[-1]
+        if kept := history.kept_checkpoints(events):
+            tags["rayft.checkpoint"] = kept[-1].uri
         if end and end.get("final"):
             tags["rayft.final"] = end["final"]
         self._write_tags(tags)
@@ -102,9 +100,9 @@ class MlflowRun:
         touched = {event.get("step") for event in news if event["event"].startswith(("save", "checkpoint_"))}
         for step, record in history.checkpoint_records(backlog.events).items():
             if step in touched:
-                name = history.checkpoint_name(step)
+                name = checkpoint_name(step)
                 if step in backlog.manifests:
-                    self._client.log_text(self.run_id, backlog.manifests[step], f"{name}/manifest.json")
+                    self._client.log_text(self.run_id, backlog.manifests[step], manifest_name(step))
                     del backlog.manifests[step]
                 self._client.log_dict(self.run_id, dataclasses.asdict(record), f"{name}/location.json")
         self._client.log_text(self.run_id, "".join(json.dumps(e) + "\n" for e in backlog.events), EVENTS)

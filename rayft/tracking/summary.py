@@ -1,10 +1,10 @@
 """A run at one moment, live or ended, from its folder alone. Its fields are `rayft status --json`."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rayft.storage.checkpoint_layout import checkpoint_name, committed_steps
 from rayft.storage.folder import Folder
 from rayft.tracking import history
 from rayft.tracking.mlflow_address import read_link
@@ -145,13 +145,10 @@ def _failures(events: Sequence[Record]) -> list[Failure]:
 def _kept_checkpoints(folder: Folder, events: Sequence[Record]) -> list[KeptCheckpoint]:
     """By what is in the folder: a killed driver may not have recorded its last save or removal."""
     records, kept = history.checkpoint_records(events), []
-    for name in (folder / "checkpoints").children():
-        if (match := re.fullmatch(r"step-(\d+)", name)) and folder.exists(
-            f"checkpoints/{name}/manifest.json"
-        ):
-            record = records.get(step := int(match[1]))
-            if record is None or record.state != "damaged":
-                kept.append(
-                    KeptCheckpoint(step, f"{folder}/checkpoints/{name}", record.bytes if record else None)
-                )
-    return sorted(kept, key=lambda checkpoint: checkpoint.step)
+    for step in committed_steps(folder):
+        record = records.get(step)
+        if record is None or record.state != "damaged":
+            kept.append(
+                KeptCheckpoint(step, f"{folder}/{checkpoint_name(step)}", record.bytes if record else None)
+            )
+    return kept
