@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import TextIO
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY|ACCESS_KEY_ID)$")
 _SHORTEST_SECRET = 6
@@ -23,3 +24,9 @@ def without_secrets(text: str) -> str:
 def printable(text: str) -> str:
     """The text without secrets, and with control characters spelt out so that a terminal obeys none."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_secrets(text))
+
+
+def printable_on(stream: TextIO, text: str) -> str:
+    """As `printable`, and with the characters spelt out that the stream cannot encode."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

@@ -7,7 +7,7 @@ import typer
 
 from rayft.cli.output import errors_as_exit_codes
 from rayft.cli.run_arguments import RunArgument, StepOption, parsed_step, print_notice
-from rayft.redaction import printable
+from rayft.redaction import printable_on
 
 _LABELS = {"base": "Before training:", "trained": "After training:"}
 
@@ -54,8 +54,7 @@ class _Screen:
             self.end_line()
             label = _LABELS[self._coming.pop(0)]
             print(label if self._coming else f"\n{label}")
-        encoding = sys.stdout.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+        print(printable_on(sys.stdout, text), end="", flush=True)
         self._in_line = not text.endswith("\n") if text else self._in_line
 
     def notice(self, text: str) -> None:

@@ -5,23 +5,16 @@ import json
 import shutil
 import sys
 import time
-from typing import Annotated
-
-import typer
 
 from rayft.cli.arguments import JsonFlag
 from rayft.cli.output import errors_as_exit_codes
-from rayft.redaction import printable
+from rayft.cli.run_arguments import RunArgument
+from rayft.redaction import printable_on
 
 _WIDEST_CURVE = 80
 
 
-def command(
-    run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run's folder or s3:// URI.", show_default=False)
-    ],
-    as_json: JsonFlag = False,
-) -> None:
+def command(run: RunArgument, as_json: JsonFlag = False) -> None:
     """Show how a run is doing, or how it ended.
 
     Example: rayft status runs/support-bot
@@ -38,8 +31,6 @@ def _report(run: str, as_json: bool) -> str:
     if as_json:
         return json.dumps(dataclasses.asdict(summary), indent=2)
     width = min(shutil.get_terminal_size().columns, _WIDEST_CURVE)
-    encoding = sys.stdout.encoding or "utf-8"
-    text = summary_text(
-        summary, steps, now=time.time(), width=width, ascii_only="utf" not in encoding.lower()
-    )
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    ascii_only = "utf" not in (sys.stdout.encoding or "utf-8").lower()
+    text = summary_text(summary, steps, now=time.time(), width=width, ascii_only=ascii_only)
+    return printable_on(sys.stdout, text)

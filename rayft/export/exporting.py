@@ -11,7 +11,7 @@ import torch
 from rayft.config.sections import Config
 from rayft.errors import ConfigError, ModelError
 from rayft.export.destination import check_destination, replacing
-from rayft.export.final import final_snapshot
+from rayft.export.final import final_snapshot, final_weight_type
 from rayft.export.model_files import CONFIGS, write_model_files
 from rayft.export.publishing import Repository
 from rayft.export.snapshot import Snapshot, Step
@@ -62,7 +62,7 @@ def export_run(
     snapshot = stored.snapshot(step, on_notice)
     with quiet_libraries(), damage_explained(), storage_errors(f"export to {folder}"):
         check_destination(stored, folder, force)
-        is_like_final = weight_type == _weight_type(stored.config, False, None)
+        is_like_final = weight_type == final_weight_type(stored.config)
         only_copy = _can_only_copy(stored, snapshot, is_like_final, on_notice)
         repository = Repository(push, force) if push else None
         with replacing(folder) as staged:
@@ -86,13 +86,13 @@ def _weight_type(config: Config, merge: bool, dtype: WeightType | None) -> torch
     """None for an adapter."""
     if dtype is not None and dtype not in get_args(WeightType):
         raise ConfigError(f"--dtype is {dtype!r}, but must be one of {', '.join(get_args(WeightType))}.")
-    if config.lora is None:
-        return DTYPES.get(dtype or config.model.precision, torch.float32)
-    if dtype and not merge:
+    if config.lora and dtype and not merge:
         raise ConfigError(
             "--dtype is for whole models, and an adapter stays fp32. Add --merge, or remove it."
         )
-    return DTYPES[dtype or "fp32"] if merge else None
+    if dtype:
+        return DTYPES[dtype]
+    return torch.float32 if config.lora and merge else final_weight_type(config)
 
 
 def _can_only_copy(

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rayft.redaction import printable
+from rayft.redaction import printable, printable_on
 
 PLAIN_INTERVAL_S = 10.0
 _BAR_WIDTHS = range(8, 31)
@@ -86,8 +86,7 @@ class Console:
         self._live.update(row, refresh=True)
 
     def _write_line(self, text: str, stream: TextIO) -> None:
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        line = printable_on(stream, text)
         with self._lock, contextlib.suppress(OSError):
             row = self._live.get_renderable() if self._live else None
             self.close()

@@ -30,10 +30,14 @@ _LIBRARIES = frozenset(
 )
 
 
+def is_verbose() -> bool:
+    return os.environ.get("RAYFT_VERBOSE", "0") not in ("", "0")
+
+
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
     """No library log lines, warnings or progress bars. `RAYFT_VERBOSE=1` lets them through."""
-    if os.environ.get("RAYFT_VERBOSE", "0") not in ("", "0"):
+    if is_verbose():
         yield
         return
     with _no_library_log_records(), _no_progress_bars(), _no_warnings():
