@@ -54,11 +54,6 @@ class ShardReader(contextlib.ExitStack):
             )
             at += count
 
-    def whole(self, name: str, kind: str = "value") -> torch.Tensor:
-        tensor = torch.empty(self._manifest.parameters[name].shape)
-        self.read_into(tensor.view(-1), name, kind, 0)
-        return tensor
-
     def verified(self, index: int, key: str, offset: int, count: int) -> torch.Tensor:
         first, last = offset // _CHUNK_ELEMENTS, (offset + count - 1) // _CHUNK_ELEMENTS
         piece = (index, key, offset, count)

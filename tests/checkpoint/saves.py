@@ -5,7 +5,8 @@ import math
 import torch
 
 from rayft.checkpoint.manifest import Manifest, Parameter, Progress
-from rayft.checkpoint.shards import ShardReader, write_shard
+from rayft.checkpoint.shards import write_shard
+from tests.support.shards import ShardReader
 
 
 def tensor_of(step, numel):

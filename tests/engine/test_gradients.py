@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from rayft.checkpoint.shards import ShardReader
 from rayft.config.sections import OptimizerConfig
 from rayft.errors import NotFiniteError
 from rayft.sharding.backend import Placement
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import RankError, on_ranks, train_bare
+from tests.support.shards import ShardReader
 from tests.support.tiny import save_model, tiny_config, token_rows
 
 ONE_AND_NINE_TARGETS = [

@@ -18,13 +18,13 @@ import torch
 import transformers
 
 import rayft
-from rayft.checkpoint.shards import ShardReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.launch.retreats import remembered_retreats
 from rayft.storage.local import LocalFolder
 from tests.support.clusters import BIN, Driver, Nodes, read_lines
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import load_model, mean_loss
+from tests.support.shards import ShardReader
 from tests.support.tiny import save_model, tiny_settings, token_rows, write_rows
 
 pytestmark = pytest.mark.cluster
