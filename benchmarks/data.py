@@ -101,7 +101,7 @@ def measure_rayft(data, folder, steps):
     from rayft.config.loading import load_config
     from rayft.data.prepare import prepare
     from rayft.launch.cluster import connected
-    from rayft.run.inputs import vocabulary_for
+    from rayft.run.vocabulary import vocabulary_for
 
     settings = [f"model.name={MODEL}", f"data.train={data}", f"storage={folder}"]
     config = load_config(None, [*settings, f"train.batch_size={BATCH_SIZE}"])

@@ -80,7 +80,8 @@ def _inputs(arguments: list[str] | None) -> Iterator[tuple[Config, "Vocabulary"]
     with errors_as_exit_codes(), quiet_libraries():
         config = config_from_arguments(arguments or [], None)
 
-        from rayft.run.inputs import vocabulary_for, with_absolute_paths
+        from rayft.run.paths import with_absolute_paths
+        from rayft.run.vocabulary import vocabulary_for
 
         config = with_absolute_paths(config)
         yield config, vocabulary_for(config)

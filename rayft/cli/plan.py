@@ -56,7 +56,7 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     hardware = at_hand() if cluster is None else named_cluster(cluster)
 
     from rayft.preflight.plan import make_plan
-    from rayft.run.inputs import with_absolute_paths
+    from rayft.run.paths import with_absolute_paths
 
     wanted = worker_range(config)
     counts = [min(hardware.count, wanted.most)]

@@ -10,7 +10,8 @@ from rayft.data.prepare import check_sources, prepare
 from rayft.data.prepared import PreparedData
 from rayft.errors import ConfigError, InputError
 from rayft.export.stored_run import StoredRun
-from rayft.run.inputs import vocabulary_for, with_absolute_paths
+from rayft.run.paths import with_absolute_paths
+from rayft.run.vocabulary import vocabulary_for
 
 _DATA_KEYS = ("eval", "columns", "train_on", "max_length", "max_target_length", "join_text", "skip_bad_rows")
 _KEYS = (

@@ -11,11 +11,12 @@ import torch
 from rayft.config.sections import Config
 from rayft.errors import ConfigError, ModelError
 from rayft.export.destination import check_destination, replacing
+from rayft.export.faults import damage_explained, storage_errors
 from rayft.export.final import final_snapshot, final_weight_type
 from rayft.export.model_files import CONFIGS, write_model_files
 from rayft.export.publishing import Repository
 from rayft.export.snapshot import Snapshot, Step
-from rayft.export.stored_run import Location, StoredRun, damage_explained, open_run, storage_errors
+from rayft.export.stored_run import Location, StoredRun, open_run
 from rayft.models.skeleton import DTYPES
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder

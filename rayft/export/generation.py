@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from rayft.data.encoder import prompt_ids
 from rayft.errors import ConfigError, DataError
+from rayft.export.faults import damage_explained
 from rayft.export.local_model import LocalModel
 from rayft.export.snapshot import Step
-from rayft.export.stored_run import Location, StoredRun, damage_explained, open_run
-from rayft.run.inputs import vocabulary_for
+from rayft.export.stored_run import Location, StoredRun, open_run
+from rayft.run.vocabulary import vocabulary_for
 from rayft.tracking.quiet import quiet_libraries
 
 Speaker = Literal["base", "trained"]

@@ -6,8 +6,8 @@ from rayft.data.encoder import prompt_ids
 from rayft.data.tally import CONVERSATIONS
 from rayft.data.template import PLAIN_TEMPLATE
 from rayft.models.hub import load_architecture
-from rayft.run.inputs import vocabulary_for
 from rayft.run.record import RunRecord
+from rayft.run.vocabulary import vocabulary_for
 
 
 def trained_tokenizer(record: RunRecord) -> Any:

@@ -11,8 +11,8 @@ from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.job import Job
 from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
+from rayft.export.faults import damage_explained
 from rayft.export.snapshot import Snapshot
-from rayft.export.stored_run import damage_explained
 from rayft.export.trained import trained_weights
 from rayft.models.skeleton import build_skeleton
 

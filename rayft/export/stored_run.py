@@ -1,14 +1,14 @@
 """A run as its folder holds it, opened only to be read: no lease is taken and nothing is written."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rayft.config.sections import Config
-from rayft.errors import DamagedCheckpointError, ModelError, SetupError
+from rayft.errors import ModelError, SetupError
+from rayft.export.faults import storage_errors
 from rayft.export.final import final_snapshot
 from rayft.export.snapshot import Snapshot, Step, choose_snapshot
 from rayft.models.hub import load_architecture
@@ -67,24 +67,3 @@ def _as_found(config: Config, folder: Folder) -> Config:
         model = dataclasses.replace(model, chat_template=final.read(_TEMPLATE).decode())
     lora = config.lora and dataclasses.replace(config.lora, init_from=None)
     return dataclasses.replace(config, storage=folder.uri.rpartition("/")[0] or "/", model=model, lora=lora)
-
-
-@contextlib.contextmanager
-def storage_errors(action: str) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise SetupError(
-            f"Cannot {action}: {error}. Check the path, its permissions and the space."
-        ) from None
-
-
-@contextlib.contextmanager
-def damage_explained() -> Iterator[None]:
-    """A changed byte shows only when it is read."""
-    try:
-        yield
-    except DamagedCheckpointError as error:
-        raise SetupError(f"{error}. Choose another with --step; rayft status lists the kept steps.") from None

@@ -10,8 +10,9 @@ from rayft.data.feed import LocalFeed
 from rayft.errors import ConfigError, TrainingError
 from rayft.export.eval_inputs import EvalData, eval_config
 from rayft.export.exact_match import answer_all, as_json_lines, questions_in
+from rayft.export.faults import damage_explained, storage_errors
 from rayft.export.snapshot import Step
-from rayft.export.stored_run import Location, damage_explained, open_run, storage_errors
+from rayft.export.stored_run import Location, open_run
 from rayft.launch.cluster import connected, local_fork_server
 from rayft.launch.signals import Signals
 from rayft.models.limits import check_length

@@ -16,9 +16,9 @@ from rayft.launch.forking import ForkServer
 from rayft.launch.signals import Signals
 from rayft.preflight.quick import environment
 from rayft.run.directory import lasting_directory
-from rayft.run.inputs import with_absolute_paths
 from rayft.run.lease import Lease, LeaseLostError
 from rayft.run.opening import Opening
+from rayft.run.paths import with_absolute_paths
 from rayft.run.result import Result
 from rayft.run.session import Session
 from rayft.storage.location import open_folder

@@ -17,7 +17,7 @@ from rayft.preflight.data_size import DataSize, assumed_size, data_size
 from rayft.preflight.hardware import Hardware
 from rayft.preflight.layouts import Layout, Scenario
 from rayft.preflight.remedies import remedies
-from rayft.run.inputs import vocabulary_for
+from rayft.run.vocabulary import vocabulary_for
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from rayft.models.hub import hub_commit
 from rayft.models.limits import check_length
 from rayft.models.tokenizer import chat_template_text
 from rayft.run.continuation import check_contents, check_settings, growth_notice, inheriting
-from rayft.run.inputs import vocabulary_for
 from rayft.run.model_checks import check_model
 from rayft.run.record import Resolved, RunRecord, read_record
+from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.folder import Folder
 from rayft.tracking.console import Console
 from rayft.tracking.runlog import RunLog

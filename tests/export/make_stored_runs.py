@@ -16,7 +16,7 @@ from pathlib import Path
 from rayft.config.loading import load_config
 from rayft.data.feed import LocalFeed
 from rayft.data.prepare import prepare
-from rayft.run.inputs import vocabulary_for
+from rayft.run.vocabulary import vocabulary_for
 from tests.export.runs import as_rows
 from tests.support.plain_loop import load_model, train_plainly, with_adapter
 from tests.support.tiny import save_model, write_rows

@@ -17,8 +17,8 @@ from rayft.data.feed import LocalFeed
 from rayft.data.prepare import prepare
 from rayft.engine.job import total_steps
 from rayft.export.final import write_final
-from rayft.run.inputs import vocabulary_for
 from rayft.run.opening import Opening
+from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.location import open_folder
 from rayft.tracking.runlog import RunLog
 from tests.support.plain_loop import load_model

@@ -10,8 +10,8 @@ from rayft.config.loading import load_config
 from rayft.data.feed import LocalFeed
 from rayft.data.prepare import prepare
 from rayft.export.exporting import export_run
-from rayft.run.inputs import vocabulary_for
 from rayft.run.opening import Opening
+from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.location import open_folder
 from rayft.tracking.runlog import RunLog
 from tests.export.make_stored_runs import ROOT, replace_in_text_files

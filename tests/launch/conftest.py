@@ -6,7 +6,7 @@ from rayft.config.loading import load_config
 from rayft.data.feed import LocalFeed
 from rayft.data.prepare import prepare
 from rayft.engine import loop
-from rayft.run.inputs import vocabulary_for
+from rayft.run.vocabulary import vocabulary_for
 from tests.support.ranks import QueueReporter, train_bare
 from tests.support.tiny import save_model, token_rows, write_rows
 

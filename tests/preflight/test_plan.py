@@ -14,7 +14,7 @@ from rayft.errors import ConfigError
 from rayft.models.skeleton import build_skeleton
 from rayft.preflight import data_size
 from rayft.preflight.hardware import named_cluster
-from rayft.run.inputs import vocabulary_for
+from rayft.run.vocabulary import vocabulary_for
 from rayft.sharding.backend import Placement
 from tests.support.tiny import save_model, token_rows, write_rows
 

@@ -1,4 +1,4 @@
-"""Where a run's inputs are, and the vocabulary that its data is tokenized for."""
+"""Where a run's inputs and results are, as absolute paths."""
 
 import dataclasses
 import glob
@@ -6,19 +6,9 @@ import os
 from pathlib import Path
 
 from rayft.config.sections import Config
-from rayft.data.prepare import Vocabulary, with_absolute_sources
-from rayft.models.hub import load_architecture
-from rayft.models.tokenizer import load_tokenizer
+from rayft.data.prepare import with_absolute_sources
 from rayft.run.directory import lasting_directory, lasting_path
 from rayft.storage.location import open_folder
-
-
-def vocabulary_for(config: Config) -> Vocabulary:
-    architecture = load_architecture(config.model)
-    tokenizer = load_tokenizer(config.model)
-    size = architecture.get_text_config().vocab_size
-    size = max(size, len(tokenizer)) if config.model.add_tokens else size
-    return Vocabulary(tokenizer=tokenizer, size=size, encoder_decoder=architecture.is_encoder_decoder)
 
 
 def with_absolute_paths(config: Config) -> Config:
