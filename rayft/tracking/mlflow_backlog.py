@@ -17,7 +17,6 @@ class Target:
     folder: str
     run_id: str
     parameters: dict[str, str]
-    config_text: str | None
 
 
 @dataclass
@@ -27,6 +26,7 @@ class Backlog:
     steps: list[Record] = field(default_factory=list)
     manifests: dict[int, str] = field(default_factory=dict)
     events: list[Record] = field(default_factory=list)
+    config_text: str | None = None
     training: bool = False
     """Whether this driver has begun an attempt, and is not only delivering what is missing."""
     closing: bool = False
@@ -38,5 +38,6 @@ class Backlog:
             self.manifests[message["manifest"]["step"]] = message["manifest"]["text"]
         self.steps += message.get("steps", [])
         self.events += message.get("events", [])
+        self.config_text = message.get("config_text") or self.config_text
         self.training = message.get("training", self.training)
         self.closing = "close" in message

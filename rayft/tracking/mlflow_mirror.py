@@ -84,6 +84,8 @@ class MlflowMirror:
     def event(self, event: Record) -> None:
         if event["event"] == "save":  # now, because retention may remove it before MLflow is reachable
             self._send_manifest(event["step"])
+        if event["event"] in ("start", "workers"):  # each follows a rewrite of the file
+            self._send_config()
         if event["event"] == "end" and event["state"] == "interrupted":
             self._close_wait_s = INTERRUPTED_CLOSE_WAIT_S
         self._attempt_began |= event["event"] == "start"
@@ -125,7 +127,8 @@ class MlflowMirror:
             self._console.warn(f"MLflow is off, because its process did not start: {error}")
             return
         events = self._log.events()
-        self._send({**self._target, "config_text": self._read_text("config.yaml")})
+        self._send(self._target)
+        self._send_config()
         for record in history.kept_checkpoints(events):
             self._send_manifest(record.step)
         self._send({"steps": self._log.steps(), "events": events, "training": self._attempt_began})
@@ -133,6 +136,10 @@ class MlflowMirror:
     def _send(self, message: Record) -> None:
         if self._process:
             self._process.send(message)
+
+    def _send_config(self) -> None:
+        if self._process:
+            self._send({"config_text": self._read_text("config.yaml")})
 
     def _send_manifest(self, step: int) -> None:
         if self._process and (text := self._read_text(manifest_name(step))):

@@ -33,6 +33,7 @@ class MlflowRun:
         self._status: tuple[str, int | None] = (self._run.info.status, self._run.info.end_time)
         self._metrics = MetricWriter(self._client, self._run)
         self._described = False
+        self._config_text: str | None = None
         self._linked: Record | None = None
         self._refused: set[str] = set()
 
@@ -50,8 +51,9 @@ class MlflowRun:
             self._metrics.sample_system()
         self._write_state(backlog.events, end)
         with self._unless_refused("the run's files"):
-            if not self._described and self._target.config_text:
-                self._client.log_text(self.run_id, self._target.config_text, "config.yaml")
+            if backlog.config_text != self._config_text:
+                self._client.log_text(self.run_id, backlog.config_text, "config.yaml")
+                self._config_text = backlog.config_text
             self._write_event_files(backlog)
         self._described = True
         if end and end.get("final") and end is not self._linked:
@@ -78,6 +80,8 @@ class MlflowRun:
         tags = {"rayft.state": end["state"] if end else "running", "rayft.failures": str(len(failures))}
         if failures:
             tags["rayft.last_failure"] = wording.describe_event(failures[-1]) or ""
+        if (workers := history.last_event(events, "workers")) and workers.get("precision"):
+            tags["rayft.precision"] = workers["precision"]
         if kept := history.kept_checkpoints(events):
             tags["rayft.checkpoint"] = kept[-1].uri
         if end and end.get("final"):

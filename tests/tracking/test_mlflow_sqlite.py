@@ -65,6 +65,8 @@ def resumed(tmp_path_factory):
             storage, parameters={"seed": "0", "parallel.workers": "3"}, register_as="tickets"
         )
         start(tracker, 2)
+        folder.write("config.yaml", b"precision: bf16")
+        tracker.event("workers", step=2, workers=3, precision="bf16")
         tracker.event("failure", step=3, cause="a node was lost", ranks=[1], nodes=["n1"], steps_redone=1)
         for step in (3, 4, 5, 6):
             tracker.step(
@@ -119,8 +121,13 @@ def test_checkpoints_are_linked_with_their_manifests_and_marked_when_deleted(res
         assert json.loads(artifacts.read(f"{name}/manifest.json")) == {"step": step}
         location = json.loads(artifacts.read(f"{name}/location.json"))
         assert (location["uri"], location["state"]) == (f"{resumed.folder}/{name}", state)
-    assert artifacts.read("config.yaml") == b"name: bot"
     assert artifacts.read("events.jsonl") == resumed.folder.read("events.jsonl")
+
+
+def test_the_config_and_the_precision_are_those_that_the_workers_resolved(resumed):
+    artifacts = Path(resumed.run.info.artifact_uri.removeprefix("file://"))
+    assert (artifacts / "config.yaml").read_text() == "precision: bf16"
+    assert resumed.run.data.tags["rayft.precision"] == "bf16"
 
 
 def test_the_result_is_linked_and_registered_once_and_never_copied(resumed, capsys):
