@@ -22,7 +22,9 @@ def link_model(client: MlflowClient, run: Run, uri: str, step: int) -> str:
     return mlflow.create_external_model("final", run_id, tags, experiment_id=experiment_id).model_id
 
 
-def register_model(client: MlflowClient, run: Run, target: Target, uri: str, step: int) -> None:
+def register_model(
+    client: MlflowClient, run: Run, target: Target, uri: str, step: int, model_id: str | None
+) -> None:
     """One version for each step at which the run finished, however often this is called."""
     name, run_id = target.register_as, run.info.run_id
     try:
@@ -33,9 +35,9 @@ def register_model(client: MlflowClient, run: Run, target: Target, uri: str, ste
     versions = client.search_model_versions(f"run_id = '{run_id}'")
     if any(version.name == name and version.tags.get(_STEP_TAG) == str(step) for version in versions):
         return
-    source, model_id = uri, None
-    if "://" not in uri and not is_database(target.uri):  # a server refuses a path as a version's source
-        model_id = link_model(client, run, uri, step)
-        source = f"models:/{model_id}"
+    if "://" in uri or is_database(target.uri):
+        source, model_id = uri, None
+    else:  # a server refuses a path as a version's source, and MLflow 2 has no linked models
+        source = f"models:/{model_id}" if model_id else f"runs:/{run_id}"
     tags = {"rayft.uri": uri, _STEP_TAG: str(step)}
     client.create_model_version(name, source, run_id, tags, await_creation_for=0, model_id=model_id)

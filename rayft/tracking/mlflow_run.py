@@ -18,7 +18,7 @@ from rayft.tracking.runlog import EVENTS, Record
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "paused": "KILLED"}
 _DELIVERED_TAG = "rayft.events_until"
 _LONGEST_KEY, _LONGEST_VALUE = 200, 5000
-_REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED")
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "ENDPOINT_NOT_FOUND")  # the last: MLflow 2
 
 
 class MlflowRun:
@@ -113,11 +113,12 @@ class MlflowRun:
         self._write_tags({_DELIVERED_TAG: times[-1]})
 
     def _write_model(self, uri: str, step: int) -> None:
+        model_id = None
         with self._unless_refused("the link to the final model"):
-            mlflow_model.link_model(self._client, self._run, uri, step)
+            model_id = mlflow_model.link_model(self._client, self._run, uri, step)
         if self._target.register_as:
             with self._unless_refused(f"the registered model {self._target.register_as!r}"):
-                mlflow_model.register_model(self._client, self._run, self._target, uri, step)
+                mlflow_model.register_model(self._client, self._run, self._target, uri, step, model_id)
 
     def _write_tags(self, tags: dict[str, str]) -> None:
         tags = {key: value[:_LONGEST_VALUE] for key, value in tags.items()}

@@ -1,6 +1,8 @@
 """Against a real `mlflow server` on loopback, and against servers that refuse or never answer."""
 
 import base64
+import contextlib
+import http.client
 import http.server
 import socket
 import sys
@@ -27,26 +29,53 @@ class Lines:
         self.bar = self.close = lambda *_: None
 
 
-@pytest.fixture
-def server(tmp_path):
-    """Not yet started, and able to start again on the same port."""
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Able to start again on the same port."""
     (port,) = free_ports(1)
     uri = f"http://127.0.0.1:{port}"
     options = f"--backend-store-uri sqlite:///server.db --host 127.0.0.1 --port {port} --workers 1"
     server = Server(
         [sys.executable, "-m", "mlflow", "server", *options.split()],
-        tmp_path / "server.log",
+        tmp_path_factory.mktemp("server") / "server.log",
         lambda: urllib.request.urlopen(f"{uri}/health", timeout=5).read(),
         {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""},
     )
     server.uri = uri
-    yield server
-    server.kill()
+    with server:
+        yield server
+
+
+@pytest.fixture
+def old_server(server):
+    """The address of the same server without logged models, as in MLflow 2, and without dataset inputs."""
+
+    class Older(http.server.BaseHTTPRequestHandler):
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if any(part in self.path for part in ("/logged-models", "/runs/outputs", "/runs/log-inputs")):
+                self.send_error(404)
+                return
+            with contextlib.closing(http.client.HTTPConnection(server.uri.removeprefix("http://"))) as real:
+                real.request(self.command, self.path, body, dict(self.headers))
+                reply = real.getresponse()
+                self.send_response(reply.status)
+                self.end_headers()
+                self.wfile.write(reply.read())
+
+        do_GET = do_POST = do_PUT = relay
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Older) as older:
+        threading.Thread(target=older.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{older.server_port}"
+        older.shutdown()
 
 
 def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_path):
     folder, console = LocalFolder(tmp_path / "bot"), Lines()
-    server.start()
     tracker = new_tracker(tmp_path, uri=server.uri, register_as="tickets", console=console)
     client = MlflowClient(server.uri, server.uri)
     start(tracker)
@@ -74,10 +103,27 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
     run = only_run(client)
     assert run.info.status == "FINISHED"
     assert history(client, run, "loss") == [(step, 1 / step) for step in range(1, 7)]
-    assert len(list(tmp_path.glob("mlartifacts/**/step-000004/manifest.json"))) == 1
+    assert len(list(server.log.parent.glob("mlartifacts/**/step-000004/manifest.json"))) == 1
     (version,) = client.search_model_versions("name = 'tickets'")
     assert version.tags["rayft.uri"] == f"{folder}/final"
     assert f"{server.uri}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}" in console.said[-1]
+
+
+def test_a_server_without_logged_models_gets_the_whole_run_and_its_registered_version(old_server, tmp_path):
+    console, final = Lines(), f"{tmp_path}/old/final"
+    tracker = new_tracker(tmp_path, name="old", uri=old_server, register_as="old-tickets", console=console)
+    start(tracker)
+    end(tracker, "finished", 6, final=final)
+    tracker.close()
+
+    assert [warning.partition(":")[0] for warning in console.warnings] == [
+        "MLflow did not take the link to the final model",
+    ]
+    client = MlflowClient(old_server, old_server)
+    run = only_run(client, "old")
+    (version,) = client.search_model_versions("name = 'old-tickets'")
+    assert (version.source, version.tags["rayft.uri"]) == (f"runs:/{run.info.run_id}", final)
+    assert run.info.status == "FINISHED"
 
 
 def test_a_server_that_never_answers_holds_up_only_the_close_and_not_for_ever(tmp_path, monkeypatch, capsys):
