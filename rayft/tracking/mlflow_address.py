@@ -17,6 +17,7 @@ from rayft.storage.location import open_folder
 
 LINK_FILE = "mlflow.json"
 _LINK_FORMAT = 1
+_TRAINING_VIEW = "workflowType=machine_learning"  # without it the page opens in its GenAI view
 _SQLITE = "sqlite:///"
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
@@ -66,7 +67,7 @@ class MlflowLink:
             return f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
         uri = uri.replace("://***@", "://")
         if is_server(uri) and self.run_id:
-            return f"{uri.rstrip('/')}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+            return f"{uri.rstrip('/')}/#/experiments/{self.experiment_id}/runs/{self.run_id}?{_TRAINING_VIEW}"
         return uri
 
 

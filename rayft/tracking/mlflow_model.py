@@ -2,7 +2,7 @@
 
 import mlflow
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import LoggedModelStatus, Run
+from mlflow.entities import LoggedModelOutput, LoggedModelStatus, Run
 
 from rayft.tracking.mlflow_address import is_database
 from rayft.tracking.mlflow_backlog import Target
@@ -12,6 +12,15 @@ _STEP_TAG = "rayft.step"
 
 def link_model(client: MlflowClient, run: Run, uri: str, step: int) -> str:
     """The id of the external model that stands for the result at that step."""
+    model_id, run_id = _find_or_create_model(client, run, uri, step), run.info.run_id
+    # A run's page lists only its outputs. Logging one twice breaks a primary key.
+    outputs = client.get_run(run_id).outputs
+    if not (outputs and any(output.model_id == model_id for output in outputs.model_outputs)):
+        client.log_outputs(run_id, [LoggedModelOutput(model_id, step)])
+    return model_id
+
+
+def _find_or_create_model(client: MlflowClient, run: Run, uri: str, step: int) -> str:
     experiment_id, run_id = run.info.experiment_id, run.info.run_id
     for model in client.search_logged_models([experiment_id], f"source_run_id = '{run_id}'"):
         if model.tags.get(_STEP_TAG) == str(step):

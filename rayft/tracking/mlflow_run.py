@@ -12,6 +12,7 @@ from mlflow.entities import Param, RunTag
 from rayft.storage.checkpoint_layout import checkpoint_name, manifest_name
 from rayft.tracking import history, mlflow_model, mlflow_store, wording
 from rayft.tracking.mlflow_backlog import Backlog, Target
+from rayft.tracking.mlflow_datasets import dataset_inputs
 from rayft.tracking.mlflow_metrics import MetricWriter
 from rayft.tracking.runlog import EVENTS, Record
 
@@ -55,6 +56,9 @@ class MlflowRun:
                 self._client.log_text(self.run_id, backlog.config_text, "config.yaml")
                 self._config_text = backlog.config_text
             self._write_event_files(backlog)
+        if not self._described and (datasets := dataset_inputs(self._target.parameters)):
+            with self._unless_refused("the run's datasets"):
+                self._client.log_inputs(self.run_id, datasets)  # MLflow skips those that it has
         self._described = True
         if end and end.get("final") and end is not self._linked:
             self._write_model(end["final"], end["step"])

@@ -21,6 +21,7 @@ from rayft.tracking.mlflow_backlog import Target
 
 RUN_ID_TAG = "rayft.run_id"
 _ARTIFACTS = "mlflow.db.artifacts"
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # so that it is not shown as GenAI
 
 
 def open_client(target: Target) -> MlflowClient:
@@ -84,7 +85,7 @@ def _experiment_id(client: MlflowClient, target: Target) -> str:
     experiment = client.get_experiment_by_name(target.experiment)
     if experiment is None:
         try:
-            return client.create_experiment(target.experiment, _artifact_location(target))
+            return client.create_experiment(target.experiment, _artifact_location(target), _EXPERIMENT_TAGS)
         except MlflowException:
             if (experiment := client.get_experiment_by_name(target.experiment)) is None:
                 raise  # otherwise another driver was first

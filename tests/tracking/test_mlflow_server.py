@@ -106,17 +106,22 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
     assert len(list(server.log.parent.glob("mlartifacts/**/step-000004/manifest.json"))) == 1
     (version,) = client.search_model_versions("name = 'tickets'")
     assert version.tags["rayft.uri"] == f"{folder}/final"
+    (output,) = client.get_run(run.info.run_id).outputs.model_outputs
+    assert version.source == f"models:/{output.model_id}"
     assert f"{server.uri}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}" in console.said[-1]
 
 
 def test_a_server_without_logged_models_gets_the_whole_run_and_its_registered_version(old_server, tmp_path):
     console, final = Lines(), f"{tmp_path}/old/final"
-    tracker = new_tracker(tmp_path, name="old", uri=old_server, register_as="old-tickets", console=console)
+    settings = {"uri": old_server, "register_as": "old-tickets"}
+    parameters = {"resolved.contents.data.train": "aaaa"}
+    tracker = new_tracker(tmp_path, name="old", parameters=parameters, console=console, **settings)
     start(tracker)
     end(tracker, "finished", 6, final=final)
     tracker.close()
 
     assert [warning.partition(":")[0] for warning in console.warnings] == [
+        "MLflow did not take the run's datasets",
         "MLflow did not take the link to the final model",
     ]
     client = MlflowClient(old_server, old_server)

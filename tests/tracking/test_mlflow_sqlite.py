@@ -17,6 +17,14 @@ from rayft.storage.local import LocalFolder
 from rayft.tracking.mlflow_address import read_link
 from tests.tracking.drivers import end, history, metrics, new_tracker, only_run, save, start, tick_until
 
+DATA = {
+    "data.train.path": "s3://me:secret@bucket/train.jsonl",
+    "data.train_on": "answers",
+    "data.eval": "None",
+    "data.eval_fraction": "0.1",
+    "resolved.contents.data.train": "aaaa",
+    "resolved.contents.data.eval": "bbbb",
+}
 FIRST_DRIVER = """
 import sys
 from tests.tracking.drivers import *
@@ -62,7 +70,7 @@ def resumed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(work)
         tracker = new_tracker(
-            storage, parameters={"seed": "0", "parallel.workers": "3"}, register_as="tickets"
+            storage, parameters={"seed": "0", "parallel.workers": "3", **DATA}, register_as="tickets"
         )
         start(tracker, 2)
         folder.write("config.yaml", b"precision: bf16")
@@ -100,7 +108,8 @@ def test_a_killed_driver_leaves_no_process(resumed):
 
 def test_a_changed_parameter_keeps_its_first_value_and_shows_the_new_one_in_a_tag(resumed):
     data = resumed.run.data
-    assert data.params == {"seed": "0", "parallel.workers": "2", "odd_key_": "x" * 5000}
+    others = {key: value for key, value in data.params.items() if key not in DATA}
+    assert others == {"seed": "0", "parallel.workers": "2", "odd_key_": "x" * 5000}
     assert {key: value for key, value in data.tags.items() if key.startswith("rayft.current.")} == {
         "rayft.current.parallel.workers": "3"
     }
@@ -131,13 +140,32 @@ def test_the_config_and_the_precision_are_those_that_the_workers_resolved(resume
 
 
 def test_the_result_is_linked_and_registered_once_and_never_copied(resumed, capsys):
-    new_tracker(resumed.storage, register_as="tickets").close()
+    new_tracker(resumed.storage, parameters=DATA, register_as="tickets").close()
     assert capsys.readouterr().err == ""
     (version,) = resumed.client.search_model_versions("name = 'tickets'")
     (model,) = resumed.client.search_logged_models([resumed.run.info.experiment_id])
     assert version.source == model.tags["rayft.uri"] == f"{resumed.folder}/final"
     assert len(list(resumed.storage.rglob("*.safetensors"))) == 1
-    assert only_run(resumed.client).info.end_time == resumed.run.info.end_time
+    run = resumed.client.get_run(resumed.run.info.run_id)
+    assert [(output.model_id, output.step) for output in run.outputs.model_outputs] == [(model.model_id, 6)]
+    assert run.info.end_time == resumed.run.info.end_time
+    assert len(run.inputs.dataset_inputs) == 2
+
+
+def test_the_data_is_among_the_runs_inputs_without_its_credentials(resumed):
+    inputs = resumed.client.get_run(resumed.run.info.run_id).inputs.dataset_inputs
+    assert {
+        (one.tags[0].key, one.tags[0].value): (one.dataset.digest, json.loads(one.dataset.source))
+        for one in inputs
+    } == {
+        ("mlflow.data.context", "training"): ("aaaa", {"data.train.path": "s3://***@bucket/train.jsonl"}),
+        ("mlflow.data.context", "evaluation"): ("bbbb", {"data.eval_fraction": "0.1"}),
+    }
+
+
+def test_the_experiment_is_marked_as_model_training(resumed):
+    tags = resumed.client.get_experiment_by_name("rayft").tags
+    assert tags["mlflow.experimentKind"] == "custom_model_development"
 
 
 def test_nothing_lands_in_the_working_directory(resumed):
