@@ -11,6 +11,7 @@ from rayft.cli.app import app
 from rayft.config.loading import RECORD_KEY
 from rayft.run.lease import Lease
 from rayft.storage.local import LocalFolder
+from rayft.storage.location import open_folder
 from rayft.tracking.curve import draw_curve
 from rayft.tracking.mlflow_address import MlflowLink, write_link
 from rayft.tracking.runlog import RunLog
@@ -134,6 +135,28 @@ def test_a_run_is_live_while_a_driver_holds_its_lease(folder, tmp_path):
         report = json.loads(status(folder, "--json").stdout)
         assert (report["state"], report["driver"]) == ("running", f"{socket.gethostname()}:{os.getpid()}")
         assert "starting" in status(tmp_path / "new").stdout
+
+
+def test_a_run_in_s3_is_read_while_it_is_live_and_after_it_has_ended(s3):
+    uri = f"{s3.new_uri()}/bot"
+    folder = open_folder(uri)
+    log = RunLog(folder)
+    with Lease(folder):
+        log.add_event("start", step=0, total_steps=10)
+        log.add_step(metrics(1))
+        log.add_step(metrics(2))
+        folder.write("checkpoints/step-000001/manifest.json", b"{}")
+        folder.write("checkpoints/step-000002/uncommitted.safetensors", b"x")
+        log.flush()
+        assert not folder.exists("metrics.jsonl")  # the steps are in segments only
+        report = json.loads(status(uri, "--json").stdout)
+        log.add_event("end", state="paused", step=2)
+        log.close()
+    assert (report["run"], report["state"], report["step"], report["loss"]) == (uri, "running", 2, 0.5)
+    assert report["checkpoints"] == [{"step": 1, "uri": f"{uri}/checkpoints/step-000001", "bytes": None}]
+    text = status(uri).stdout
+    assert "paused" in text
+    assert "step 2 of 10 (20%)" in text
 
 
 def test_a_run_in_a_newer_format_is_refused(folder):
