@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Everything in the submodules ma
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rayft.config.data import DataConfig
+from rayft.config.data import Columns, DataConfig, Source
 from rayft.config.k8s import K8sConfig
 from rayft.config.sections import (
     CheckpointConfig,
@@ -49,6 +49,7 @@ _HOMES = {
 
 __all__ = [
     "CheckpointConfig",
+    "Columns",
     "Config",
     "DataConfig",
     "Evaluation",
@@ -65,6 +66,7 @@ __all__ = [
     "RayftError",
     "Result",
     "RunSummary",
+    "Source",
     "TrainConfig",
     "TrainingError",
     "evaluate",
