@@ -140,4 +140,5 @@ class MlflowRun:
                 raise
             if what not in self._refused:
                 self._refused.add(what)
-                self._warn(f"MLflow did not take {what}: {wording.first_line(error)}.")
+                cause = wording.first_line(error).partition(". Response body")[0]  # which is a page of HTML
+                self._warn(f"MLflow did not take {what}: {cause}.")

@@ -124,6 +124,7 @@ def test_a_server_without_logged_models_gets_the_whole_run_and_its_registered_ve
         "MLflow did not take the run's datasets",
         "MLflow did not take the link to the final model",
     ]
+    assert "DOCTYPE" not in str(console.warnings)
     client = MlflowClient(old_server, old_server)
     run = only_run(client, "old")
     (version,) = client.search_model_versions("name = 'old-tickets'")
