@@ -15,6 +15,7 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_CACHE / "huggingface"))
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    GOMP_SPINCOUNT="1000",  # more threads than cores: one that spins keeps the other from its work
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",  # `make test` fetches the few real models first
     MLFLOW_DISABLE_TELEMETRY="true",

@@ -8,6 +8,7 @@ from rayft.config.data import DataConfig
 from rayft.config.k8s import K8sConfig
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
+ZERO_BUCKET_ELEMENTS = 50_000_000  # the most gradients that ZeRO-3 reduces at once
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.allocator import reuse_freed_memory
 from rayft.engine.budget import Budget, choose_budget
 from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
-from rayft.engine.job import Job, Ready
+from rayft.engine.job import Job, Planned, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError
@@ -32,9 +33,12 @@ class Assembly:
     budget: Budget
     trained: dict[str, Slice]
     shapes: dict[str, tuple[int, ...]]
+    allows_lanes: bool
 
 
-def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
+def assemble(
+    job: Job, ranks: Ranks, tell: Callable[[Planned], None] = lambda _: None
+) -> tuple[Assembly, Progress, Ready]:
     config, device = job.config, current_device()
     precision: str = config.model.precision
     if precision == "auto":
@@ -57,6 +61,7 @@ def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
         job.retreats,
         math.ceil(config.train.batch_size / ranks.count) * job.longest,
     )
+    tell(Planned(budget.micro_batch_tokens, budget.recomputed_blocks, can_retreat))
     placement = dataclasses.replace(placement, reshard=budget.reshard)
 
     model = LossModel(skeleton.model, skeleton.blocks, budget.recomputed_blocks)
@@ -80,12 +85,13 @@ def assemble(job: Job, ranks: Ranks) -> tuple[Assembly, Progress, Ready]:
         micro_batch_tokens=budget.micro_batch_tokens,
         activation_checkpointing=budget.recomputed_blocks > 0,
         notices=notices,
-        can_retreat=can_retreat,
         recomputed_blocks=budget.recomputed_blocks,
         reshard=budget.reshard,
         fused_blocks=path.fused,
     )
-    return Assembly(model, backend, placement, budget, trained, skeleton.shapes), progress, ready
+    # Lanes would draw their dropout from one generator in no fixed order, and it rules out shared beginnings.
+    lanes = device.type == "cpu" and backend.gathers_at_once and path.shares_prefixes and bool(path.head)
+    return Assembly(model, backend, placement, budget, trained, skeleton.shapes, lanes), progress, ready
 
 
 def _backend_class(strategy: str) -> type:

@@ -12,7 +12,7 @@ from rayft.models.skeleton import Skeleton
 from rayft.sharding.backend import Placement
 
 # On the CPU and off it. Beyond these a larger micro-batch costs memory and gains no speed.
-_ENOUGH_TOKENS = {True: 1024, False: 16384}
+_ENOUGH_TOKENS = {True: 1280, False: 16384}
 # Below these, matrix products run so far under their peak that a larger pass is worth resharding for.
 _EFFICIENT_TOKENS = {True: 256, False: 2048}
 # The rest is for the estimate's error, the allocator's fragments and the collectives' own buffers.

@@ -3,9 +3,10 @@
 import resource
 import sys
 
-import psutil
 import torch
 import torch.distributed as dist
+
+from rayft.cgroup import ControlGroup
 
 
 def current_device() -> torch.device:
@@ -28,7 +29,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def free_memory_bytes(device: torch.device, ranks_on_node: int) -> int:
     if device.type == "cpu":
-        return int(psutil.virtual_memory().available // ranks_on_node)
+        return ControlGroup().available_bytes() // ranks_on_node
     return torch.accelerator.get_memory_info()[0]
 
 

@@ -42,6 +42,15 @@ def reaches_target(config: Config, eval_loss: float | None) -> bool:
 
 
 @dataclass(frozen=True)
+class Planned:
+    """The memory budget, told before loading, since memory may run out there."""
+
+    micro_batch_tokens: int
+    recomputed_blocks: int
+    can_retreat: bool  # one more retreat would need less memory
+
+
+@dataclass(frozen=True)
 class Ready:
     """The model is loaded, and these are the choices that `auto` and the probe made."""
 
@@ -50,7 +59,6 @@ class Ready:
     micro_batch_tokens: int
     activation_checkpointing: bool
     notices: list[str]
-    can_retreat: bool = False  # one more retreat would need less memory
     recomputed_blocks: int = 0
     reshard: bool = True
     fused_blocks: bool = False
@@ -61,7 +69,7 @@ class StepDone:
     metrics: dict[str, Any]
 
 
-Message = Ready | StepDone | ShardWritten
+Message = Planned | Ready | StepDone | ShardWritten
 
 
 class Reporter(Protocol):

@@ -29,7 +29,7 @@ def run(job: Job, feed: Feed, reporter: Reporter) -> Outcome:
     shares = feed.train_shares(job.resume_step + 1, job.last_step)  # fetches while the model loads
     try:
         ranks = Ranks()
-        assembly, progress, ready = assemble(job, ranks)
+        assembly, progress, ready = assemble(job, ranks, reporter.send)
         if ranks.rank == 0:
             reporter.send(ready)
         with Saver(job, assembly, progress, reporter) as saver:

@@ -20,9 +20,21 @@ def cut(lengths: Sequence[int], layout: Layout, budget: int) -> list[list[int]]:
     return groups
 
 
+def cut_for_lanes(lengths: Sequence[int], budget: int, lanes: int) -> list[list[list[int]]]:
+    """Packed groups for each lane. The lanes get even loads, and share the budget."""
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    shares = _dealt(longest_first, lengths, lanes, sum(lengths))
+    return [_packed(share, lengths, budget // lanes) for share in shares]
+
+
 def _packed(longest_first: list[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
     """Even groups, since ranks wait for each other at every block."""
-    count = math.ceil(sum(min(length, budget) for length in lengths) / budget)
+    count = math.ceil(sum(min(lengths[index], budget) for index in longest_first) / budget)
+    return _dealt(longest_first, lengths, count, budget)
+
+
+def _dealt(longest_first: list[int], lengths: Sequence[int], count: int, budget: int) -> list[list[int]]:
+    """Each goes to the lightest of `count` groups, or to a new one if that would exceed the budget."""
     groups: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
     for index in longest_first:

@@ -1,8 +1,9 @@
 """Forward and backward passes over a share, with the same number of them on every rank."""
 
+import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,10 @@ import torch
 
 from rayft.batch import Example, Share
 from rayft.engine.assembly import Assembly
-from rayft.engine.micro_batches import cut
+from rayft.engine.micro_batches import cut, cut_for_lanes
 from rayft.engine.ranks import Ranks
 from rayft.models.collate import MicroBatch, target_count
+from rayft.models.lanes import Lanes, lane_count
 
 # Ranks with unequal numbers of passes would hang, so the short ones run this with no weight.
 _FILLER = Example(np.array([0, 0]), np.array([0, 0]))
@@ -22,7 +24,8 @@ _FILLER = Example(np.array([0, 0]), np.array([0, 0]))
 class Work:
     """A global batch as one rank runs it."""
 
-    groups: list[list[Example]]  # an empty group is a filler
+    lanes: list[list[list[Example]]]  # the groups of each; several lanes make one pass together
+    fillers: int
     examples: int
     tokens: int
     target_tokens: int
@@ -39,17 +42,19 @@ class Passes:
         """Targets are counted over all ranks first, so that each one weighs the same wherever it runs."""
         examples, ranks = share.examples, self._ranks
         lengths = [len(one.input_ids) + (len(one.labels) if self._encoder_decoder else 0) for one in examples]
-        cuts = cut(lengths, self._assembly.model.path.layout, self._assembly.budget.micro_batch_tokens)
+        cuts = self._cut(lengths)
+        passes = len(cuts[0]) if len(cuts) == 1 else 1
         table = torch.zeros(2 + ranks.count + share.batch_size, dtype=torch.int64)
         totals, pass_counts, hashes = table.split([2, ranks.count, share.batch_size])
         totals[0], totals[1] = sum(lengths), sum(target_count(one, self._encoder_decoder) for one in examples)
-        pass_counts[ranks.rank] = len(cuts)
+        pass_counts[ranks.rank] = passes
         hashes[share.positions] = torch.tensor([self._hash(one) for one in examples], dtype=torch.int64)
         ranks.sum(table)
-        groups = [[examples[index] for index in group] for group in cuts]
-        groups += [[]] * (int(pass_counts.max()) - len(groups))
+        lanes = [[[examples[index] for index in group] for group in lane] for lane in cuts]
         digest = hashlib.sha256(hashes.numpy().astype("<i8").tobytes()).hexdigest()[:16]
-        return Work(groups, share.batch_size, int(totals[0]), int(totals[1]), digest)
+        return Work(
+            lanes, int(pass_counts.max()) - passes, share.batch_size, int(totals[0]), int(totals[1]), digest
+        )
 
     def accumulate(self, work: Work, loss_scale: float, advance: Callable[[], None]) -> tuple[float, float]:
         """Accumulate the scaled gradient of the mean loss. Returns that loss and the true gradient norm."""
@@ -57,9 +62,10 @@ class Passes:
         self._set_training(True)
         weight = loss_scale * self._ranks.count / work.target_tokens  # the backends average over ranks
         loss_sum = torch.zeros((), dtype=torch.float64, device=placement.device)
-        for number, (batch, real) in enumerate(self._batches(work), start=1):
+        batches = self._batches(work)
+        for number, (batch, real) in enumerate(batches, start=1):
             loss, token_losses = backend.forward(batch, weight if real else 0.0)
-            backend.backward(loss, last=number == len(work.groups))
+            backend.backward(loss, last=number == len(batches))
             if real:
                 loss_sum += token_losses.sum(dtype=torch.float64)
             advance()
@@ -86,9 +92,19 @@ class Passes:
         if self._assembly.model.training != training:  # it walks every module
             self._assembly.model.train(training)
 
-    def _batches(self, work: Work) -> Iterator[tuple[MicroBatch, bool]]:
-        for group in work.groups:
-            yield self._assembly.model.batch(group or [_FILLER], self._assembly.placement.device), bool(group)
+    def _cut(self, lengths: list[int]) -> list[list[list[int]]]:
+        assembly, budget = self._assembly, self._assembly.budget.micro_batch_tokens
+        fitting = min(len(lengths), budget // max(lengths, default=1))
+        if assembly.allows_lanes and (lanes := lane_count(fitting)) > 1:
+            return cut_for_lanes(lengths, budget, lanes)
+        return [cut(lengths, assembly.model.path.layout, budget)]
+
+    def _batches(self, work: Work) -> list[tuple[MicroBatch | Lanes, bool]]:
+        """What each pass is fed, and whether it counts."""
+        batch = functools.partial(self._assembly.model.batch, device=self._assembly.placement.device)
+        lanes = [[batch(group) for group in lane] for lane in work.lanes]
+        real: Sequence[MicroBatch | Lanes] = lanes[0] if len(lanes) == 1 else [lanes]
+        return [(one, True) for one in real] + [(batch([_FILLER]), False) for _ in range(work.fillers)]
 
     def _hash(self, example: Example) -> int:
         ids = (

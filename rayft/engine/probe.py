@@ -81,7 +81,8 @@ class Probe:
             if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
                 raise
             self._backend.recover()
-            fault = f"its forward pass raised {type(error).__name__} on trying"
+            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            fault = f"a trial raised {type(error).__name__}: {cause}"
         return None if self._ranks.all(fault is None) else fault or "a trial differed on another rank"
 
     def _unequal(self, own: torch.Tensor) -> str | None:

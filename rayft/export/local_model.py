@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import psutil
 import torch
 
+from rayft.cgroup import ControlGroup
 from rayft.engine.device import has_fast_bf16
 from rayft.errors import SetupError
 from rayft.export.inference_settings import generation_config
@@ -88,7 +88,7 @@ def _place(parameters: int, dtype: torch.dtype) -> tuple[torch.device, torch.dty
         and needed < _USABLE_SHARE * torch.accelerator.get_memory_info()[0]
     ):
         return accelerator, dtype
-    cpu, free = torch.device("cpu"), psutil.virtual_memory().available
+    cpu, free = torch.device("cpu"), ControlGroup().available_bytes()
     is_slow = dtype == torch.float16 or not has_fast_bf16(cpu)
     if is_slow and parameters * torch.float32.itemsize < _USABLE_SHARE * free:
         return cpu, torch.float32

@@ -26,7 +26,7 @@ class Capacity:
         self._enough_since: float | None = None
         self._waiting_for: str | None = None
         self._started = False
-        self._faults_told: set[str] = set()
+        self._told: set[str] = set()
         # Ray Train holds a group's resources until it starts the next, even after the workers have died.
         self._reserved: dict[str, int] = {}
 
@@ -55,9 +55,7 @@ class Capacity:
             assert node.fault is not None
             if not self._started:
                 raise node.fault
-            if str(node.fault) not in self._faults_told:
-                self._faults_told.add(str(node.fault))
-                self._tracker.event("notice", cause=f"A new node is not used. {node.fault}")
+            self._tell_once(f"A new node is not used. {node.fault}")
         spare = [node for node in self.pool.nodes.values() if not group or node.id not in group.chosen]
         self.pool.dismiss(node for node in spare if full or not node.wanted)
         if group and group.stepping_since and time.monotonic() - group.stepping_since > _STEADY_AFTER_S:
@@ -78,6 +76,11 @@ class Capacity:
             return {}
         self._started, self._short_since, self._waiting_for = True, None, None
         self._reserved = chosen
+        if slow := [node.name for node in nodes if node.id in chosen and node.forking_failed]:
+            self._tell_once(
+                f"Workers cannot be forked on node {slow[0]}, so each restart imports the libraries anew. "
+                "A library that uses the GPU as it is imported, such as torchao, has that effect."
+            )
         return chosen
 
     def could_not_place(self, group: Group) -> None:
@@ -111,6 +114,11 @@ class Capacity:
         return {
             node.name: node for node in usable if sum(slots.values()) - slots[node.id] >= self.range.least
         }
+
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._told:
+            self._told.add(notice)
+            self._tracker.event("notice", cause=notice)
 
     def _choose(self, nodes: list[Node]) -> dict[str, int]:
         return choose_nodes(self.pool.slots(nodes), self.range)

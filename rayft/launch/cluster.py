@@ -9,7 +9,9 @@ from unittest import mock
 
 from rayft.config.sections import Config
 from rayft.launch.forking import ForkServer, new_server_name
+from rayft.launch.sizing import worker_range
 from rayft.preflight import ray_cluster
+from rayft.tracking.quiet import is_verbose
 
 _OBJECT_STORE_BYTES = 1 << 30  # only token ids pass through it
 _LOCAL_ENVIRONMENT = {
@@ -19,6 +21,7 @@ _LOCAL_ENVIRONMENT = {
     # Only the dashboard would read these, and gathering them takes time from training on the same cores.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
 }
 
 
@@ -56,8 +59,7 @@ def _has_session() -> bool:
 def _local_cluster(config: Config, server: ForkServer | None) -> Iterator[None]:
     import ray
 
-    workers = config.parallel.workers
-    needed = 1 if workers == "auto" else workers if isinstance(workers, int) else workers[0]
+    needed = worker_range(config).least
     # Workers that Ray starts ahead of time would not come from the server, and go unused.
     settings = _LOCAL_ENVIRONMENT | ({"RAY_enable_worker_prestart": "0"} if server else {})
     with mock.patch.dict(os.environ, settings), _on_loopback_without_dashboard():
@@ -87,6 +89,7 @@ def _on_loopback_without_dashboard() -> Iterator[None]:
     with (
         mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
         mock.patch.object(node.Node, "start_log_monitor", lambda *_: None),  # no log goes to the driver
+        mock.patch.object(node.Node, "start_monitor", lambda *_: None),  # there is nothing to autoscale
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
@@ -96,6 +99,6 @@ def _without_raylet_messages() -> contextlib.AbstractContextManager[object]:
     """Ray prints a paragraph for each dead worker, by a private function. rayft says it in one line."""
     from ray._private import worker
 
-    if os.environ.get("RAYFT_VERBOSE", "0") not in ("", "0"):
+    if is_verbose():
         return contextlib.nullcontext()
     return mock.patch.object(worker, "print_to_stdstream", lambda *_, **__: None)

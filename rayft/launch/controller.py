@@ -5,6 +5,7 @@ Replacing them takes parts of Ray Train that are not public. Nothing here import
 controller starts quickly.
 """
 
+import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -55,10 +56,11 @@ class StartWhatIsOrdered(ScalingPolicy):
 
     def make_decision_for_non_running_worker_group(self) -> Any:
         self._maybe_send_resource_request()  # keeps asking the autoscaler
-        attempt, closed = ray.get(self._mailbox.claim.remote())
+        attempt, closed, pause_s = ray.get(self._mailbox.claim.remote())
         if closed:
             raise _RunIsOverError
         if attempt is None:
+            time.sleep(pause_s)
             return NoopDecision()
         self._placement.label_selector = [{"ray.io/node-id": node_id} for node_id in attempt.node_ids]
         self._run_config.worker_runtime_env = {"py_executable": attempt.python} if attempt.python else {}

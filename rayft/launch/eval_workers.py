@@ -67,11 +67,11 @@ def score_on_workers(config: Config, snapshot: "Snapshot", data: "PreparedData")
 
 
 def _scaling(config: Config, examples: int) -> ScalingConfig:
-    from rayft.launch.nodes import ACCELERATORS, most_resources
-    from rayft.launch.sizing import worker_range
+    from rayft.launch.nodes import most_resources
+    from rayft.launch.sizing import takes_one_worker_a_node, worker_range, worker_resource
 
     possible = most_resources()
-    resource = next((name for name in ACCELERATORS if possible.get(name)), "CPU")
+    resource = worker_resource(possible)
     wanted, deadline = worker_range(config), time.monotonic() + _WAIT_FOR_FREE_S
     while (free := int(ray.available_resources().get(resource, 0))) < wanted.least:
         if possible.get(resource) != ray.cluster_resources().get(resource):
@@ -82,7 +82,7 @@ def _scaling(config: Config, examples: int) -> ScalingConfig:
                 "Wait for other jobs to end, add nodes, or lower parallel.workers."
             )
         time.sleep(0.5)
-    one_per_node = resource == "CPU" and config.parallel.workers == "auto"
+    one_per_node = takes_one_worker_a_node(config, resource)
     if one_per_node:
         free = min(free, sum(1 for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")))
     return ScalingConfig(

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from rayft.launch import fork_client
+from rayft.tracking.quiet import is_verbose
 
 _IMPORTS_LIMIT_S = 180
 _SETTINGS = {
@@ -48,7 +49,7 @@ class ForkServer:
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=None if os.environ.get("RAYFT_VERBOSE", "0") not in ("", "0") else subprocess.DEVNULL,
+                stderr=None if is_verbose() else subprocess.DEVNULL,
                 env={**environment, **_SETTINGS},
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the driver

@@ -4,10 +4,12 @@ import time
 from dataclasses import dataclass, field
 
 from rayft.checkpoint.parts import PartCollector
-from rayft.engine.job import Ready
+from rayft.engine.job import Planned
 from rayft.launch.failures import Failure, failure_of_dead_worker
 from rayft.launch.hangs import HangWatch
 from rayft.launch.messages import DeadWorker, GroupBroke, Worker
+
+_POLLS_PER_STEP, _LONGEST_PAUSE_S = 8, 1.0
 
 
 @dataclass
@@ -17,7 +19,7 @@ class Group:
     step: int  # the last one finished
     hangs: HangWatch
     ordered: float = field(default_factory=time.monotonic)
-    ready: Ready | None = None
+    planned: Planned | None = None
     stepping_since: float | None = None
     step_s: float | None = None  # a running mean
     workers: list[Worker] = field(default_factory=list)
@@ -34,6 +36,12 @@ class Group:
     @property
     def outcome(self) -> str | None:
         return self.ended[0] if len(self.ended) == self.size else None
+
+    @property
+    def pause_s(self) -> float:
+        """Between two polls, while all is well. On a CPU each of them takes time from training."""
+        is_calm = not (self.stop_cause or self.failures or self.broke or self.ended)
+        return min((self.step_s or 0) / _POLLS_PER_STEP, _LONGEST_PAUSE_S) if is_calm else 0.0
 
     def node_of_rank(self) -> dict[int, str]:
         return {worker.rank: self.names[worker.node_id] for worker in self.workers}

@@ -19,6 +19,7 @@ class Mailbox:
         self._messages: list[bytes] = []
         self._beats: dict[int, tuple[float, float, int, str]] = {}
         self._port: int | None = None
+        self._pause_s = 0.0
 
     # From the driver
 
@@ -28,17 +29,19 @@ class Mailbox:
     def order(self, order: str) -> None:
         self._orders.add(order)
 
-    def collect(self) -> tuple[list[bytes], dict[int, Pulse]]:
+    def collect(self, pause_s: float) -> tuple[list[bytes], dict[int, Pulse]]:
+        """The others are told how long the driver pauses between its calls, so that they can do the same."""
+        self._pause_s = pause_s
         messages, self._messages, now = self._messages, [], time.monotonic()
         return messages, {rank: Pulse(now - beat[0], *beat[1:]) for rank, beat in self._beats.items()}
 
     # From the controller
 
-    def claim(self) -> tuple[Attempt | None, bool]:
-        """An attempt that has not been started yet, and whether the run is over."""
+    def claim(self) -> tuple[Attempt | None, bool, float]:
+        """An attempt that has not been started yet, whether the run is over, and how long to pause."""
         fresh = self._attempt if self._attempt is not self._claimed else None
         self._claimed = self._attempt
-        return fresh, CLOSED in self._orders
+        return fresh, CLOSED in self._orders, self._pause_s
 
     def claimed(self) -> Attempt | None:
         return self._claimed
@@ -58,11 +61,11 @@ class Mailbox:
         if self._is_current(number):
             self._messages.append(message)
 
-    def beat(self, number: int, rank: int, idle_s: float, step: int, activity: str) -> set[str]:
+    def beat(self, number: int, rank: int, idle_s: float, step: int, activity: str) -> tuple[set[str], float]:
         if not self._is_current(number):
-            return set()
+            return set(), self._pause_s
         self._beats[rank] = time.monotonic(), idle_s, step, activity
-        return self._orders
+        return self._orders, self._pause_s
 
     def meeting_port(self, number: int, port: int | None = None) -> int | None:
         """Rank 0 gives the port that the others ask for."""

@@ -18,6 +18,7 @@ class Attempt:
 class NodeReady:
     cores: int
     python: str | None  # the command that starts a worker from its fork server
+    forking_failed: bool
 
 
 @dataclass(frozen=True)

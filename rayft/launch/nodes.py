@@ -10,13 +10,13 @@ from typing import Any
 import ray
 
 from rayft.config.sections import Config
-from rayft.errors import RayftError
+from rayft.errors import RayftError, SetupError
 from rayft.launch.forking import new_server_name
 from rayft.launch.messages import DeadWorker, NodeReady, Worker
 from rayft.launch.node_agent import NodeAgent
+from rayft.launch.sizing import takes_one_worker_a_node, worker_resource
 from rayft.preflight.quick import environment
 
-ACCELERATORS = ("GPU", "HPU")
 # With one of these a job's runtime environment decides how its workers start. A local cluster's does.
 _OWN_WAYS_TO_START = ("py_executable", "container", "image_uri", "_nsight", "_rocprof_sys")
 _ANSWER_S = 2.0
@@ -24,6 +24,7 @@ _FLAP_S = 300.0  # a node that leaves this soon after it came has flapped
 _FLAPS_REMEMBERED_S = 1800.0
 _SECOND_CHANCE_S = 60.0
 _FIRST_BAN_S = 600.0
+_MOST_AGENT_DEATHS = 3
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Node:
     question: Any = None  # the agent's unanswered call
     cores: int = 0  # known once it is prepared
     python: str | None = None  # the command that starts a worker from its fork server
+    forking_failed: bool = False
+    agent_deaths: int = 0  # since one was last ready
     suspect: bool = False  # it failed to answer, and has not answered since
     fault: RayftError | None = None
     fault_found: float = 0.0
@@ -58,7 +61,7 @@ class Node:
 class NodePool:
     def __init__(self, config: Config, run_uri: str, lease_file: str) -> None:
         resources = most_resources()
-        self.resource = next((name for name in ACCELERATORS if resources.get(name)), "CPU")
+        self.resource = worker_resource(resources)
         self.most = resources.get(self.resource, 0)
         self.nodes: dict[str, Node] = {}
         self._config = config
@@ -68,8 +71,7 @@ class NodePool:
         job_environment = ray.get_runtime_context().runtime_env
         forks = self.resource != "HPU" and not any(map(job_environment.get, _OWN_WAYS_TO_START))
         self._server_name = new_server_name() if forks else None
-        # Threads beat processes on one machine: nothing is gathered, and the model is loaded once.
-        self._one_per_node = self.resource == "CPU" and config.parallel.workers == "auto"
+        self._one_per_node = takes_one_worker_a_node(config, self.resource)
 
     def refresh(self, *, recruit: bool = True) -> list[Node]:
         """Returns the nodes that have just been found unfit."""
@@ -170,14 +172,21 @@ class NodePool:
             answer = ray.get(question)
         except ray.exceptions.RayTaskError as error:
             answer = RayftError(f"Node {node.name} could not be made ready: {error.cause!r}")
-        except ray.exceptions.RayError:
+        except ray.exceptions.RayError as error:
             self.dismiss([node])  # the agent died; a new one is tried while Ray lists the node
-            return False
+            node.agent_deaths += 1
+            if node.agent_deaths < _MOST_AGENT_DEATHS:
+                return False
+            answer = SetupError(
+                f"Node {node.name}: rayft cannot start there. Give every node the driver's packages, and "
+                f"check them with `rayft doctor`. Ray says: {str(error).strip().splitlines()[-1]}"
+            )
         node.suspect = False
         if isinstance(answer, RayftError):
             node.fault, node.fault_found = answer, time.monotonic()
         elif isinstance(answer, NodeReady):
             node.cores, node.python = answer.cores, answer.python
+            node.forking_failed, node.agent_deaths = answer.forking_failed, 0
         return node.fault is not None
 
 

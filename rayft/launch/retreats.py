@@ -5,15 +5,15 @@ from typing import Any
 
 from rayft.config.sections import Config
 from rayft.config.validation import plain
-from rayft.engine.job import Ready
+from rayft.engine.job import Planned
 from rayft.tracking.runlog import Record
 
 _UNRELATED_TO_MEMORY = ("max_failures", "max_wait_s")
 
 
-def retreat_event(config: Config, retreats: int, too_much: Ready) -> Record:
+def retreat_event(config: Config, retreats: int, too_much: Planned) -> Record:
     """The fields of the event that raises the count of retreats to `retreats`."""
-    recomputing = "with" if too_much.activation_checkpointing else "without"
+    recomputing = "with" if too_much.recomputed_blocks else "without"
     return {
         "retreats": retreats,
         "parallel": _layout(config),

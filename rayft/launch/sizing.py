@@ -7,6 +7,7 @@ from rayft.config.sections import Config
 
 _LEAST_PROBATION_S = 10.0
 _MOST_PROBATION_S = 1800.0
+_ACCELERATORS = ("GPU", "HPU")
 _SAFETY = 1.5  # more workers are never quite proportionally faster
 
 
@@ -24,6 +25,16 @@ def worker_range(config: Config) -> WorkerRange:
     if isinstance(workers, int):
         return WorkerRange(workers, workers)
     return WorkerRange(workers[0], max(workers[0], min(workers[1], batch_size)))
+
+
+def worker_resource(cluster: Mapping[str, float]) -> str:
+    """What each worker takes one of."""
+    return next((name for name in _ACCELERATORS if cluster.get(name)), "CPU")
+
+
+def takes_one_worker_a_node(config: Config, resource: str) -> bool:
+    """Threads beat processes on one machine: nothing is gathered, and the model is loaded once."""
+    return resource == "CPU" and config.parallel.workers == "auto"
 
 
 def choose_nodes(slots: Mapping[str, int], wanted: WorkerRange) -> dict[str, int]:

@@ -15,7 +15,7 @@ from ray import cloudpickle
 
 from rayft.checkpoint.parts import ShardWritten
 from rayft.data.feed import source_rows
-from rayft.engine.job import Job, Ready, StepDone
+from rayft.engine.job import Job, Planned, Ready, StepDone
 from rayft.errors import TrainingError
 from rayft.launch import trainer
 from rayft.launch.capacity import Capacity
@@ -30,7 +30,7 @@ from rayft.launch.retries import Retries
 from rayft.launch.signals import Signals
 from rayft.run.session import Session
 
-_POLL_S, _MOST_POLLS_SKIPPED = 0.1, 5
+_POLL_S = 0.1
 _WAIT_FOR_ECHOES_S = 0.3
 _WAIT_FOR_REPORT_S = 2.0
 _WAIT_FOR_RAY_TRAIN_S = 20.0
@@ -91,9 +91,8 @@ class Supervisor:
                 self._pause()
 
     def _pause(self) -> None:
-        """Longer while steps are long: on a CPU, each poll takes a core from training. A signal ends it."""
-        step_s = self._group.step_s if self._group and not self._group.stop_cause else None
-        for _ in range(max(1, min(int(step_s or 0), _MOST_POLLS_SKIPPED))):
+        """A signal ends it."""
+        for _ in range(max(1, round(self._group.pause_s / _POLL_S)) if self._group else 1):
             time.sleep(_POLL_S)
             if self._signals.received:
                 return
@@ -184,13 +183,15 @@ class Supervisor:
 
     def _read_mail(self, group: Group) -> list[Failure]:
         """Returns the signs of a hang."""
-        messages, pulses = ray.get(self._mailbox.collect.remote())
+        messages, pulses = ray.get(self._mailbox.collect.remote(group.pause_s))
         self._session.lease.check()
         for message in map(cloudpickle.loads, messages):
             match message:
                 case Placed(workers):
                     group.workers = workers
                     self._pool.watch(workers)
+                case Planned():
+                    group.planned = message
                 case Ready():
                     self._on_ready(group, message)
                 case StepDone(metrics):
@@ -207,7 +208,7 @@ class Supervisor:
         return group.hangs.failures(pulses)
 
     def _on_ready(self, group: Group, ready: Ready) -> None:
-        group.ready, group.stepping_since = ready, time.monotonic()
+        group.stepping_since = time.monotonic()
         self._restart_s = group.stepping_since - group.ordered
         self._session.keep_precision(ready.precision)
         for notice in ready.notices:
@@ -215,7 +216,7 @@ class Supervisor:
                 self._notices.add(notice)
                 self._tracker.event("notice", cause=notice)
         choices = dataclasses.asdict(ready)
-        del choices["notices"], choices["can_retreat"]
+        del choices["notices"]
         cause = self._gap.cause if self._gap else "start"
         nodes = list(group.names.values())
         self._tracker.event(
@@ -240,6 +241,8 @@ class Supervisor:
             self._pool.end_workers(group.chosen)
         self._group = None
         self._gap = self._gap or _Gap(self._last_step_at, cause, failed, group.size, group.step)
+        if failed and not self._gap.failed:
+            self._gap = dataclasses.replace(self._gap, cause=cause, failed=True)
         self._ledger.rewind()
 
     def _recover(self, group: Group, hung: list[Failure]) -> None:
@@ -286,14 +289,14 @@ class Supervisor:
         spare = self._capacity.spare_nodes()
         helps = smaller_passes_could_help(cause.first, self._pool.resource)
         verdict = self._retries.after(
-            cause, set(spare), helps and bool(group.ready and group.ready.can_retreat)
+            cause, set(spare), helps and bool(group.planned and group.planned.can_retreat)
         )
         if not verdict.retry:
             where = f"Full tracebacks: {report}" if report and cause.first.kind != "input" else ""
             raise cause.as_error(self._rows_at_fault(cause.first), verdict.reason, where)
-        if verdict.retreat and group.ready:
+        if verdict.retreat and group.planned:
             self._retreats += 1
-            fields = retreat_event(self._session.config, self._retreats, group.ready)
+            fields = retreat_event(self._session.config, self._retreats, group.planned)
             self._tracker.event("retreat", step=cause.first.step, **fields)
         if verdict.avoid_node:
             minutes = self._pool.ban(spare[verdict.avoid_node]) / 60

@@ -76,13 +76,13 @@ class MailboxReporter:
     def _beat(self, interval_s: float) -> None:
         while True:
             idle_s = time.monotonic() - self._advanced
-            orders = ray.get(
+            orders, pause_s = ray.get(
                 self._mailbox.beat.remote(self._number, self.rank, idle_s, self.step, self._activity)
             )
             for order, event in ((STOP, self.stop), (HURRY, self.hurry)):
                 if order in orders:
                     event.set()
-            time.sleep(interval_s)
+            time.sleep(max(interval_s, pause_s / 2))  # `ray job stop` leaves three seconds to save
 
 
 def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], first_host: str) -> str:

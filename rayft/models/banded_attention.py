@@ -16,8 +16,7 @@ _BAND = 64
 
 
 def suits_bands(query: torch.Tensor, longest: int) -> bool:
-    """In half precision the scores would be rounded, which the fused kernel avoids."""
-    return query.device.type == "cpu" and query.dtype == torch.float32 and longest <= _LONGEST
+    return query.is_cpu and longest <= _LONGEST
 
 
 def scores_kept(longest: int) -> float:
@@ -28,9 +27,9 @@ def scores_kept(longest: int) -> float:
 def attend_in_bands(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: list[int], scale: float
 ) -> torch.Tensor:
-    """Takes and returns (tokens, heads, size)."""
-    output: torch.Tensor = _BandedAttention.apply(query, key, value, lengths, scale)
-    return output
+    """Takes and returns (tokens, heads, size). It works in fp32, since rounded scores would cost accuracy."""
+    output: torch.Tensor = _BandedAttention.apply(query.float(), key.float(), value.float(), lengths, scale)
+    return output.to(query.dtype)
 
 
 def _bands(lengths: list[int], group: int) -> Iterator[tuple[slice, slice]]:

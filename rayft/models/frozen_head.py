@@ -6,6 +6,8 @@ The softmax is kept unnormalised under a running maximum, as flash attention kee
 
 import torch
 
+from rayft.models.widening import widened
+
 
 def sliced_loss(
     hidden: torch.Tensor,
@@ -19,10 +21,10 @@ def sliced_loss(
     highest = hidden.new_full((count, 1), -torch.inf, dtype=torch.float32)
     own_logit, others = torch.zeros_like(highest), torch.zeros_like(highest)
     pull = torch.zeros_like(hidden, dtype=torch.float32)
-    width = max(1, logits_at_once // max(1, count))
+    width, wide = max(1, logits_at_once // max(hidden.shape)), widened(hidden)
     for start in range(0, len(matrix), width):
-        part = matrix[start : start + width]
-        logits = (hidden @ part.T).float()
+        part = widened(matrix[start : start + width])
+        logits = (wide @ part.T).float()
         before, highest = highest, torch.maximum(highest, logits.amax(dim=1, keepdim=True))
         fading = (before - highest).exp_()
         rows = ((targets >= start) & (targets < start + width)).nonzero()[:, 0]
@@ -33,7 +35,7 @@ def sliced_loss(
         weights = logits.sub_(highest).exp_()
         others.mul_(fading).add_(weights.sum(dim=1, keepdim=True))
         if factor is not None:
-            pull.mul_(fading).add_(weights.to(hidden.dtype) @ part)
+            pull.mul_(fading).add_(weights.to(part.dtype) @ part)
     everything = others + (own_logit - highest).exp()
     losses = (everything.log() + highest - own_logit)[:, 0]
     if factor is None:

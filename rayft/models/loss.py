@@ -16,6 +16,7 @@ from rayft.models import attention
 from rayft.models.collate import Layout, MicroBatch, collate
 from rayft.models.fused.block import fused_forward
 from rayft.models.head import LogitTransform, head_loss
+from rayft.models.lanes import Lanes, side_by_side
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class LossModel(nn.Module):
         self._own_attention = model.config.get_text_config()._attn_implementation
         self._own_forwards = {block: block.forward for block in blocks}
         self._recomputed_blocks = recomputed_blocks
+        for name, module in model.named_modules():
+            if name.endswith(".experts") and isinstance(module, nn.ModuleDict):
+                module.register_forward_hook(_with_idle_experts)
 
     def take(self, path: ForwardPath) -> None:
         attention.register()
@@ -57,36 +61,48 @@ class LossModel(nn.Module):
 
     def batch(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
         batch = collate(examples, self.path.layout, self.model, device, self.path.shares_prefixes)
-        if self.path.fused:  # without a mask, transformers waits for the device to look for packed examples
+        if (
+            self.path.layout == "packed"
+        ):  # without a mask, transformers waits for the device to look for packed examples
             batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
         return batch
 
     def forward(
-        self, batch: MicroBatch, weight: float = 1.0, head_output: torch.Tensor | None = None
+        self, batch: MicroBatch | Lanes, weight: float = 1.0, head_output: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """`weight` times the summed loss, and each target's own loss.
 
         With `head_output`, that and the logits which the model makes of it instead.
         """
-        head, transform = self.model.get_output_embeddings(), self.path.head
+        if not isinstance(batch, MicroBatch):
+            trained = [one for one in self.parameters() if one.requires_grad]
+            return side_by_side(functools.partial(self._forward_in_a_lane, weight), batch, trained)
+        head = self.model.get_output_embeddings()
         if head_output is not None:
             with _head_replaced(head, lambda _: head_output, head_output):
                 return head_output, self.model(**batch.inputs).logits
-        if transform is None:
+        if self.path.head is None:
             logits = self.model(**batch.inputs).logits.flatten(0, -2)[batch.positions]
             losses = functional.cross_entropy(logits.float(), batch.targets, reduction="none")
             return losses.sum() * weight, losses.detach()
-
-        def loss_of(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            # Unlike indexing, this sums the gradients of a shared position in a fixed order.
-            at_targets = functional.embedding(batch.positions, hidden.flatten(0, -2))
-            return head_loss(at_targets, head, batch.targets, transform, weight)
-
         no_logits = torch.zeros(1, 1, head.out_features, device=batch.targets.device)
-        with _head_replaced(head, loss_of, no_logits) as outputs:
+        with _head_replaced(head, functools.partial(self._loss, weight, batch), no_logits) as outputs:
             self.model(**batch.inputs)
         [(loss, losses)] = outputs
         return loss, losses
+
+    def _forward_in_a_lane(self, weight: float, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Lanes share the modules, so none may replace the head. With fused blocks, none has to."""
+        return self._loss(weight, batch, self.model.get_decoder()(**batch.inputs).last_hidden_state)
+
+    def _loss(
+        self, weight: float, batch: MicroBatch, hidden: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.path.head is not None
+        # Unlike indexing, this sums the gradients of a shared position in a fixed order.
+        at_targets = functional.embedding(batch.positions, hidden.flatten(0, -2))
+        head = self.model.get_output_embeddings()
+        return head_loss(at_targets, head, batch.targets, self.path.head, weight)
 
 
 @contextlib.contextmanager
@@ -116,6 +132,11 @@ def _select_attention(model: Any, name: str) -> None:
     """Sets transformers' private field: the public setter inspects source files and may decline quietly."""
     if not model.config.is_encoder_decoder:
         model.config.get_text_config()._attn_implementation = name
+
+
+def _with_idle_experts(experts: nn.Module, _: Any, output: torch.Tensor) -> torch.Tensor:
+    """Gives those that got no token a gradient of zero: ranks must all reduce the same gradients."""
+    return output + sum(weight.flatten()[0] * 0 for weight in experts.parameters() if weight.requires_grad)
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

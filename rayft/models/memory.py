@@ -8,11 +8,11 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rayft.config.sections import ZERO_BUCKET_ELEMENTS
 from rayft.models.head import logits_per_chunk
 from rayft.models.sizes import ModelSizes
 
 _FP32 = 4
-_ZERO_BUCKET = 50_000_000  # elements, as sharding/zero3.py sets it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,11 +134,11 @@ def _zero3_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
     at_loss, at_last_block, _ = _activations(sizes, run)
     head, block = sizes.head.total * run.itemsize, sizes.block.total * run.itemsize
     in_flight = (2 if run.on_cpu else 1) * (run.shard_count > 1)
-    bucket = min(sizes.block.total, _ZERO_BUCKET, sizes.whole.trained) * run.itemsize
+    bucket = min(sizes.block.total, ZERO_BUCKET_ELEMENTS, sizes.whole.trained) * run.itemsize
     yield _Moment(at_loss, bucket + head + _head_gradient(sizes, run))
     yield _Moment(at_loss, bucket + head * max(1, in_flight))  # a lone weight needs no flat buffer
     yield _Moment(at_last_block, bucket + block * (1 + in_flight) + sizes.block.trained * run.itemsize)
     head_reduced = sizes.head.trained * (run.itemsize + _FP32 * (in_flight + 1 / run.shard_count))
     yield _Moment(at_loss, bucket + head + head_reduced)
     # The optimizer steps on a flat copy of the gradients, a group at a time.
-    yield _Moment(0, bucket + _FP32 * min(sizes.whole.trained / run.shard_count, 2 * _ZERO_BUCKET))
+    yield _Moment(0, bucket + _FP32 * min(sizes.whole.trained / run.shard_count, 2 * ZERO_BUCKET_ELEMENTS))

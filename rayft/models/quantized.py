@@ -81,7 +81,7 @@ class QuantizedLinear(nn.Linear):
         library = quantizer()
         state = library.QuantState(
             scales.view(torch.float32),
-            (self._groups, _GROUP),
+            (self._groups, _GROUP),  # its AVX-512 kernel misreads rows that end inside a group
             blocksize=_GROUP,
             quant_type="nf4",
             dtype=dtype,

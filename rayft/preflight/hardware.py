@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from rayft.cgroup import ControlGroup
 from rayft.errors import ConfigError, SetupError
 from rayft.preflight.nvidia import nvidia_gpus
 from rayft.preflight.ray_cluster import cluster_address, connected
@@ -86,9 +87,7 @@ def at_hand() -> Hardware:
 
 
 def this_machine() -> Hardware:
-    import psutil
-
-    available = psutil.virtual_memory().available
+    available = ControlGroup().available_bytes()
     if gpus := nvidia_gpus():
         smallest = min(gpus, key=lambda gpu: gpu.memory_bytes or available)
         return _gpus(smallest.name, len(gpus), len(gpus), smallest.memory_bytes or available)

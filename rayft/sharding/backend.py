@@ -54,6 +54,7 @@ class Backend(Protocol):
 
     frozen: dict[nn.Parameter, Slice]
     trained: dict[nn.Parameter, Slice]
+    gathers_at_once: bool  # every weight is whole throughout `forward`, and no block has hooks
 
     def filled(self, steps_taken: int) -> None:
         """Take up what was written into the slices."""

@@ -19,6 +19,7 @@ class FsdpBackend:
     ) -> None:
         self._model: Any = model
         self._units = _shard(model, blocks, placement)
+        self.gathers_at_once = len(self._units) == 1 and not placement.reshard
         self._reshards = placement.reshard
         slices = {parameter: _slice(parameter, placement) for parameter in model.parameters()}
         self.frozen = {parameter: part for parameter, part in slices.items() if not parameter.requires_grad}

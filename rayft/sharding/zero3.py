@@ -9,14 +9,14 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import set_z3_leaf_modules
 from torch import nn
 
-from rayft.config.sections import OptimizerConfig
+from rayft.config.sections import ZERO_BUCKET_ELEMENTS, OptimizerConfig
 from rayft.errors import TrainingError
 from rayft.sharding.backend import Placement, Slice, adamw, allocate, create_adam_state, scale, set_adam_steps
 
-_MAX_BUCKET_ELEMENTS = 50_000_000
-
 
 class Zero3Backend:
+    gathers_at_once = False
+
     def __init__(
         self, model: nn.Module, blocks: list[nn.Module], placement: Placement, optimizer: OptimizerConfig
     ) -> None:
@@ -131,8 +131,8 @@ def _settings(blocks: list[nn.Module], placement: Placement) -> dict[str, Any]:
             "stage3_max_reuse_distance": 0,
             "stage3_max_live_parameters": 2 * block_size,
             "stage3_prefetch_bucket_size": block_size,
-            "reduce_bucket_size": min(block_size, _MAX_BUCKET_ELEMENTS),
-            "sub_group_size": 2 * _MAX_BUCKET_ELEMENTS,
+            "reduce_bucket_size": min(block_size, ZERO_BUCKET_ELEMENTS),
+            "sub_group_size": 2 * ZERO_BUCKET_ELEMENTS,
         },
     }
 

@@ -121,3 +121,15 @@ def test_an_encoder_decoder_equals_the_plain_loop(family, sizes, strategy, tunin
     rows = [{"input_ids": source["input_ids"], "labels": target["input_ids"]} for source, target in pairs]
     ready = check_against_plain_loop(folder, rows, tmp_path, strategy, tuning)
     assert (ready.path, ready.notices) == ("padded, loss on targets only", [])
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_experts_that_get_no_token_on_one_rank_equal_the_plain_loop(strategy, tmp_path):
+    sizes = T5 | {"num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    sizes |= {"num_experts": 4, "router_jitter_noise": 0.0, "decoder_start_token_id": 0}
+    folder = save_model(tmp_path / "model", "switch_transformers", sizes, vocab_size=VOCABULARY)
+    rows = [{"input_ids": [9 + at, 70 + at], "labels": [140 + at, 200 + at]} for at in range(40)]
+    config = tiny_config(
+        folder, tmp_path, "lora=null", f"parallel.strategy={strategy}", "train.batch_size=20"
+    )
+    assert_same_steps(train_bare(config, rows, 2).steps, train_plainly(load_model(folder), rows, config))

@@ -1,5 +1,8 @@
 """rayft's own blocks, shared beginnings and the ways of saving memory, against transformers and PEFT."""
 
+import copy
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +11,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rayft.batch import Example
+from rayft.models import widening
 from rayft.models.fused.projections import project
 from rayft.models.loss import ForwardPath, LossModel
 from rayft.models.prefixes import distinct_tokens
-from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
+from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import run_engine, train_bare
 from tests.support.tiny import rows_that_begin_alike, save_model, tiny_config, token_rows
 
@@ -43,6 +47,75 @@ def test_examples_that_begin_alike_equal_the_plain_loop(tmp_path, family, target
     run = train_bare(config, rows, workers)
     assert (run.ready.fused_blocks, run.ready.notices) == (True, [])
     assert_same_steps(run.steps, train_plainly(model, rows, config))
+
+
+def counting_lanes(send, job, feed):
+    torch.set_num_threads(int(job.config.name.removeprefix("t")))
+    run_engine(send, job, feed)
+    return sum(thread.name.startswith("lane") for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize(
+    ("threads", "workers", "settings", "lanes"),
+    [
+        (2, 1, [], 2),
+        (6, 2, ["parallel.activation_checkpointing=true"], 3),
+        (2, 1, ["parallel.micro_batch_tokens=20"], 0),
+    ],
+)
+def test_lanes_equal_the_plain_loop(llama, tmp_path, threads, workers, settings, lanes):
+    rows, eval_rows = rows_that_begin_alike(21), token_rows(7, seed=1)
+    model = with_adapter(load_model(llama), tmp_path / "adapter", r=1)
+    tuning = [
+        f"lora.init_from={tmp_path / 'adapter'}",
+        "lora.r=1",
+        "parallel.reshard=false",
+        f"name=t{threads}",
+    ]
+    sizes = ["train.batch_size=10", "parallel.micro_batch_tokens=120"]
+    config = tiny_config(llama, tmp_path, *tuning, *sizes, *settings)
+    run = train_bare(config, rows, workers, eval_rows, function=counting_lanes)
+    assert min(run.results) >= lanes
+    assert any(run.results) == bool(lanes)
+    assert_same_steps(run.steps, train_plainly(model, rows, config))
+    assert run.steps[-1]["eval_loss"] == pytest.approx(mean_loss(model, eval_rows), rel=1e-4)
+
+
+def test_in_bf16_lanes_repeat_exactly(llama, tmp_path):
+    settings = [
+        "name=t2",
+        "model.precision=bf16",
+        "lora.r=1",
+        "parallel.reshard=false",
+        "train.batch_size=10",
+    ]
+    first, second = (
+        train_bare(tiny_config(llama, tmp_path / name, *settings), token_rows(40), function=counting_lanes)
+        for name in "ab"
+    )
+    assert first.results == [2]
+    assert_same_steps(first.steps, second.steps, tolerance=0)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bf16_products_are_as_near_to_fp64_as_pefts(llama, tmp_path, monkeypatch, native):
+    monkeypatch.setattr(widening, "cpu_is_faster_in_bf16", lambda: native)
+    layer = with_adapter(load_model(llama), tmp_path).model.model.layers[0].mlp.up_proj.bfloat16()
+    rows = torch.randn(50, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def results(forward, layer, rows):
+        output = forward(layer, rows.requires_grad_())
+        assert output.dtype == rows.dtype
+        trained = [one for one in layer.parameters() if one.requires_grad]
+        return output, *torch.autograd.grad(output.square().sum(), [rows, *trained])
+
+    exact = results(nn.Module.__call__, copy.deepcopy(layer).double(), rows.double())
+    pefts = results(nn.Module.__call__, layer, rows)
+    ours = results(lambda layer, rows: project([layer], rows, fp8=False)[0], layer, rows)
+    errors = [
+        sum((a - b).norm() / b.norm() for a, b in zip(one, exact, strict=True)) for one in (ours, pefts)
+    ]
+    assert errors[0] <= errors[1]
 
 
 @given(st.lists(st.lists(st.sampled_from([1, 2, 256, 257]), min_size=1, max_size=5), min_size=1, max_size=6))

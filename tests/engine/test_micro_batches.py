@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayft.engine.micro_batches import cut
+from rayft.engine.micro_batches import cut, cut_for_lanes
 
 
 @given(
@@ -15,6 +15,16 @@ def test_each_example_is_in_one_group_and_groups_keep_to_the_budget(lengths, lay
     for sizes in ([lengths[index] for index in group] for group in groups):
         cost = sum(sizes) if layout == "packed" else max(sizes) * len(sizes)
         assert len(sizes) == 1 or (sizes and layout != "single" and cost <= budget)
+
+
+@given(lengths=st.lists(st.integers(1, 50), min_size=4, max_size=30), lanes=st.integers(2, 4))
+def test_lanes_share_the_examples_evenly_and_together_keep_to_the_budget(lengths, lanes):
+    cuts = cut_for_lanes(lengths, 200, lanes)
+    assert sorted(index for lane in cuts for group in lane for index in group) == list(range(len(lengths)))
+    loads = [[sum(lengths[index] for index in group) for group in lane] for lane in cuts]
+    assert len(loads) == lanes
+    assert sum(map(max, loads)) <= 200
+    assert max(map(sum, loads)) - min(map(sum, loads)) <= max(lengths)
 
 
 def test_packed_groups_are_few_and_even():

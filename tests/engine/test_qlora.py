@@ -1,4 +1,4 @@
-"""A 4-bit base, against the plain loop on weights that bitsandbytes has quantized whole and dequantized."""
+"""A 4-bit base, against the plain loop on weights that bitsandbytes has quantized whole."""
 
 import itertools
 import sys
@@ -20,6 +20,7 @@ from rayft.run.model_checks import check_model
 from rayft.sharding.backend import allocate
 from tests.engine.test_tuning import starting_values, with_values
 from tests.export.runs import T5
+from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
 from tests.support.ranks import on_ranks, train_bare
 from tests.support.tiny import save_model, tiny_config
@@ -35,7 +36,7 @@ def quantized(weight):
 def with_rounded_weights(model, spared=("lm_head",)):
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not name.endswith(spared):
-            module.weight.data = quantizer().dequantize_4bit(*quantized(module.weight))
+            module.weight.data = rounded(module.weight)
     return model
 
 
@@ -139,7 +140,7 @@ def test_a_layer_keeps_no_dense_weight_for_the_backward_pass(llama, tmp_path):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
         layer(inputs).sum().backward()
     assert not kept
-    expected = quantizer().dequantize_4bit(*quantized(load_model(llama).get_submodule(DOWN).weight))
+    expected = rounded(load_model(llama).get_submodule(DOWN).weight)
     assert torch.equal(layer.dense(), expected)
     torch.testing.assert_close(inputs.grad, expected.sum(dim=0).expand(3, -1))
 

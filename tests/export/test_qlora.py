@@ -10,6 +10,13 @@ from tests.engine.test_qlora import NF4, with_rounded_weights
 from tests.export.runs import load_stock, make_run, stock_answer
 from tests.export.test_eval import losses_on_bare_ranks
 from tests.support.plain_loop import load_model, mean_loss, summed_loss
+from tests.support.tiny import save_model
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """The card's code loads it with bitsandbytes, whose AVX-512 kernel misreads rows of 32."""
+    return save_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True, hidden_size=64)
 
 
 @pytest.fixture(scope="module")

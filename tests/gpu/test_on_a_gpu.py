@@ -6,12 +6,14 @@ python -m pytest --confcutdir=tests/gpu tests/gpu
 import dataclasses
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 import rayft
 from rayft.models import compiled
+from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import RankError, run_engine, train_bare
 from tests.support.tiny import SIZES, VOCABULARY, rows_that_begin_alike, save_model, token_rows
@@ -79,9 +81,10 @@ def test_variable_length_attention_keeps_examples_apart_and_respects_windows(tmp
     check_against_plain_loop(set_up(tmp_path, "bf16", family, SHAPE | settings), token_rows(14))
 
 
+@pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("parallel", [{"activation_checkpointing": True, "reshard": True}, {"offload": True}])
-def test_ways_of_saving_memory_change_nothing(tmp_path, parallel):
-    check_against_plain_loop(set_up(tmp_path, "fp32", lora=False, **parallel), token_rows(14))
+def test_ways_of_saving_memory_change_nothing(tmp_path, parallel, lora):
+    check_against_plain_loop(set_up(tmp_path, "fp32", lora=lora, **parallel), token_rows(14))
 
 
 def test_blocks_of_one_round_length_equal_the_plain_loop(tmp_path):
@@ -121,11 +124,13 @@ def test_a_run_begun_on_a_gpu_goes_on_on_processors(tmp_path):
 
 @pytest.mark.parametrize(("precision", "gathered"), [("fp32", False), ("bf16", False), ("bf16", True)])
 def test_a_four_bit_base_gives_the_plain_loop_on_its_dequantized_weights(tmp_path, precision, gathered):
-    library = pytest.importorskip("bitsandbytes").functional
+    pytest.importorskip("bitsandbytes")
+    if gathered and torch.__version__ < "2.12":
+        pytest.skip("FSDP shards integers from PyTorch 2.12 on")
     setup = set_up(tmp_path, precision, offload=gathered)
     for name, weight in setup.model.named_parameters():
         if name.endswith("base_layer.weight"):
-            weight.data = library.dequantize_4bit(*library.quantize_4bit(weight.data, quant_type="nf4"))
+            weight.data = rounded(weight)
     lora = dataclasses.replace(setup.config.lora, quantize_base="nf4")
     check_against_plain_loop(Setup(dataclasses.replace(setup.config, lora=lora), setup.model), token_rows(14))
 
@@ -159,6 +164,7 @@ os.wait()
 """
 
 
+@pytest.mark.skipif(find_spec("torchao") is not None, reason="importing torchao initialises CUDA")
 def test_a_process_forked_after_the_imports_can_use_the_gpu():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
     assert done.stdout.split() == ["3.0", "True"], done.stderr

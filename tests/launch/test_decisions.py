@@ -9,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rayft.cgroup import ControlGroup
 from rayft.config.loading import load_config
-from rayft.engine.job import Ready
+from rayft.engine.job import Planned
 from rayft.errors import DataError, NotFiniteError
 from rayft.launch.failures import (
     Failure,
@@ -21,7 +22,6 @@ from rayft.launch.failures import (
 )
 from rayft.launch.hangs import HangWatch
 from rayft.launch.messages import DeadWorker, Pulse
-from rayft.launch.node_agent import kills_for_memory
 from rayft.launch.retreats import remembered_retreats, retreat_event
 from rayft.launch.retries import Retries
 from rayft.launch.sizing import WorkerRange, choose_nodes, growth_repays, probation_s, worker_range
@@ -176,10 +176,34 @@ def test_each_way_of_running_out_of_memory_is_recognised():
 )
 def test_the_kernels_kills_are_read_from_either_version_of_control_groups(tmp_path, membership, file):
     (tmp_path / "cgroup").write_text(membership)
-    assert kills_for_memory(tmp_path / "cgroup", tmp_path) == 0
+    assert ControlGroup(tmp_path / "cgroup", tmp_path).kills_for_memory() == 0
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text("oom_kill_disable 0\noom 9\noom_kill 3\noom_group_kill 7\n")
-    assert kills_for_memory(tmp_path / "cgroup", tmp_path) == 3
+    assert ControlGroup(tmp_path / "cgroup", tmp_path).kills_for_memory() == 3
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit", "used", "unlimited"),
+    [
+        ("0::/", "memory.max", "memory.current", "max"),
+        ("4:memory:/", "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", str(2**63 - 4096)),
+    ],
+)
+def test_a_container_has_its_limit_less_what_it_cannot_give_back(
+    tmp_path, membership, limit, used, unlimited
+):
+    (tmp_path / "memory").mkdir()
+    stat = (tmp_path / limit).with_name("memory.stat")
+    for file, text in {
+        "cgroup": membership,
+        limit: "9000",
+        used: "5000",
+        stat: "anon 1\ninactive_file 700\nactive_file 30\n",
+    }.items():
+        (tmp_path / file).write_text(text)
+    assert ControlGroup(tmp_path / "cgroup", tmp_path).available_bytes() == 4730
+    (tmp_path / limit).write_text(unlimited)
+    assert 1e8 < ControlGroup(tmp_path / "cgroup", tmp_path).available_bytes() < 1e14
 
 
 def test_out_of_memory_it_retreats_for_as_long_as_it_can_and_then_tries_once_more():
@@ -217,10 +241,10 @@ def test_out_of_memory_while_loading_is_tried_once_more_with_the_same_budget():
 )
 def test_retreats_are_remembered_until_the_layout_changes(change, next_start, expected):
     settings = ["model.name=m", "data.train=d", "parallel.workers=[1,4]"]
-    ready = Ready("fp32", "packed", 768, False, [])
+    planned = Planned(768, 0, True)
     events = [{"event": "start", "cause": "new run"}]
     events += [
-        {"event": "retreat", **retreat_event(load_config(None, settings), count, ready)} for count in (1, 2)
+        {"event": "retreat", **retreat_event(load_config(None, settings), count, planned)} for count in (1, 2)
     ]
     events += [{"event": "start", "cause": next_start}]
     stored = json.loads(json.dumps(events))

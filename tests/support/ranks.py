@@ -10,6 +10,7 @@ import tempfile
 import threading
 import traceback
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -23,8 +24,7 @@ from rayft.engine.job import Job, Ready, StepDone
 from rayft.storage.location import open_folder
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # ranks are forked, so asking must not initialise CUDA
-_PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["tests.support.warm_imports"])
+multiprocessing.set_forkserver_preload(["tests.support.warm_imports"])
 _PATIENCE_S = 600
 
 
@@ -38,10 +38,12 @@ class RankError(Exception):
 
 def on_ranks(count, function, *arguments, on_message=None, accelerator=False):
     """Call `function(send, *arguments)` on each rank of a new process group, and return the results."""
-    messages, results = _PROCESSES.Queue(), {}
+    # Importing torchao initialises CUDA, which a forked process then cannot use.
+    context = multiprocessing.get_context("spawn" if accelerator and find_spec("torchao") else "forkserver")
+    messages, results = context.Queue(), {}
     with tempfile.TemporaryDirectory() as meeting:
         shared = (count, meeting, accelerator, messages, function, arguments)
-        processes = [_PROCESSES.Process(target=_rank_main, args=(rank, *shared)) for rank in range(count)]
+        processes = [context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(count)]
         for process in processes:
             process.start()
         try:

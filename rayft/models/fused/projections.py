@@ -14,6 +14,7 @@ from torch import nn
 
 from rayft.models.fused.pointwise import gated, gated_backward
 from rayft.models.quantized import QuantizedLinear
+from rayft.models.widening import widened
 
 _WEIGHTS_PER_LAYER = 4
 
@@ -80,6 +81,10 @@ def _by_kind(values: Sequence[Any]) -> list[Sequence[Any]]:
     return [values[kind::_WEIGHTS_PER_LAYER] for kind in range(_WEIGHTS_PER_LAYER)]
 
 
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
 def _joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
@@ -108,45 +113,49 @@ class _Projections(torch.autograd.Function):
         *weights: torch.Tensor | None,
     ) -> tuple[torch.Tensor, ...]:
         matrices, biases, a_matrices, b_matrices = _by_kind(weights)
-        rows = source if times is None else gated(source, times)
+        wide = _unchanged if fp8 else widened
+        rows = wide(source if times is None else gated(source, times))
         groups, kept = _groups(layers), []
         outputs: list[Any] = [None] * len(layers)
         for group in groups:
             seen, mask = torch.native_dropout(rows, group.dropout, True) if group.dropout else (rows, None)
-            low = (seen @ _joined([a_matrices[at] for at in group.members], 0).T).mul_(group.scaling)
+            low = (seen @ wide(_joined([a_matrices[at] for at in group.members], 0)).T).mul_(group.scaling)
             for at, part in zip(group.members, low.chunk(len(group.members), dim=1), strict=True):
-                outputs[at] = part @ b_matrices[at].T
+                outputs[at] = part @ wide(b_matrices[at]).T
             kept += [low, mask]
         for at, (layer, matrix, bias) in enumerate(zip(layers, matrices, biases, strict=True)):
-            matrix = layer.base.dense() if matrix is None else matrix
+            matrix = wide(layer.base.dense() if matrix is None else matrix)
             outputs[at] = _plus_product(outputs[at], rows, matrix.T, fp8, of_gradient=False)
             if bias is not None:
                 outputs[at] += bias
         ctx.layers, ctx.groups, ctx.fp8 = layers, groups, fp8
         ctx.save_for_backward(source, times, *weights, *kept)
-        return tuple(outputs)
+        return tuple(output.to(source.dtype) for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         source, times, *saved = ctx.saved_tensors
         weights, kept = saved[: _WEIGHTS_PER_LAYER * len(grads)], saved[_WEIGHTS_PER_LAYER * len(grads) :]
         matrices, _, a_matrices, b_matrices = _by_kind(weights)
-        lows, masks = kept[::2], kept[1::2]
+        lows, masks, wide = kept[::2], kept[1::2], _unchanged if ctx.fp8 else widened
+        grads = tuple(map(wide, grads))
         low_grads = [
-            _joined([grads[at] @ b_matrices[at] for at in group.members], 1).mul_(group.scaling)
+            _joined([grads[at] @ wide(b_matrices[at]) for at in group.members], 1).mul_(group.scaling)
             for group in ctx.groups
         ]
 
         rows, source_grad, times_grad = source, None, None
         if times is not None or ctx.needs_input_grad[2]:
             for group, low_grad, mask in zip(ctx.groups, low_grads, masks, strict=True):
-                part = _dropped(low_grad @ _joined([a_matrices[at] for at in group.members], 0), mask, group)
+                joined = wide(_joined([a_matrices[at] for at in group.members], 0))
+                part = _dropped(low_grad @ joined, mask, group)
                 source_grad = part if source_grad is None else source_grad.add_(part)
             for layer, matrix, grad in zip(ctx.layers, matrices, grads, strict=True):
-                matrix = layer.base.dense() if matrix is None else matrix
+                matrix = wide(layer.base.dense() if matrix is None else matrix)
                 source_grad = _plus_product(source_grad, grad, matrix, ctx.fp8, of_gradient=True)
         if times is not None and source_grad is not None:
-            rows, source_grad, times_grad = gated_backward(source, times, source_grad)
+            rows, source_grad, times_grad = gated_backward(source, times, source_grad.to(source.dtype))
+        rows = wide(rows)
 
         wants_matrix, wants_bias, _, _ = _by_kind(ctx.needs_input_grad[4:])
         found: list[list[torch.Tensor | None]] = [

@@ -1,0 +1,68 @@
+"""A group's worker processes on one node: which have died, what they said last, and ending the rest."""
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from rayft.cgroup import ControlGroup
+from rayft.launch.messages import DeadWorker
+
+_TAIL_BYTES = 16_000
+_KILL_TAKES_S = 10
+
+
+class WatchedWorkers:
+    def __init__(self) -> None:
+        self._workers: dict[int, psutil.Process] = {}
+        self._error_logs: dict[int, Path | None] = {}
+        self._kills_for_memory = 0
+        threading.Thread(target=self._forget_strangers_kills, daemon=True).start()
+
+    def watch(self, pids: list[int]) -> None:
+        """Holding the processes, rather than their ids, rules out ever ending a stranger."""
+        self._workers, self._error_logs = {}, dict.fromkeys(pids)
+        self._kills_for_memory = ControlGroup().kills_for_memory()
+        for pid in pids:
+            with contextlib.suppress(psutil.Error, OSError):
+                self._workers[pid] = psutil.Process(pid)
+                self._error_logs[pid] = Path(f"/proc/{pid}/fd/2").readlink()
+
+    def dead_workers(self) -> dict[int, DeadWorker]:
+        """By process id."""
+        short_of_memory = ControlGroup().kills_for_memory() > self._kills_for_memory
+        return {
+            pid: DeadWorker(_tail(log), short_of_memory)
+            for pid, log in self._error_logs.items()
+            if not _is_alive(self._workers.get(pid))
+        }
+
+    def end_workers(self) -> None:
+        """Ray asks a worker to exit, which a frozen one cannot."""
+        for process in self._workers.values():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _forget_strangers_kills(self) -> None:
+        """A kill that all the workers outlived must not be blamed for a later death."""
+        while True:
+            kills = ControlGroup().kills_for_memory()
+            time.sleep(_KILL_TAKES_S)
+            if all(map(_is_alive, list(self._workers.values()))):
+                self._kills_for_memory = max(kills, self._kills_for_memory)
+
+
+def _is_alive(process: psutil.Process | None) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _tail(log: Path | None) -> str:
+    if log is None or not log.is_file():
+        return ""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        return file.read().decode(errors="replace")
