@@ -3,7 +3,8 @@
     python -m benchmarks.bf16_loss --data gsm8k.jsonl
 
 Both start from one adapter and take the same steps, each in a process of its own. The examples after the
-training ones are held out. The exit code is 1 if the losses differ by more than 1%.
+training ones are held out. The exit code is 1 if the losses differ by more than 1%. Trainer in fp32 shows
+which of them is nearer the truth.
 """
 
 import argparse
@@ -51,19 +52,21 @@ def main() -> None:
         # rayft evaluates only after a step, so the loss before training follows one that changes nothing.
         before = dataclasses.replace(after, lr=0.0, steps=[workloads.shortened(rows[:1], 8)])
         results = {}
-        for name in ("rayft-bare", "trainer"):
-            widened, *results[name] = all_or_exit("benchmarks.bf16_loss:train", name, before, after)
-            losses = " ".join(f"{loss:.4f}" for loss in results[name][1].losses)
-            print(f"Training losses of {name}: {losses}", flush=True)
+        for name, precision in (("rayft-bare", "bf16"), ("trainer", "bf16"), ("trainer", "fp32")):
+            trials = (dataclasses.replace(trial, precision=precision) for trial in (before, after))
+            widened, *results[name, precision] = all_or_exit("benchmarks.bf16_loss:train", name, *trials)
+            losses = " ".join(f"{loss:.4f}" for loss in results[name, precision][1].losses)
+            print(f"Training losses of {name} in {precision}: {losses}", flush=True)
     if widened:
         print("This CPU has no bf16 instructions, so both widened matrix products to fp32 and rounded once.")
     print(f"\n{options.steps} steps of {options.batch_size} examples at a rate of {options.lr:g}.\n")
-    print(f"| Loss on {options.eval_examples} held-out examples | rayft-bare | Trainer | Difference |")
-    print("| --- | --- | --- | --- |")
+    print(f"| Loss on {options.eval_examples} held out | rayft-bare | Trainer | Difference | Trainer, fp32 |")
+    print("|" + " --- |" * 5)
     differences = []
-    for moment, ours, theirs in zip(("Before", "After"), *results.values(), strict=True):
+    for moment, ours, theirs, exact in zip(("Before", "After"), *results.values(), strict=True):
         differences.append(ours.eval_loss / theirs.eval_loss - 1)
-        print(f"| {moment} | {ours.eval_loss:.4f} | {theirs.eval_loss:.4f} | {differences[-1]:+.2%} |")
+        pair = f"{ours.eval_loss:.4f} | {theirs.eval_loss:.4f} | {differences[-1]:+.2%}"
+        print(f"| {moment} | {pair} | {exact.eval_loss:.4f} |")
     if not all(abs(difference) <= _TOLERANCE for difference in differences):
         sys.exit(f"They differ by more than {_TOLERANCE:.0%}.")
 
@@ -111,9 +114,9 @@ def _options() -> argparse.Namespace:
     source.add_argument("--examples", type=Path, help="what benchmarks.throughput --save-examples wrote")
     add = parser.add_argument
     add("--model", default=SMOLLM_NAME, help="a hub id or folder of a Llama")
-    add("--steps", type=int, default=6)
-    add("--batch-size", type=int, default=3)
-    add("--eval-examples", type=int, default=8)
+    add("--steps", type=int, default=8)
+    add("--batch-size", type=int, default=4)
+    add("--eval-examples", type=int, default=32)
     add("--lr", type=float, default=1e-3)
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for rayft; may repeat")
     options = parser.parse_args()

@@ -58,7 +58,10 @@ def describe(precision: str | None) -> Iterator[dict[str, Any]]:
         "device": device.type,
         "name": _name(device),
         "precision": precision,
-        "peak_flops": max(_best_flops(*shape, DTYPES[precision]) for shape in shapes),
+        # rayft widens bf16 products where that is faster, so the limit is the higher of the two.
+        "peak_flops": max(
+            _best_flops(*shape, dtype) for shape in shapes for dtype in {DTYPES[precision], torch.float32}
+        ),
         "versions": versions,
     }
 

@@ -27,12 +27,13 @@ from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.job import Job
 from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
-from rayft.models import attention, compiled, head
+from rayft.models import attention, compiled, head, widening
 
 _UNFUSED = {"fused": False, "shares_prefixes": False}
 _PATHS = {
     "all of them": {},
-    "without shared beginnings": {"shares_prefixes": False},
+    "without lanes": {},
+    "... and without shared beginnings": {"shares_prefixes": False},
     "... and without fused blocks": _UNFUSED,
     "... and without the loss on targets only": _UNFUSED | {"head": None},
     "... and without packing": _UNFUSED | {"head": None, "layout": "padded"},
@@ -40,13 +41,14 @@ _PATHS = {
 _HALVED = "with passes half as large"
 _SWITCHES = {
     "cpu": {
-        "without attention in bands": (attention, "suits_bands"),
-        "without slices of the head": (head, "_suits_slices"),
+        "without attention in bands": (attention, "suits_bands", False),
+        "without widening bf16": (widening, "cpu_is_faster_in_bf16", True),
+        "without slices of the head": (head, "_suits_slices", False),
     },
     "cuda": {
-        "without compiling": (compiled, "is_worth_compiling"),
-        "without variable-length attention": (attention, "_has_kernel_for_all_at_once"),
-        "without cuDNN for round lengths": (attention, "_are_fixed_blocks"),
+        "without compiling": (compiled, "is_worth_compiling", False),
+        "without variable-length attention": (attention, "_has_kernel_for_all_at_once", False),
+        "without cuDNN for round lengths": (attention, "_are_fixed_blocks", False),
     },
 }
 
@@ -58,8 +60,10 @@ def variant(name: str, assembly: Assembly) -> Iterator[Assembly]:
         budget = dataclasses.replace(budget, micro_batch_tokens=budget.micro_batch_tokens // 2)
     switch = _SWITCHES[assembly.placement.device.type].get(name)
     assembly.model.take(dataclasses.replace(path, **_PATHS.get(name, {})))
-    with mock.patch.object(*switch, return_value=False) if switch else contextlib.nullcontext():
-        yield dataclasses.replace(assembly, budget=budget)
+    with mock.patch.object(*switch[:2], return_value=switch[2]) if switch else contextlib.nullcontext():
+        yield dataclasses.replace(
+            assembly, budget=budget, allows_lanes=assembly.allows_lanes and name not in list(_PATHS)[1:]
+        )
     assembly.model.take(path)
 
 
@@ -75,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("examples", type=Path)
     parser.add_argument("--model", default=SMOLLM_NAME)
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -84,7 +89,10 @@ def main() -> None:
     device = machine.take_device()
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    config = rayft.Config(model=rayft.ModelConfig(name=options.model), data=rayft.DataConfig(train="unused"))
+    config = rayft.Config(
+        model=rayft.ModelConfig(name=options.model, precision=options.precision),
+        data=rayft.DataConfig(train="unused"),
+    )
     longest, ranks = max(len(row["input_ids"]) for row in rows), Ranks()
     with tempfile.TemporaryDirectory() as folder:
         assembly = assemble(Job(config, folder, 1, longest, False, 0, "bare", (1,)), ranks)[0]

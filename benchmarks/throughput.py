@@ -209,7 +209,7 @@ def _options() -> argparse.Namespace:
     add("--steps", type=count, help="timed steps in a round")
     add("--rounds", type=count)
     add("--warmup-steps", type=_at_least(0))
-    add("--warmup-tokens", type=_at_least(0), help="cut a warm-up's examples to this; 0 leaves them whole")
+    add("--warmup-tokens", type=_at_least(0), help="cut the sweep's warm-up to this; 0 leaves it whole")
     add("--micro-batches", type=lambda text: tuple(map(count, text.split(","))), help="to sweep, as 1,2,4")
     add("--sweep-examples", type=count, help="examples in a step of the sweep")
     add("--sweep-steps", type=count)

@@ -49,11 +49,15 @@ def summary(records: list[Record]) -> str:
     lines += [
         "",
         f"The limit is {limit:,.0f} tokens/s: a matrix-multiply peak of {machine['peak_flops'] / 1e9:,.0f} "
-        f"GFLOP/s in {machine['precision']}, over {run['flops_per_token'] / 1e9:.3g} GFLOP a token.",
+        f"GFLOP/s, over {run['flops_per_token'] / 1e9:.3g} GFLOP a token.",
     ]
     if "rayft" in speeds and "rayft-bare" in speeds:
         cost = speeds["rayft-bare"] / speeds["rayft"] - 1
         lines.append(f"A step of the public command takes {cost:+.1%} against the bare engine's.")
+    if others := [one for one in measured.get("rayft", []) if one["cores_for_others"] is not None]:
+        lines.append(
+            f"Beside its worker, its processes use {_median(others, 'cores_for_others'):.1%} of a core."
+        )
     return "\n".join(lines)
 
 

@@ -22,7 +22,7 @@ class Sizes:
     steps: int
     rounds: int
     warmup_steps: int
-    warmup_tokens: int  # a warm-up's examples are cut to this many; 0 leaves them whole
+    warmup_tokens: int  # in the sweep, a warm-up's examples are cut to this many; 0 leaves them whole
     micro_batches: tuple[int, ...]
     sweep_examples: int
     sweep_steps: int
@@ -40,11 +40,11 @@ class Case:
 _CPU = Sizes(
     batch_size=16,
     steps=1,
-    rounds=2,
+    rounds=3,
     warmup_steps=1,
     warmup_tokens=8,
-    micro_batches=(1, 2, 4),
-    sweep_examples=4,
+    micro_batches=(1, 2, 4, 8),
+    sweep_examples=8,
     sweep_steps=1,
 )
 _GPU = Sizes(
@@ -60,11 +60,11 @@ _GPU = Sizes(
 _changed = dataclasses.replace
 CASES = {
     "lora": Case(SMOLLM, True, _CPU, _GPU),
-    "full": Case(SMOLLM, False, _changed(_CPU, batch_size=8, rounds=1), _GPU),
+    "full": Case(SMOLLM, False, _changed(_CPU, batch_size=8, rounds=2), _GPU),
     "long": Case(
         SMOLLM,
         True,
-        _changed(_CPU, length=2048, batch_size=1, rounds=1),
+        _changed(_CPU, length=2048, batch_size=1, rounds=2),
         _changed(_GPU, length=2048, batch_size=8, steps=10, micro_batches=(2, 4, 8)),
     ),
     "llama-8b": Case(
@@ -124,17 +124,19 @@ def shortened(step: list[Row], tokens: int) -> list[Row]:
 def timed_steps(rows: list[Row], sizes: Sizes) -> list[list[Row]]:
     """The warm-up and then the timed steps. The timed ones have the file's first examples."""
     steps = batches(rows, sizes.batch_size, sizes.steps + sizes.warmup_steps)
-    return [shortened(step, sizes.warmup_tokens) for step in steps[sizes.steps :]] + steps[: sizes.steps]
+    return steps[sizes.steps :] + steps[: sizes.steps]
 
 
 def sweep_steps(rows: list[Row], sizes: Sizes) -> list[list[Row]]:
     """Each step's examples of middle length, which need about as much padding as a sorted step's do."""
     count = min(sizes.sweep_examples, sizes.batch_size)
     first = (sizes.batch_size - count) // 2
-    return [
+    steps = [
         sorted(step, key=lambda row: len(row["input_ids"]))[first : first + count]
         for step in timed_steps(rows, dataclasses.replace(sizes, steps=sizes.sweep_steps))
     ]
+    warmup = sizes.warmup_steps
+    return [shortened(step, sizes.warmup_tokens) for step in steps[:warmup]] + steps[warmup:]
 
 
 def _rows(text: str) -> list[Row]:

@@ -6,15 +6,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from benchmarks.contenders.overrides import config_from
 from benchmarks.contenders.public import choices
-from benchmarks.contenders.trial import Result, Row, Trial
-from rayft.batch import Example, Share
+from benchmarks.contenders.trial import Result, Trial
 
 _LEFT_OUT = ("ray", "mlflow", "datasets", "pydantic")
 
@@ -44,6 +41,7 @@ def train(*trials: Trial) -> Iterator[Result]:
 def _train(trial: Trial, now: Callable[[], float]) -> Result:
     from rayft.engine import loop
     from rayft.engine.job import Job
+    from tests.support.ranks import ListFeed
 
     reporter = _Reporter(now)
     with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +55,7 @@ def _train(trial: Trial, now: Callable[[], float]) -> Result:
             attempt="bare",
             node_sizes=(1,),
         )
-        loop.run(job, _Feed(trial), reporter)
+        loop.run(job, ListFeed(trial.rows, list(trial.eval_rows), len(trial.steps[0])), reporter)
     return Result(
         setting=reporter.setting,
         began=reporter.began,
@@ -66,23 +64,6 @@ def _train(trial: Trial, now: Callable[[], float]) -> Result:
         peak_memory_bytes=max(step["peak_memory_bytes"] for step in reporter.steps),
         eval_loss=reporter.steps[-1].get("eval_loss"),
     )
-
-
-class _Feed:
-    def __init__(self, trial: Trial) -> None:
-        self._train = [_share(step) for step in trial.steps]
-        self._eval = _share(trial.eval_rows)
-
-    def train_shares(self, first_step: int, last_step: int) -> Iterator[Share]:
-        return iter(self._train[first_step - 1 : last_step])
-
-    def eval_shares(self) -> Iterator[Share]:
-        return iter([self._eval])
-
-
-def _share(rows: Sequence[Row]) -> Share:
-    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
-    return Share(examples, list(range(len(rows))), len(rows))
 
 
 class _Reporter:

@@ -59,6 +59,7 @@ class Result:
     losses: list[float]
     peak_memory_bytes: int
     eval_loss: float | None = None
+    cores_for_others: float | None = None  # used by all other processes of the command, in the timed steps
 
     def tokens_per_s(self, trial: Trial) -> float:
         """Real tokens over wall time, so that whatever happens between two steps counts too."""

@@ -1,10 +1,12 @@
 """Each job, with its real model, on one cluster; and faults that only a cluster shows."""
 
 import contextlib
+import json
 import math
 import re
 import resource
 import runpy
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -16,12 +18,15 @@ import pytest
 import ray
 import torch
 import transformers
+from ray.experimental.internal_kv import _internal_kv_get
+from ray.job_submission import JobSubmissionClient
 
 import rayft
 from rayft.checkpoint.store import CheckpointStore
+from rayft.launch.node_agent import NodeAgent
 from rayft.launch.retreats import remembered_retreats
 from rayft.storage.local import LocalFolder
-from tests.support.clusters import BIN, Driver, Nodes, read_lines
+from tests.support.clusters import BIN, Driver, Nodes, read_lines, wait_until
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import load_model, mean_loss
 from tests.support.shards import ShardReader
@@ -169,6 +174,55 @@ def test_below_its_minimum_a_run_says_what_it_waits_for_and_then_gives_up(cluste
     with pytest.raises(rayft.TrainingError, match="Gave up after waiting 3 s"):
         rayft.train(rayft.load_config(None, settings))
     assert "Waiting up to 3 s for nodes: the run needs 3 CPUs" in capsys.readouterr().out
+
+
+def test_a_node_where_rayft_cannot_start_is_named_rather_than_waited_for(
+    cluster, inputs, tmp_path, monkeypatch
+):
+    class BrokenAgent(NodeAgent):
+        def __init__(self):
+            raise ModuleNotFoundError("No module named 'rayft'")
+
+    monkeypatch.setattr("rayft.launch.nodes.NodeAgent", BrokenAgent)
+    with pytest.raises(rayft.InputError, match=r"Node 127.*cannot start there.*No module named 'rayft'"):
+        rayft.train(rayft.load_config(None, tiny_settings(inputs.model, tmp_path, inputs.train)))
+
+
+def endless(inputs, storage):
+    """It saves only when it is stopped."""
+    settings = tiny_settings(inputs.model, storage, inputs.train)
+    return [*settings, "train.max_steps=1000000", "checkpoint.every_steps=1000000"]
+
+
+def test_an_elastic_run_asks_the_autoscaler_for_its_most_and_saves_on_ctrl_c(cluster, inputs, tmp_path):
+    asked = []
+
+    def interrupt(metrics):
+        if metrics["step"] == 3:
+            asked.extend(json.loads(_internal_kv_get("autoscaler_resource_request")))
+            signal.raise_signal(signal.SIGINT)
+
+    config = rayft.load_config(None, [*endless(inputs, tmp_path), "parallel.workers=[1,3]"])
+    with pytest.raises(rayft.Interrupted) as caught:
+        rayft.train(config, on_step=interrupt)
+    assert caught.value.exit_code == 130
+    assert asked == [{"CPU": 1}] * 3
+    last = read_lines(tmp_path / "tiny" / "metrics.jsonl")[-1]["step"]
+    assert CheckpointStore(LocalFolder(tmp_path / "tiny")).steps()[-1] == last
+
+
+def test_ray_job_stop_loses_no_step(cluster, inputs, tmp_path):
+    client, run = JobSubmissionClient(cluster.dashboard_url), tmp_path / "tiny"
+    command = [str(BIN / "rayft"), "train", *endless(inputs, tmp_path), "parallel.workers=2"]
+    job = client.submit_job(entrypoint=shlex.join(command))
+    try:
+        wait_until(lambda: read_lines(run / "metrics.jsonl"), lambda: client.get_job_logs(job))
+    finally:
+        client.stop_job(job)
+    wait_until(lambda: client.get_job_status(job).is_terminal(), "the job's end")
+    assert CheckpointStore(LocalFolder(run)).steps()[-1] == read_lines(run / "metrics.jsonl")[-1]["step"]
+    assert rayft.status(run).state == "interrupted"
+    wait_until(lambda: not cluster.workers(), "the workers' end", patience_s=30)
 
 
 @pytest.fixture(scope="module")
