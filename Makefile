@@ -26,9 +26,15 @@ $(FP8): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ torchao
 	touch $@
 
+# Ray clusters run alone: beside other work, their workers would look frozen.
 test: install $(FP8)
 	$(BIN)/python -m tests.support.hub_models
+ifdef PYTEST_ARGS
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+else
+	$(BIN)/python -m pytest -m 'not cluster' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m cluster
+endif
 
 lint: install
 	$(BIN)/ruff check .

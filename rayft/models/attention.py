@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from rayft.models.banded_attention import attend_in_bands, suits_bands
+from rayft.models.widening import widened
 
 IMPLEMENTATION = "rayft_packed"
 # What models hand to an attention function although it has no bearing on the result.
@@ -100,7 +101,7 @@ def attend(
             functional.embedding(documents.rows, part.flatten(1)).unflatten(1, part.shape[1:])
             for part in parts
         ]
-    longest = max(lengths)
+    parts, longest = [widened(part) for part in parts], max(lengths)
     plain = not softcap and not 0 < window < longest
     if plain and not dropout and suits_bands(query, longest):
         output = attend_in_bands(parts[0], parts[1], parts[2], lengths, scale)
@@ -119,6 +120,7 @@ def attend(
             for q, k, v in pieces
         ]
         output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
+    output = output.to(query.dtype)
     return output if documents.places is None else output.index_select(0, documents.places)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from rayft.models.compiled import compiled_when_large
 from rayft.models.frozen_head import sliced_loss
+from rayft.models.widening import widened
 
 
 def logits_per_chunk(on_cpu: bool) -> int:
@@ -88,6 +89,9 @@ class _HeadLoss(torch.autograd.Function):
             ctx.grads = [grad, None, None]
             ctx.mark_non_differentiable(losses)
             return losses.sum() * weight, losses
+        dtype = hidden.dtype
+        if wanted[1]:  # a frozen head may be far too large for a copy in fp32
+            hidden, matrix = widened(hidden), widened(matrix)
         hidden_grad = torch.empty_like(hidden) if wanted[0] else None
         matrix_grad = torch.zeros_like(matrix, dtype=torch.float32) if wanted[1] else None
         bias_grad = hidden.new_zeros(len(matrix), dtype=torch.float32) if wanted[2] else None
@@ -111,7 +115,7 @@ class _HeadLoss(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad += narrow.sum(dim=0, dtype=torch.float32)
         grads = (hidden_grad, matrix_grad, bias_grad)
-        ctx.grads = [None if grad is None else grad.to(hidden.dtype) for grad in grads]
+        ctx.grads = [None if grad is None else grad.to(dtype) for grad in grads]
         ctx.mark_non_differentiable(losses)
         return losses.sum() * weight, losses
 

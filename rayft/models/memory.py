@@ -97,8 +97,8 @@ def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float
 
 
 def _head_gradient(sizes: ModelSizes, run: Execution) -> int:
-    """Summed in fp32, from or into a copy in the working precision."""
-    return sizes.head.trained * (_FP32 + (run.itemsize if run.itemsize < _FP32 else 0))
+    """Summed in fp32, from or into a copy in the working precision. A CPU may widen the head too."""
+    return sizes.head.trained * (_FP32 + (run.itemsize + _FP32 * run.on_cpu if run.itemsize < _FP32 else 0))
 
 
 def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:

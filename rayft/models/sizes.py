@@ -32,7 +32,7 @@ class Kept:
     score_rows: float  # rows of attention scores, each as long as the example; none under a fused kernel
     widest: int  # its largest single activation
     heads: int
-    attention_inputs: int  # of `working`; attention in bands keeps them in fp32
+    attention_inputs: int  # of `working`; a CPU keeps them in fp32
 
     def bytes(self, itemsize: int, longest: int, on_cpu: bool) -> float:
         scores = self.score_rows * longest * (4 + itemsize)
