@@ -2,10 +2,14 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+# The limit, the use, and how memory.stat begins its names, in versions 1 and 2.
+_FILES = (("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"), ("memory.max", "memory.current", ""))
 
 
 @dataclass(frozen=True)
@@ -14,27 +18,35 @@ class ControlGroup:
     root: Path = Path("/sys/fs/cgroup")
 
     def available_bytes(self) -> int:
-        on_the_machine = int(psutil.virtual_memory().available)
-        limit = self._number("memory.limit_in_bytes", "memory.max")
-        used = self._number("memory.usage_in_bytes", "memory.current")
-        if limit is None or used is None:
-            return on_the_machine
-        cached = sum(
-            self._number("memory.stat", "memory.stat", f"{age}_file ") or 0 for age in ("active", "inactive")
-        )
-        return max(0, min(on_the_machine, limit - used + cached))
+        """Under the tightest limit. Cached files count as available."""
+        room = [int(psutil.virtual_memory().available)]
+        for group in self._with_ancestors():
+            for limit_file, use_file, prefix in _FILES:
+                if (limit := _number(group / limit_file)) is not None:
+                    labels = (f"{prefix}{age}_file " for age in ("active", "inactive"))
+                    cached = sum(_number(group / "memory.stat", label) or 0 for label in labels)
+                    room.append(limit - (_number(group / use_file) or 0) + cached)
+        return max(0, min(room))
 
     def kills_for_memory(self) -> int:
         """Its processes that the kernel has killed for lack of memory; 0 if it won't say."""
-        return self._number("memory.oom_control", "memory.events", "oom_kill ") or 0
+        for group in self._with_ancestors():
+            for name in ("memory.oom_control", "memory.events"):
+                if (count := _number(group / name, "oom_kill ")) is not None:
+                    return count
+        return 0
 
-    def _number(self, in_version_1: str, in_version_2: str, label: str = "") -> int | None:
+    def _with_ancestors(self) -> Iterator[Path]:
+        """Innermost first. A container may see its own group as the root."""
         with contextlib.suppress(OSError):
             for line in self.membership.read_text().splitlines():
-                _, controllers, group = line.split(":", 2)
-                name, root = in_version_1 if controllers else in_version_2, self.root / controllers
-                # A container may see its own group as the root.
-                for file in (root / group.lstrip("/") / name, root / name):
-                    if file.exists() and (found := re.search(rf"(?m)^{label}(\d+)", file.read_text())):
-                        return int(found[1])
-        return None
+                _, controllers, name = line.split(":", 2)
+                group = Path(name.lstrip("/"))
+                yield from (self.root / controllers / one for one in (group, *group.parents))
+
+
+def _number(file: Path, label: str = "") -> int | None:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"(?m)^{label}(\d+)", file.read_text()):
+            return int(found[1])
+    return None

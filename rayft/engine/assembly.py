@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -17,12 +17,15 @@ from rayft.engine.job import Job, Planned, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError
+from rayft.models.fused.block import has_dropout
 from rayft.models.initial import InitialWeights
-from rayft.models.loss import LossModel
+from rayft.models.loss import ForwardPath, LossModel
 from rayft.models.names import parameter_names
 from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton, pretrained_files
 from rayft.sharding.backend import Backend, Placement, Slice
 from rayft.storage.location import open_folder
+
+_MOST_TRAINED_IN_LANES = 0.05  # of the weights
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,15 @@ def assemble(
         reshard=budget.reshard,
         fused_blocks=path.fused,
     )
-    # Lanes would draw their dropout from one generator in no fixed order, and it rules out shared beginnings.
-    lanes = device.type == "cpu" and backend.gathers_at_once and path.shares_prefixes and bool(path.head)
+    lanes = device.type == "cpu" and backend.gathers_at_once and _suits_lanes(path, skeleton, trained)
     return Assembly(model, backend, placement, budget, trained, skeleton.shapes, lanes), progress, ready
+
+
+def _suits_lanes(path: ForwardPath, skeleton: Skeleton, trained: Collection[str]) -> bool:
+    """Lanes would draw their dropout from one generator in no fixed order, and each has its own gradients."""
+    sizes = {name: math.prod(shape) for name, shape in skeleton.shapes.items()}
+    is_little = sum(sizes[name] for name in trained) <= _MOST_TRAINED_IN_LANES * sum(sizes.values())
+    return path.fused and path.head is not None and is_little and not has_dropout(skeleton.model)
 
 
 def _backend_class(strategy: str) -> type:

@@ -62,7 +62,7 @@ class Passes:
         self._set_training(True)
         weight = loss_scale * self._ranks.count / work.target_tokens  # the backends average over ranks
         loss_sum = torch.zeros((), dtype=torch.float64, device=placement.device)
-        batches = self._batches(work)
+        batches = self._batches(work, advance)
         for number, (batch, real) in enumerate(batches, start=1):
             loss, token_losses = backend.forward(batch, weight if real else 0.0)
             backend.backward(loss, last=number == len(batches))
@@ -81,7 +81,7 @@ class Passes:
         loss_sum, targets = torch.zeros((), dtype=torch.float64, device=self._assembly.placement.device), 0
         for work in map(self.divide, shares):
             targets += work.target_tokens
-            for batch, real in self._batches(work):
+            for batch, real in self._batches(work, advance):
                 token_losses = self._assembly.backend.forward(batch)[1]
                 if real:
                     loss_sum += token_losses.sum(dtype=torch.float64)
@@ -99,11 +99,11 @@ class Passes:
             return cut_for_lanes(lengths, budget, lanes)
         return [cut(lengths, assembly.model.path.layout, budget)]
 
-    def _batches(self, work: Work) -> list[tuple[MicroBatch | Lanes, bool]]:
+    def _batches(self, work: Work, advance: Callable[[], None]) -> list[tuple[MicroBatch | Lanes, bool]]:
         """What each pass is fed, and whether it counts."""
         batch = functools.partial(self._assembly.model.batch, device=self._assembly.placement.device)
         lanes = [[batch(group) for group in lane] for lane in work.lanes]
-        real: Sequence[MicroBatch | Lanes] = lanes[0] if len(lanes) == 1 else [lanes]
+        real: Sequence[MicroBatch | Lanes] = lanes[0] if len(lanes) == 1 else [Lanes(lanes, advance)]
         return [(one, True) for one in real] + [(batch([_FILLER]), False) for _ in range(work.fillers)]
 
     def _hash(self, example: Example) -> int:

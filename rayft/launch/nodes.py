@@ -178,8 +178,8 @@ class NodePool:
             if node.agent_deaths < _MOST_AGENT_DEATHS:
                 return False
             answer = SetupError(
-                f"Node {node.name}: rayft cannot start there. Give every node the driver's packages, and "
-                f"check them with `rayft doctor`. Ray says: {str(error).strip().splitlines()[-1]}"
+                f"Node {node.name}: rayft cannot start there. Check its packages and its free memory with "
+                f"`rayft doctor`. Ray says: {str(error).strip().splitlines()[-1]}"
             )
         node.suspect = False
         if isinstance(answer, RayftError):

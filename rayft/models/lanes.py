@@ -7,14 +7,20 @@ another process borrows one core. Lanes meet only at the end.
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rayft.models.collate import MicroBatch
 
-Lanes = list[list[MicroBatch]]
 _MOST_LANES = 4  # they take turns at the interpreter
+
+
+@dataclass(frozen=True)
+class Lanes:
+    passes: list[list[MicroBatch]]  # of each lane
+    after_each_pass: Callable[[], None]
 
 
 def lane_count(most: int) -> int:
@@ -42,9 +48,11 @@ def side_by_side(
             grads = torch.autograd.grad(loss, wanted, materialize_grads=True) if wanted else ()
             torch._foreach_add_(sums, [loss.detach(), *grads])
             own.append(losses)
+            lanes.after_each_pass()
         return sums, own
 
-    (sums, own), *others = _threads(len(lanes), torch.get_num_threads() // len(lanes)).map(run, lanes)
+    count = len(lanes.passes)
+    (sums, own), *others = _threads(count, torch.get_num_threads() // count).map(run, lanes.passes)
     for lane_sums, lane_own in others:
         torch._foreach_add_(sums, lane_sums)
         own += lane_own

@@ -61,9 +61,8 @@ class LossModel(nn.Module):
 
     def batch(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
         batch = collate(examples, self.path.layout, self.model, device, self.path.shares_prefixes)
-        if (
-            self.path.layout == "packed"
-        ):  # without a mask, transformers waits for the device to look for packed examples
+        if self.path.layout == "packed":
+            # Without a mask, transformers waits for the device to look for packed examples.
             batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
         return batch
 

@@ -81,6 +81,12 @@ def test_lanes_equal_the_plain_loop(llama, tmp_path, threads, workers, settings,
     assert run.steps[-1]["eval_loss"] == pytest.approx(mean_loss(model, eval_rows), rel=1e-4)
 
 
+@pytest.mark.parametrize("setting", ["lora.dropout=0.1", "lora.r=3"])
+def test_there_are_no_lanes_with_dropout_or_much_to_train(llama, tmp_path, setting):
+    config = tiny_config(llama, tmp_path, "name=t2", "lora.r=1", "parallel.reshard=false", setting)
+    assert train_bare(config, token_rows(4), function=counting_lanes).results == [0]
+
+
 def test_in_bf16_lanes_repeat_exactly(llama, tmp_path):
     settings = [
         "name=t2",

@@ -185,7 +185,7 @@ def test_the_kernels_kills_are_read_from_either_version_of_control_groups(tmp_pa
 @pytest.mark.parametrize(
     ("membership", "limit", "used", "unlimited"),
     [
-        ("0::/", "memory.max", "memory.current", "max"),
+        ("0::/job/step", "memory.max", "memory.current", "max"),
         ("4:memory:/", "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", str(2**63 - 4096)),
     ],
 )
@@ -193,12 +193,15 @@ def test_a_container_has_its_limit_less_what_it_cannot_give_back(
     tmp_path, membership, limit, used, unlimited
 ):
     (tmp_path / "memory").mkdir()
+    (step := tmp_path / "job" / "step").mkdir(parents=True)  # the limit is its ancestor's
+    (step / "memory.max").write_text("max")
+    (step / "memory.current").write_text("100")
     stat = (tmp_path / limit).with_name("memory.stat")
     for file, text in {
         "cgroup": membership,
         limit: "9000",
         used: "5000",
-        stat: "anon 1\ninactive_file 700\nactive_file 30\n",
+        stat: "anon 1\n{0}inactive_file 700\n{0}active_file 30\n".format("total_" * ("bytes" in limit)),
     }.items():
         (tmp_path / file).write_text(text)
     assert ControlGroup(tmp_path / "cgroup", tmp_path).available_bytes() == 4730
