@@ -51,10 +51,16 @@ def _others_seconds(driver: Any, metrics: Path) -> list[tuple[float, float]]:
         with contextlib.suppress(psutil.Error):
             if not others and metrics.exists() and metrics.stat().st_size:
                 family = [driver, *driver.children(recursive=True)]
-                others = [one for one in family if "RayTrainWorker" not in " ".join(one.cmdline())]
+                others = [one for one in family if not is_worker(one)]
             if others:
                 samples.append((time.time(), sum(sum(one.cpu_times()[:2]) for one in others)))
     return samples
+
+
+def is_worker(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return "RayTrainWorker" in " ".join(process.cmdline())
+    return False
 
 
 def choices(ready: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """Joining a Ray cluster, or starting one that stays on this machine."""
 
 import contextlib
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -9,20 +8,10 @@ from unittest import mock
 
 from rayft.config.sections import Config
 from rayft.launch.forking import ForkServer, new_server_name
+from rayft.launch.local_cluster import local_cluster
 from rayft.launch.sizing import worker_range
 from rayft.preflight import ray_cluster
 from rayft.tracking.quiet import is_verbose
-
-_OBJECT_STORE_BYTES = 1 << 30  # only token ids pass through it
-_LOCAL_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback only, on Linux too
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    # Only the dashboard would read these, and gathering them takes time from training on the same cores.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
-}
 
 
 @contextlib.contextmanager
@@ -43,7 +32,8 @@ def connected(config: Config, server: ForkServer | None = None) -> Iterator[None
         with _without_raylet_messages(), ray_cluster.connected(address):
             yield
     else:
-        with _without_raylet_messages(), _local_cluster(config, server):
+        needed = worker_range(config).least
+        with _without_raylet_messages(), local_cluster(needed if needed > usable_cores() else None, server):
             yield
 
 
@@ -53,46 +43,6 @@ def usable_cores() -> int:
 
 def _has_session() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-@contextlib.contextmanager
-def _local_cluster(config: Config, server: ForkServer | None) -> Iterator[None]:
-    import ray
-
-    needed = worker_range(config).least
-    # Workers that Ray starts ahead of time would not come from the server, and go unused.
-    settings = _LOCAL_ENVIRONMENT | ({"RAY_enable_worker_prestart": "0"} if server else {})
-    with mock.patch.dict(os.environ, settings), _on_loopback_without_dashboard():
-        try:
-            ray.init(
-                "local",
-                num_cpus=needed if needed > usable_cores() else None,  # Ray's own count respects cgroups
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                runtime_env={"py_executable": server.python} if server else None,
-            )
-            if server:
-                server.import_ray()
-            yield
-        finally:
-            ray.shutdown()
-
-
-@contextlib.contextmanager
-def _on_loopback_without_dashboard() -> Iterator[None]:
-    """Even with the dashboard off, Ray starts its server, which asks cloud metadata addresses who hosts
-    it. No public setting prevents that, and the loopback switch is read only when Ray is imported."""
-    from ray._private import node, ray_constants
-
-    with (
-        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-        mock.patch.object(node.Node, "start_log_monitor", lambda *_: None),  # no log goes to the driver
-        mock.patch.object(node.Node, "start_monitor", lambda *_: None),  # there is nothing to autoscale
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
-        yield
 
 
 def _without_raylet_messages() -> contextlib.AbstractContextManager[object]:

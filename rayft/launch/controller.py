@@ -19,6 +19,7 @@ from ray.train.v2._internal.execution.failure_handling import FailureDecision, F
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
 
 from rayft.launch import worker
+from rayft.launch.local_cluster import is_in_local_cluster
 from rayft.launch.messages import GroupBroke, Placed, Worker
 
 
@@ -49,13 +50,15 @@ class StartWhatIsOrdered(ScalingPolicy):
     def after_controller_start(self, train_run_context: Any) -> None:
         self._placement, self._run_config = train_run_context.scaling_config, train_run_context.run_config
         _start_no_synchronization_actor()
-        super().after_controller_start(train_run_context)
+        if not is_in_local_cluster():  # asking the autoscaler starts an actor
+            super().after_controller_start(train_run_context)
 
     def _get_num_workers_for_resource_request(self) -> int:
         return int(self.scaling_config.num_workers)
 
     def make_decision_for_non_running_worker_group(self) -> Any:
-        self._maybe_send_resource_request()  # keeps asking the autoscaler
+        if not is_in_local_cluster():
+            self._maybe_send_resource_request()
         attempt, closed, pause_s = ray.get(self._mailbox.claim.remote())
         if closed:
             raise _RunIsOverError

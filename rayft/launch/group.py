@@ -9,7 +9,7 @@ from rayft.launch.failures import Failure, failure_of_dead_worker
 from rayft.launch.hangs import HangWatch
 from rayft.launch.messages import DeadWorker, GroupBroke, Worker
 
-_POLLS_PER_STEP, _LONGEST_PAUSE_S = 8, 1.0
+_POLLS_PER_STEP, _LONGEST_PAUSE_S = 5, 2.0
 
 
 @dataclass

@@ -21,6 +21,7 @@ from rayft.launch.messages import Attempt, Ended, Worker
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the last resort: the driver finds hangs long before
 _BEAT_S = 0.25
+_LONGEST_BEAT_S = 0.75  # orders come with a beat, and `ray job stop` leaves three seconds to save
 _BEATS_PER_S_OVER_ALL = 400
 
 # Ray Train hands every group the same arguments, so what differs between groups arrives beforehand.
@@ -82,7 +83,7 @@ class MailboxReporter:
             for order, event in ((STOP, self.stop), (HURRY, self.hurry)):
                 if order in orders:
                     event.set()
-            time.sleep(max(interval_s, pause_s / 2))  # `ray job stop` leaves three seconds to save
+            time.sleep(max(interval_s, min(pause_s, _LONGEST_BEAT_S)))
 
 
 def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], first_host: str) -> str:
@@ -90,6 +91,7 @@ def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], f
     import torch
 
     from rayft.data.stream import RayFeed
+    from rayft.data.unattended import unattended_datasets
     from rayft.engine import loop
     from rayft.tracking.quiet import quiet_libraries
 
@@ -97,7 +99,7 @@ def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], f
     node_sizes = tuple(len(list(group)) for _, group in itertools.groupby(one.node_id for one in workers))
     torch.set_num_threads(attempt.threads[workers[reporter.rank].node_id])
     join_process_group(reporter.rank, len(workers), first_host, reporter.meeting_port)
-    with quiet_libraries():
+    with quiet_libraries(), unattended_datasets():
         feed = RayFeed(prepared, job.config, reporter.rank, len(workers))
         return loop.run(dataclasses.replace(job, node_sizes=node_sizes), feed, reporter)
 

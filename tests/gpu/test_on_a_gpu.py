@@ -1,9 +1,12 @@
 """The engine on every accelerator of this machine. They need PyTorch, transformers, PEFT and pytest alone:
 
 python -m pytest --confcutdir=tests/gpu tests/gpu
+
+REHEARSE_ON_CPU=1 runs them on two CPU ranks instead, to try another set of library versions without a GPU.
 """
 
 import dataclasses
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -18,11 +21,10 @@ from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, t
 from tests.support.ranks import RankError, run_engine, train_bare
 from tests.support.tiny import SIZES, VOCABULARY, rows_that_begin_alike, save_model, token_rows
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.accelerator.is_available(), reason="this machine has no accelerator"),
-]
-WORKERS = min(2, torch.accelerator.device_count())
+REHEARSAL = bool(os.environ.get("REHEARSE_ON_CPU"))
+WORKERS = 2 if REHEARSAL else min(2, torch.accelerator.device_count())
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not WORKERS, reason="this machine has no accelerator")]
+needs_cuda = pytest.mark.skipif(REHEARSAL, reason="it calls CUDA itself")
 SHAPE = SIZES | {"hidden_size": 128, "intermediate_size": 176, "initializer_range": 0.1}
 ROUNDING = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 1e-2, "fp8": 5e-2}
 
@@ -49,7 +51,7 @@ def set_up(folder, precision, family="llama", sizes=SHAPE, lora=True, **parallel
 
 
 def train(config, rows, **options):
-    return train_bare(config, rows, WORKERS, accelerator=True, **options)
+    return train_bare(config, rows, WORKERS, accelerator=not REHEARSAL, **options)
 
 
 def check_against_plain_loop(setup, rows, **options):
@@ -104,7 +106,7 @@ def test_compiled_steps_equal_the_plain_loop(tmp_path, precision):
     if precision == "fp8":
         pytest.importorskip("torchao")
     run = check_against_plain_loop(set_up(tmp_path, precision), token_rows(12), function=compiling_everything)
-    assert min(run.results) >= 4
+    assert min(run.results) >= (3 if REHEARSAL else 4)  # on a CPU a frozen head has a way of its own
 
 
 def test_a_resumed_bf16_run_of_short_examples_repeats_exactly(tmp_path):
@@ -141,6 +143,7 @@ def with_little_memory(send, job, feed):
     return run_engine(send, dataclasses.replace(job, retreats=int(job.config.name)), feed)
 
 
+@needs_cuda
 def test_retreats_get_a_run_out_of_running_out_of_memory(tmp_path):
     sizes = SHAPE | {"intermediate_size": 2048, "num_hidden_layers": 8}
     config, rows = set_up(tmp_path, "fp32", sizes=sizes).config, token_rows(600, longest=64)
@@ -164,6 +167,7 @@ os.wait()
 """
 
 
+@needs_cuda
 @pytest.mark.skipif(find_spec("torchao") is not None, reason="importing torchao initialises CUDA")
 def test_a_process_forked_after_the_imports_can_use_the_gpu():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)

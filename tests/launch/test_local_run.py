@@ -103,6 +103,8 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
         driver.wait_until(driver.steps, "a step")
         commands, hosts = survey(driver.process)
         family = driver.process.children(recursive=True)
+        [agent] = [child for child in family if is_alive(child) and "DashboardAgent" in child.cmdline()[0]]
+        agent_ports = [item.laddr for item in agent.net_connections("tcp") if item.status == "LISTEN"]
         [worker, _] = [
             child for child in family if is_alive(child) and "RayTrainWorker" in " ".join(child.cmdline())
         ]
@@ -115,6 +117,10 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
     wait_until(lambda: not any(map(is_alive, family)), "every process to end", patience_s=20)
     assert hosts <= {"127.0.0.1", "::1"}
     assert not any("dashboard.py" in command for command in commands)  # it is what asks who hosts it
+    titles = {command.split(".")[0].strip() for command in commands if command.startswith("ray::")}
+    assert "ray::Mailbox" in titles
+    assert not titles & {"ray::_StatsActor", "ray::_AutoscalingCoordinatorActor"}
+    assert agent_ports == []
 
 
 def test_the_same_command_on_a_finished_run_trains_nothing_and_says_so(story, capsys):
