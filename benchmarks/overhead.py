@@ -3,8 +3,8 @@
     python -m benchmarks.overhead examples.jsonl
 
 The examples come from `benchmarks.throughput --save-examples`. Both train on the same steps at the same time,
-in turns of two seconds, and each is charged for its own turns. `--control` runs the bare engine against itself,
-which shows the method's error.
+in turns of two seconds, and each is charged for its own turns. `--control` runs the bare engine against
+itself, which shows the method's error.
 """
 
 import argparse

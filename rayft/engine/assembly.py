@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,15 +17,13 @@ from rayft.engine.job import Job, Planned, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError
-from rayft.models.fused.block import has_dropout
 from rayft.models.initial import InitialWeights
-from rayft.models.loss import ForwardPath, LossModel
+from rayft.models.loss import LossModel
 from rayft.models.names import parameter_names
+from rayft.models.sizes import sizes_of
 from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton, pretrained_files
 from rayft.sharding.backend import Backend, Placement, Slice
 from rayft.storage.location import open_folder
-
-_MOST_TRAINED_IN_LANES = 0.05  # of the weights
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class Assembly:
     trained: dict[str, Slice]
     shapes: dict[str, tuple[int, ...]]
     allows_lanes: bool
+    target_cost: float  # of the head for a target, against that of the blocks for a token
 
 
 def assemble(
@@ -55,9 +54,10 @@ def assemble(
     initial = InitialWeights(config, skeleton)
     initial.load_buffers()
     free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())
+    sizes = sizes_of(skeleton)
     budget, can_retreat = choose_budget(
         config.parallel,
-        skeleton,
+        sizes,
         placement,
         job.longest,
         free_bytes,
@@ -92,15 +92,10 @@ def assemble(
         reshard=budget.reshard,
         fused_blocks=path.fused,
     )
-    lanes = device.type == "cpu" and backend.gathers_at_once and _suits_lanes(path, skeleton, trained)
-    return Assembly(model, backend, placement, budget, trained, skeleton.shapes, lanes), progress, ready
-
-
-def _suits_lanes(path: ForwardPath, skeleton: Skeleton, trained: Collection[str]) -> bool:
-    """Lanes would draw their dropout from one generator in no fixed order, and each has its own gradients."""
-    sizes = {name: math.prod(shape) for name, shape in skeleton.shapes.items()}
-    is_little = sum(sizes[name] for name in trained) <= _MOST_TRAINED_IN_LANES * sum(sizes.values())
-    return path.fused and path.head is not None and is_little and not has_dropout(skeleton.model)
+    lanes = device.type == "cpu" and backend.gathers_at_once and sizes.suits_lanes
+    lanes = lanes and path.fused and path.head is not None
+    cost = sizes.head.total / (len(sizes.kept) * sizes.block.total)
+    return Assembly(model, backend, placement, budget, trained, skeleton.shapes, lanes, cost), progress, ready
 
 
 def _backend_class(strategy: str) -> type:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from rayft.config.sections import ParallelConfig
 from rayft.models.memory import Execution, needed_bytes
-from rayft.models.sizes import ModelSizes, sizes_of
-from rayft.models.skeleton import Skeleton
+from rayft.models.sizes import ModelSizes
 from rayft.sharding.backend import Placement
 
 # On the CPU and off it. Beyond these a larger micro-batch costs memory and gains no speed.
 _ENOUGH_TOKENS = {True: 1280, False: 16384}
+_ENOUGH_FOR_LANES = 1920  # which share them
 # Below these, matrix products run so far under their peak that a larger pass is worth resharding for.
 _EFFICIENT_TOKENS = {True: 256, False: 2048}
 # The rest is for the estimate's error, the allocator's fragments and the collectives' own buffers.
@@ -29,7 +29,7 @@ class Budget:
 
 def choose_budget(
     parallel: ParallelConfig,
-    skeleton: Skeleton,
+    sizes: ModelSizes,
     placement: Placement,
     longest: int,
     free_bytes: int,
@@ -38,8 +38,7 @@ def choose_budget(
 ) -> tuple[Budget, bool]:
     """The budget, and whether a smaller one is left.
 
-    Call it before the skeleton is sharded, with the memory that is free on every rank, and the most tokens
-    that a rank can get in a step.
+    Call it with the memory that is free on every rank, and the most tokens that a rank can get in a step.
     """
     run = Execution(
         strategy=parallel.strategy,
@@ -49,7 +48,6 @@ def choose_budget(
         on_cpu=placement.device.type == "cpu",
         longest=longest,
     )
-    sizes = sizes_of(skeleton)
     budget, smallest = budget_for(parallel, sizes, run, free_bytes), budget_for(parallel, sizes, run, 0)
     for number in range(1, retreats + 1):
         # The plan was wrong, so what is free says little: halve what this budget needs beyond the least.
@@ -63,7 +61,7 @@ def choose_budget(
 
 def budget_for(parallel: ParallelConfig, sizes: ModelSizes, run: Execution, free_bytes: int) -> Budget:
     """Gives up the cheapest things first: tokens in a pass, then whole weights, then kept activations."""
-    blocks, enough = len(sizes.kept), _ENOUGH_TOKENS[run.on_cpu]
+    blocks = len(sizes.kept)
     tokens, reshard = parallel.micro_batch_tokens, parallel.reshard
 
     def fits(tokens: int, recomputed: int, reshard: bool) -> bool:
@@ -82,6 +80,8 @@ def budget_for(parallel: ParallelConfig, sizes: ModelSizes, run: Execution, free
         least = 0 if tokens == "auto" else tokens
         recomputed = next((count for count in range(blocks) if fits(least, count, reshard)), blocks)
     if tokens == "auto":
+        has_lanes = run.on_cpu and sizes.suits_lanes and not reshard
+        enough = _ENOUGH_FOR_LANES if has_lanes else _ENOUGH_TOKENS[run.on_cpu]
         fitting = bisect.bisect(
             range(1, enough + 1), False, key=lambda size: not fits(size, recomputed, reshard)
         )

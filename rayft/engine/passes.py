@@ -42,11 +42,12 @@ class Passes:
         """Targets are counted over all ranks first, so that each one weighs the same wherever it runs."""
         examples, ranks = share.examples, self._ranks
         lengths = [len(one.input_ids) + (len(one.labels) if self._encoder_decoder else 0) for one in examples]
-        cuts = self._cut(lengths)
+        targets = [target_count(one, self._encoder_decoder) for one in examples]
+        cuts = self._cut(lengths, targets)
         passes = len(cuts[0]) if len(cuts) == 1 else 1
         table = torch.zeros(2 + ranks.count + share.batch_size, dtype=torch.int64)
         totals, pass_counts, hashes = table.split([2, ranks.count, share.batch_size])
-        totals[0], totals[1] = sum(lengths), sum(target_count(one, self._encoder_decoder) for one in examples)
+        totals[0], totals[1] = sum(lengths), sum(targets)
         pass_counts[ranks.rank] = passes
         hashes[share.positions] = torch.tensor([self._hash(one) for one in examples], dtype=torch.int64)
         ranks.sum(table)
@@ -68,6 +69,7 @@ class Passes:
             backend.backward(loss, last=number == len(batches))
             if real:
                 loss_sum += token_losses.sum(dtype=torch.float64)
+            del loss, token_losses  # the spent graph would split the heap that the next pass needs
             advance()
         norm = (
             torch.nn.utils.get_total_norm(backend.gradients()).item() if placement.in_first_replica else 0.0
@@ -92,11 +94,13 @@ class Passes:
         if self._assembly.model.training != training:  # it walks every module
             self._assembly.model.train(training)
 
-    def _cut(self, lengths: list[int]) -> list[list[list[int]]]:
+    def _cut(self, lengths: list[int], targets: list[int]) -> list[list[list[int]]]:
         assembly, budget = self._assembly, self._assembly.budget.micro_batch_tokens
         fitting = min(len(lengths), budget // max(lengths, default=1))
         if assembly.allows_lanes and (lanes := lane_count(fitting)) > 1:
-            return cut_for_lanes(lengths, budget, lanes)
+            pairs = zip(lengths, targets, strict=True)
+            costs = [length + round(assembly.target_cost * count) for length, count in pairs]
+            return cut_for_lanes(lengths, costs, budget, lanes)
         return [cut(lengths, assembly.model.path.layout, budget)]
 
     def _batches(self, work: Work, advance: Callable[[], None]) -> list[tuple[MicroBatch | Lanes, bool]]:

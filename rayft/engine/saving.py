@@ -1,4 +1,8 @@
-"""Saving a rank's slices: copy them, then write in the background."""
+"""Saving a rank's slices in the background.
+
+They are copied first, except for large ones on a CPU. Those are written from where they are during the next
+step's passes, which leave them alone, for as long as that ends before the update.
+"""
 
 import contextlib
 import threading
@@ -22,6 +26,7 @@ from rayft.storage.location import open_folder
 _SHORTEST_INTERVAL_S = 5.0
 _TRAINING_PER_SAVING = 80  # saves take about 1% of a run, and stay under 2% when their cost varies
 _INTERVAL_PER_WRITE = 4
+_LEAST_BYTES_IN_PLACE = 256 << 20
 
 
 def interval_s(blocked_s: float, write_s: float) -> float:
@@ -55,6 +60,9 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._closed = threading.Event()
+        size = sum(tensor.nbytes for part in assembly.trained.values() for tensor in part.tensors.values())
+        self._writes_in_place = assembly.placement.device.type == "cpu" and size >= _LEAST_BYTES_IN_PLACE
+        self._held_up_since: float | None = None
 
     def __enter__(self) -> "Saver":
         threading.Thread(target=self._save_when_hurried, daemon=True).start()
@@ -73,10 +81,12 @@ class Saver:
         """A hurried save waits for a quick change. During a slow one it takes a copy made beforehand."""
         if not (slowly and self._is_unsaved(self.progress)):
             with self._lock:
+                self._free_the_slices()
                 yield
             return
         with self._lock:
-            self._stand_in = self._copy()
+            self._free_the_slices()
+            self._stand_in = self._copy(in_place=False)
         yield
         with self._lock:
             self._stand_in = None
@@ -94,18 +104,25 @@ class Saver:
     def save(self, cause: str) -> None:
         with self._lock:
             if self._is_unsaved(self._stand_in.progress if self._stand_in else self.progress):
-                copy = self._stand_in or self._copy()
+                copy = self._stand_in or self._copy(in_place=self._writes_in_place)
                 self._saved_step, self._saved_at = copy.progress.step, time.monotonic()
                 self._writing = self._writer.submit(self._write, copy, cause)
 
     def _is_unsaved(self, progress: Progress) -> bool:
         return self._writes and progress.step != self._saved_step
 
-    def _copy(self) -> _Copy:
+    def _free_the_slices(self) -> None:
+        if self._writes_in_place and self._writing and not self._writing.done():
+            self._reporter.advance(self.progress.step + 1, "save")
+            self._writes_in_place, self._held_up_since = False, time.monotonic()
+            self._wait()
+            self._held_up_since = None
+
+    def _copy(self, *, in_place: bool) -> _Copy:
         began = time.monotonic()
         self._wait()  # one copy in memory at a time
         tensors = {
-            f"{name}/{kind}": tensor.to("cpu", copy=True)
+            f"{name}/{kind}": tensor.to("cpu", copy=not in_place)
             for name, part in self._assembly.trained.items()
             for kind, tensor in part.tensors.items()
         }
@@ -124,14 +141,13 @@ class Saver:
         index = placement.shard_index
         name = f"shard-{index:05d}-{self._job.attempt}.safetensors"
         file = write_shard(self._store.folder(step), name, copy.tensors)
-        write_s = time.monotonic() - began
+        write_s, held_up_since = time.monotonic() - began, self._held_up_since
+        blocked_s = copy.seconds + (time.monotonic() - held_up_since if held_up_since else 0.0)
         taken_from_training_s = time.thread_time() - cpu_began if placement.device.type == "cpu" else 0.0
-        self._interval_s = interval_s(copy.seconds + taken_from_training_s, write_s)
+        self._interval_s = interval_s(blocked_s + taken_from_training_s, write_s)
         layout = {} if index else self._layout()
         self._reporter.send(
-            ShardWritten(
-                copy.progress, index, placement.shard_count, file, layout, copy.seconds, write_s, cause
-            )
+            ShardWritten(copy.progress, index, placement.shard_count, file, layout, blocked_s, write_s, cause)
         )
 
     def _layout(self) -> dict[str, Parameter]:

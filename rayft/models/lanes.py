@@ -40,14 +40,18 @@ def side_by_side(
     """
     wanted = trained if torch.is_grad_enabled() else ()
 
+    def add_pass(sums: list[torch.Tensor], batch: MicroBatch) -> torch.Tensor:
+        """Nothing of its graph may outlive it: scattered over the heap, that would split what is freed."""
+        with torch.set_grad_enabled(bool(wanted)):
+            loss, losses = forward(batch)
+        grads = torch.autograd.grad(loss, wanted, materialize_grads=True) if wanted else ()
+        torch._foreach_add_(sums, [loss.detach(), *grads])
+        return losses
+
     def run(lane: list[MicroBatch]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         sums, own = [torch.zeros(shape) for shape in ((), *(weight.shape for weight in wanted))], []
         for batch in lane:
-            with torch.set_grad_enabled(bool(wanted)):
-                loss, losses = forward(batch)
-            grads = torch.autograd.grad(loss, wanted, materialize_grads=True) if wanted else ()
-            torch._foreach_add_(sums, [loss.detach(), *grads])
-            own.append(losses)
+            own.append(add_pass(sums, batch))
             lanes.after_each_pass()
         return sums, own
 

@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from rayft.models.banded_attention import scores_kept
-from rayft.models.fused.block import can_fuse
+from rayft.models.fused.block import can_fuse, has_dropout
 from rayft.models.lora import is_transposed
 from rayft.models.quantized import QuantizedLinear
 from rayft.models.skeleton import Skeleton
+
+_MOST_TRAINED_IN_LANES = 0.05  # of the weights
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class ModelSizes:
     kept: tuple[Kept, ...]  # for each block
     share_of_blocks: float  # that a token passes through: half in an encoder-decoder
     whole_logits: bool  # the head is adapted, so the loss cannot be taken in chunks
+    suits_lanes: bool
 
 
 def sizes_of(skeleton: Skeleton) -> ModelSizes:
@@ -60,8 +63,11 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     in_blocks = {weight for block in blocks for weight in block.parameters()}
     fused = can_fuse(model, skeleton.blocks)
+    whole = _counted(model.parameters())
+    # Lanes would draw their dropout from one generator in no fixed order, and each has its own gradients.
+    suits_lanes = fused and not has_dropout(model) and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
     return ModelSizes(
-        whole=_counted(model.parameters()),
+        whole=whole,
         block=max((_counted(block.parameters()) for block in blocks), key=lambda size: size.total),
         outside_blocks=_counted(weight for weight in model.parameters() if weight not in in_blocks),
         head=_counted(head.parameters() if head else ()),
@@ -73,6 +79,7 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
         ),
         share_of_blocks=0.5 if model.config.is_encoder_decoder else 1.0,
         whole_logits=type(head) is not nn.Linear,
+        suits_lanes=suits_lanes and type(head) is nn.Linear,
     )
 
 

@@ -9,6 +9,7 @@ import transformers
 from benchmarks.architectures import LLAMA_8B
 from rayft.config.sections import ParallelConfig
 from rayft.engine.budget import Budget, choose_budget
+from rayft.models.sizes import sizes_of
 from rayft.models.skeleton import build_skeleton
 from rayft.sharding.backend import Placement
 from tests.support.tiny import tiny_config
@@ -21,10 +22,10 @@ LONGEST = 4096
 def choose(tmp_path_factory):
     folder = tmp_path_factory.mktemp("8b")
     transformers.LlamaConfig.from_dict(LLAMA_8B).save_pretrained(folder)
-    skeleton = build_skeleton(tiny_config(folder, folder))
+    sizes = sizes_of(build_skeleton(tiny_config(folder, folder)))
     placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 8, 8, offload=False)
     return lambda free_gib, retreats=0, share=10**6, **settings: choose_budget(
-        ParallelConfig(**settings), skeleton, placement, LONGEST, free_gib * GIB, retreats, share
+        ParallelConfig(**settings), sizes, placement, LONGEST, free_gib * GIB, retreats, share
     )
 
 

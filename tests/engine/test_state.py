@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from rayft.engine import loop, saving
 from rayft.engine.assembly import assemble
 from rayft.engine.ranks import Ranks
 from rayft.engine.saving import Saver
+from rayft.sharding.fsdp import FsdpBackend
 from tests.engine.test_gradients import saved
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly
 from tests.support.ranks import QueueReporter, train_bare
@@ -125,6 +127,42 @@ def test_training_does_not_wait_for_a_slow_writer(llama, rows, tmp_path):
         tiny_config(llama, tmp_path, "train.max_steps=6"), rows, 2, function=with_one_writer_stuck
     )
     assert run.store.steps() == [1, 6]
+
+
+def with_a_late_writer_in_place(send, job, feed):
+    """The first write begins only when the next step is about to change the weights."""
+    about_to_update, write, shared = threading.Event(), saving.write_shard, []
+    update = FsdpBackend.update
+
+    class Reporter(QueueReporter):
+        def advance(self, step, activity):
+            if (step, activity) == (2, "save"):
+                about_to_update.set()
+
+    def noting_the_weights(backend, *arguments):
+        shared.append(next(iter(backend.trained.values())).value.data_ptr())
+        update(backend, *arguments)
+
+    def late_write(folder, name, tensors):
+        assert about_to_update.wait(30)
+        time.sleep(0.2)
+        in_place.append(next(iter(tensors.values())).data_ptr() in shared)
+        return write(folder, name, tensors)
+
+    in_place, saving._LEAST_BYTES_IN_PLACE = [], 0
+    saving.write_shard, FsdpBackend.update = late_write, noting_the_weights
+    loop.run(job, feed, Reporter(send))
+    return in_place
+
+
+def test_weights_that_are_written_in_place_stay_unchanged_until_they_are_written(llama, rows, tmp_path):
+    config = tiny_config(llama, tmp_path, "lora=null", "train.max_steps=3", "checkpoint.every_steps=1")
+    first = train_bare(config, rows, function=with_a_late_writer_in_place)
+    assert first.results == [[True, False, False]]  # after holding up a step, it copies
+    for step in (2, 3):
+        shutil.rmtree(str(first.store.folder(step)))
+    resumed = train_bare(config, rows).steps
+    assert_same_steps(first.steps[:1] + resumed, train_plainly(load_model(llama), rows, config))
 
 
 def test_a_step_that_improves_the_evaluation_loss_is_saved_and_a_target_ends_the_run(llama, rows, tmp_path):

@@ -11,6 +11,7 @@ from rayft.config.loading import load_config
 from rayft.data.prepare import prepare
 from rayft.engine.budget import choose_budget
 from rayft.errors import ConfigError
+from rayft.models.sizes import sizes_of
 from rayft.models.skeleton import build_skeleton
 from rayft.preflight import data_size
 from rayft.preflight.hardware import named_cluster
@@ -101,7 +102,7 @@ def test_auto_recomputes_only_when_memory_is_short_and_a_run_chooses_as_planned(
     config = load_config(None, [llama_8b, "data.train=x"])
     placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 1, 1, False)
     budget, _ = choose_budget(
-        config.parallel, build_skeleton(config), placement, 2048, layout["available_bytes"]
+        config.parallel, sizes_of(build_skeleton(config)), placement, 2048, layout["available_bytes"]
     )
     assert vars(budget).items() <= layout.items()
 
