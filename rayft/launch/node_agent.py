@@ -1,8 +1,10 @@
 """A small actor on each node: it makes the node ready to train, and is the driver's eyes and hands there."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
+import ray
 
 from rayft.config.sections import Config
 from rayft.errors import RayftError, SetupError
@@ -40,6 +42,17 @@ class NodeAgent(WatchedWorkers):
             return error if name in str(error) else type(error)(f"Node {name}: {error}")
         python = self._server.python if self._server and self._server.becomes_ready() else None
         return NodeReady(usable_cores(), python, forking_failed=bool(self._server and not python))
+
+
+class AgentInDriver:
+    """Takes over from a local cluster's agent once that is ready, to save a process. Called as an actor."""
+
+    def __init__(self) -> None:
+        self._workers = WatchedWorkers()
+
+    def __getattr__(self, name: str) -> SimpleNamespace:
+        method = getattr(self._workers, name)
+        return SimpleNamespace(remote=lambda *arguments: ray.put(method(*arguments)))
 
 
 def _check_storage_is_shared(run_uri: str, lease_file: str) -> None:

@@ -12,8 +12,9 @@ import ray
 from rayft.config.sections import Config
 from rayft.errors import RayftError, SetupError
 from rayft.launch.forking import new_server_name
+from rayft.launch.local_cluster import is_in_local_cluster
 from rayft.launch.messages import DeadWorker, NodeReady, Worker
-from rayft.launch.node_agent import NodeAgent
+from rayft.launch.node_agent import AgentInDriver, NodeAgent
 from rayft.launch.sizing import takes_one_worker_a_node, worker_resource
 from rayft.preflight.quick import environment
 
@@ -149,10 +150,10 @@ class NodePool:
     def dismiss(self, nodes: Iterable[Node]) -> None:
         """An agent would keep a node from draining, or from being scaled down."""
         for node in nodes:
-            if node.agent is not None:
+            if isinstance(node.agent, ray.actor.ActorHandle):
                 with contextlib.suppress(ray.exceptions.RayError):
                     ray.kill(node.agent)
-                node.agent, node.question, node.cores = None, None, 0
+            node.agent, node.question, node.cores = None, None, 0
 
     def _with_agents(self, node_ids: Collection[str]) -> list[Node]:
         return [node for node in self.nodes.values() if node.id in node_ids and node.agent is not None]
@@ -185,6 +186,9 @@ class NodePool:
         if isinstance(answer, RayftError):
             node.fault, node.fault_found = answer, time.monotonic()
         elif isinstance(answer, NodeReady):
+            if is_in_local_cluster() and not answer.python:  # otherwise it keeps the fork server
+                self.dismiss([node])
+                node.agent = AgentInDriver()
             node.cores, node.python = answer.cores, answer.python
             node.forking_failed, node.agent_deaths = answer.forking_failed, 0
         return node.fault is not None

@@ -19,7 +19,6 @@ class WatchedWorkers:
         self._workers: dict[int, psutil.Process] = {}
         self._error_logs: dict[int, Path | None] = {}
         self._kills_for_memory = 0
-        threading.Thread(target=self._forget_strangers_kills, daemon=True).start()
 
     def watch(self, pids: list[int]) -> None:
         """Holding the processes, rather than their ids, rules out ever ending a stranger."""
@@ -29,6 +28,7 @@ class WatchedWorkers:
             with contextlib.suppress(psutil.Error, OSError):
                 self._workers[pid] = psutil.Process(pid)
                 self._error_logs[pid] = Path(f"/proc/{pid}/fd/2").readlink()
+        threading.Thread(target=self._forget_strangers_kills, args=(self._workers,), daemon=True).start()
 
     def dead_workers(self) -> dict[int, DeadWorker]:
         """By process id."""
@@ -45,13 +45,14 @@ class WatchedWorkers:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
-    def _forget_strangers_kills(self) -> None:
+    def _forget_strangers_kills(self, workers: dict[int, psutil.Process]) -> None:
         """A kill that all the workers outlived must not be blamed for a later death."""
         while True:
             kills = ControlGroup().kills_for_memory()
             time.sleep(_KILL_TAKES_S)
-            if all(map(_is_alive, list(self._workers.values()))):
-                self._kills_for_memory = max(kills, self._kills_for_memory)
+            if not (workers and workers is self._workers and all(map(_is_alive, workers.values()))):
+                return
+            self._kills_for_memory = max(kills, self._kills_for_memory)
 
 
 def _is_alive(process: psutil.Process | None) -> bool:

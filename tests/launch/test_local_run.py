@@ -119,8 +119,23 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
     assert not any("dashboard.py" in command for command in commands)  # it is what asks who hosts it
     titles = {command.split(".")[0].strip() for command in commands if command.startswith("ray::")}
     assert "ray::Mailbox" in titles
-    assert not titles & {"ray::_StatsActor", "ray::_AutoscalingCoordinatorActor"}
+    assert not titles & {"ray::_StatsActor", "ray::_AutoscalingCoordinatorActor", "ray::NodeAgent"}
     assert agent_ports == []
+
+
+def test_a_killed_worker_is_named_and_replaced(inputs, tmp_path):
+    settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "train.max_steps=1000000"]
+    with rayft_train(tmp_path / "tiny", settings) as driver:
+        driver.wait_until(driver.steps, "a step")
+        for child in driver.process.children(recursive=True):
+            if is_alive(child) and "RayTrainWorker" in " ".join(child.cmdline()):
+                child.kill()
+        driver.wait_until(lambda: driver.events("recovered"), "the recovery")
+        driver.process.send_signal(signal.SIGTERM)
+        assert driver.exit_code() == 143
+        [failure] = driver.events("failure")
+    assert failure["ranks"] == [0]
+    assert "killed" in failure["cause"]
 
 
 def test_the_same_command_on_a_finished_run_trains_nothing_and_says_so(story, capsys):
