@@ -1,4 +1,4 @@
-"""What Ray, the data stream and tracking add to a steady step: `rayft train` against the bare engine.
+"""What Ray and tracking add to a steady step: `rayft train` against the bare engine.
 
     python -m benchmarks.overhead examples.jsonl
 
@@ -48,6 +48,8 @@ def main() -> None:
         bare_program, bare_outcome = _started(threads, _bare, trial)
         take_turns([program, bare_program])
     seconds, bare_seconds = _step_seconds(program, outcome), _step_seconds(bare_program, bare_outcome)
+    if outcome.result().setting != bare_outcome.result().setting:
+        sys.exit("The two chose different settings: there is too little memory for both.")
     print("| Step | Seconds | Bare | Added |\n| --- | --- | --- | --- |")
     for step, (own, bare) in enumerate(zip(seconds, bare_seconds, strict=True), start=_WARMUP_STEPS + 1):
         print(f"| {step} | {own:.2f} | {bare:.2f} | {own / bare - 1:+.1%} |")

@@ -29,14 +29,14 @@ class Program:
         return sum(max(0.0, min(end, last) - max(start, first)) for first, last in self.turns)
 
     def suspend(self) -> None:
-        """The busiest process stops first and goes on last, since telling all of them takes a while."""
+        """The busiest process comes first, since telling all of them takes a while."""
         known = self._suspended
         _tell(known, "suspend")
         self._suspended = sorted(self.family(), key=_cpu_seconds, reverse=True)
         _tell([one for one in self._suspended if one not in known], "suspend")
 
     def resume(self) -> None:
-        _tell(self._suspended[::-1], "resume")
+        _tell(self._suspended, "resume")
 
 
 def take_turns(programs: Sequence[Program]) -> None:
@@ -46,8 +46,8 @@ def take_turns(programs: Sequence[Program]) -> None:
             program.suspend()
         while running := [program for program in programs if program.root.is_running()]:
             for program in running:
+                began = time.time()  # waking all its threads is charged to it too
                 program.resume()
-                began = time.time()
                 time.sleep(_TURN_S)
                 program.turns.append((began, time.time()))
                 program.suspend()

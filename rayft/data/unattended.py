@@ -7,6 +7,7 @@ No public setting leaves them out.
 import contextlib
 import uuid
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import ray
@@ -35,7 +36,7 @@ class _ClusterAsItIs(ClusterAutoscaler):
 @contextlib.contextmanager
 def unattended_datasets() -> Iterator[None]:
     """Within it, this process's datasets are not shown on the dashboard and ask for no more nodes."""
-    replacements = dict.fromkeys(_REPORTS, lambda *_, **__: None)
+    replacements: dict[str, Any] = dict.fromkeys(_REPORTS, lambda *_, **__: None)
     with (
         mock.patch.multiple(stats._StatsManager, **replacements),
         mock.patch.object(stats._StatsManager, "gen_dataset_id_from_stats_actor", lambda: uuid.uuid4().hex),

@@ -117,6 +117,7 @@ class Saver:
             self._writes_in_place, self._held_up_since = False, time.monotonic()
             self._wait()
             self._held_up_since = None
+            self._reporter.advance(self.progress.step + 1, "step")
 
     def _copy(self, *, in_place: bool) -> _Copy:
         began = time.monotonic()
@@ -144,7 +145,7 @@ class Saver:
         write_s, held_up_since = time.monotonic() - began, self._held_up_since
         blocked_s = copy.seconds + (time.monotonic() - held_up_since if held_up_since else 0.0)
         taken_from_training_s = time.thread_time() - cpu_began if placement.device.type == "cpu" else 0.0
-        self._interval_s = interval_s(blocked_s + taken_from_training_s, write_s)
+        self._interval_s = interval_s(copy.seconds + taken_from_training_s, write_s)
         layout = {} if index else self._layout()
         self._reporter.send(
             ShardWritten(copy.progress, index, placement.shard_count, file, layout, blocked_s, write_s, cause)

@@ -5,7 +5,7 @@ import time
 from rayft.config.sections import Config
 from rayft.errors import SetupError, TrainingError
 from rayft.launch.group import Group
-from rayft.launch.local_cluster import is_in_local_cluster
+from rayft.launch.local_cluster import drives_a_local_cluster
 from rayft.launch.nodes import Node, NodePool
 from rayft.launch.sizing import choose_nodes, growth_repays, probation_s, worker_range
 from rayft.tracking.tracker import Tracker
@@ -48,7 +48,7 @@ class Capacity:
             )
 
     def refresh(self, group: Group | None) -> None:
-        if group and (is_in_local_cluster() or time.monotonic() - self._refreshed < _REFRESH_S):
+        if group and (drives_a_local_cluster() or time.monotonic() - self._refreshed < _REFRESH_S):
             return  # a local cluster's one node neither drains nor gets company
         self._refreshed = time.monotonic()
         full = group is not None and group.size >= self.range.most and not group.stop_cause

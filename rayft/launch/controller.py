@@ -19,7 +19,6 @@ from ray.train.v2._internal.execution.failure_handling import FailureDecision, F
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
 
 from rayft.launch import worker
-from rayft.launch.local_cluster import is_in_local_cluster
 from rayft.launch.messages import GroupBroke, Placed, Worker
 
 
@@ -43,21 +42,22 @@ class _RunIsOverError(Exception):
 
 
 class StartWhatIsOrdered(ScalingPolicy):
-    def __init__(self, scaling_config: Any, mailbox: Any) -> None:
+    def __init__(self, scaling_config: Any, mailbox: Any, asks_autoscaler: bool) -> None:
         super().__init__(scaling_config)
+        self._asks_autoscaler = asks_autoscaler
         self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self._placement, self._run_config = train_run_context.scaling_config, train_run_context.run_config
         _start_no_synchronization_actor()
-        if not is_in_local_cluster():  # asking the autoscaler starts an actor
+        if self._asks_autoscaler:  # which starts an actor
             super().after_controller_start(train_run_context)
 
     def _get_num_workers_for_resource_request(self) -> int:
         return int(self.scaling_config.num_workers)
 
     def make_decision_for_non_running_worker_group(self) -> Any:
-        if not is_in_local_cluster():
+        if self._asks_autoscaler:
             self._maybe_send_resource_request()
         attempt, closed, pause_s = ray.get(self._mailbox.claim.remote())
         if closed:

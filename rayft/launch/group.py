@@ -9,7 +9,7 @@ from rayft.launch.failures import Failure, failure_of_dead_worker
 from rayft.launch.hangs import HangWatch
 from rayft.launch.messages import DeadWorker, GroupBroke, Worker
 
-_POLLS_PER_STEP, _LONGEST_PAUSE_S = 5, 2.0
+_POLLS_PER_STEP, LONGEST_PAUSE_S = 5, 2.0
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Group:
     def pause_s(self) -> float:
         """Between two polls, while all is well. On a CPU each of them takes time from training."""
         is_calm = not (self.stop_cause or self.failures or self.broke or self.ended)
-        return min((self.step_s or 0) / _POLLS_PER_STEP, _LONGEST_PAUSE_S) if is_calm else 0.0
+        return min((self.step_s or 0) / _POLLS_PER_STEP, LONGEST_PAUSE_S) if is_calm else 0.0
 
     def node_of_rank(self) -> dict[int, str]:
         return {worker.rank: self.names[worker.node_id] for worker in self.workers}

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import subprocess
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,7 @@ from unittest import mock
 from rayft.launch.forking import ForkServer
 
 _OBJECT_STORE_BYTES = 1 << 30  # only token ids pass through it
-_MARK = "RAYFT_LOCAL_CLUSTER"
 _ENVIRONMENT = {
-    _MARK: "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback only, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -28,10 +27,9 @@ _ENVIRONMENT = {
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
     "RAY_report_worker_backlog_interval_ms": "60000",
-    # These look after a full object store and its transfers between nodes, ten times a second.
+    # These look after a full object store or disk, ten times a second.
     "RAY_raylet_check_gc_period_milliseconds": "5000",
     "RAY_local_fs_monitor_interval_ms": "5000",
-    "RAY_object_manager_timer_freq_ms": "5000",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # rather than by polling
 }
 # Workers that Ray starts ahead of time would not come from the server, and forking one costs less than
@@ -42,6 +40,7 @@ _WITH_FORKING = {
     "RAY_idle_worker_killing_time_threshold_ms": "5000",
     "RAY_kill_idle_workers_interval_ms": "1000",
 }
+_running = threading.Event()
 
 
 @contextlib.contextmanager
@@ -61,6 +60,7 @@ def local_cluster(cpus: int | None, server: ForkServer | None) -> Iterator[None]
                 logging_level=logging.ERROR,
                 runtime_env={"py_executable": server.python} if server else None,
             )
+            _running.set()
             if server:
                 server.import_ray()
             from rayft.data.unattended import unattended_datasets  # slow, so the server goes first
@@ -68,12 +68,12 @@ def local_cluster(cpus: int | None, server: ForkServer | None) -> Iterator[None]
             with unattended_datasets():
                 yield
         finally:
+            _running.clear()
             ray.shutdown()
 
 
-def is_in_local_cluster() -> bool:
-    """Its processes inherit the answer from the driver."""
-    return _MARK in os.environ
+def drives_a_local_cluster() -> bool:
+    return _running.is_set()
 
 
 @contextlib.contextmanager

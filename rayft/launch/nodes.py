@@ -12,7 +12,7 @@ import ray
 from rayft.config.sections import Config
 from rayft.errors import RayftError, SetupError
 from rayft.launch.forking import new_server_name
-from rayft.launch.local_cluster import is_in_local_cluster
+from rayft.launch.local_cluster import drives_a_local_cluster
 from rayft.launch.messages import DeadWorker, NodeReady, Worker
 from rayft.launch.node_agent import AgentInDriver, NodeAgent
 from rayft.launch.sizing import takes_one_worker_a_node, worker_resource
@@ -186,7 +186,7 @@ class NodePool:
         if isinstance(answer, RayftError):
             node.fault, node.fault_found = answer, time.monotonic()
         elif isinstance(answer, NodeReady):
-            if is_in_local_cluster() and not answer.python:  # otherwise it keeps the fork server
+            if drives_a_local_cluster() and not answer.python:  # otherwise it keeps the fork server
                 self.dismiss([node])
                 node.agent = AgentInDriver()
             node.cores, node.python = answer.cores, answer.python

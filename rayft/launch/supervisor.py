@@ -20,7 +20,7 @@ from rayft.errors import TrainingError
 from rayft.launch import trainer
 from rayft.launch.capacity import Capacity
 from rayft.launch.failures import Cause, Failure, first_cause, smaller_passes_could_help
-from rayft.launch.group import Group
+from rayft.launch.group import LONGEST_PAUSE_S, Group
 from rayft.launch.hangs import HangWatch
 from rayft.launch.mailbox import CLOSED, HURRY, STOP, Mailbox
 from rayft.launch.messages import Attempt, Ended, GroupBroke, Placed
@@ -32,7 +32,7 @@ from rayft.run.session import Session
 
 _POLL_S = 0.1
 _WAIT_FOR_ECHOES_S = 0.3
-_WAIT_FOR_REPORT_S = 2.0
+_WAIT_FOR_REPORT_S = LONGEST_PAUSE_S + 1.0  # the controller may have just begun a pause
 _WAIT_FOR_RAY_TRAIN_S = 20.0
 _RESTARTS_OF_GOOD_WORK = 2
 

@@ -12,6 +12,7 @@ from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
 
 from rayft.launch import worker
 from rayft.launch.controller import Introductions, StartWhatIsOrdered, TellTheDriver, WorkersJoinThemselves
+from rayft.launch.local_cluster import drives_a_local_cluster
 
 _SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -50,6 +51,8 @@ class _Trainer(TorchTrainer):
         ]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        arguments["scaling_policy"] = StartWhatIsOrdered(copy.copy(self.scaling_config), self.mailbox)
+        arguments["scaling_policy"] = StartWhatIsOrdered(
+            copy.copy(self.scaling_config), self.mailbox, asks_autoscaler=not drives_a_local_cluster()
+        )
         arguments["failure_policy"] = TellTheDriver(self.run_config.failure_config, self.mailbox)
         return super()._initialize_and_run_controller(**arguments)

@@ -21,7 +21,7 @@ from rayft.launch.messages import Attempt, Ended, Worker
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the last resort: the driver finds hangs long before
 _BEAT_S = 0.25
-_LONGEST_BEAT_S = 0.75  # orders come with a beat, and `ray job stop` leaves three seconds to save
+_LONGEST_BEAT_S = 0.5  # orders come with a beat, and `ray job stop` leaves three seconds to save
 _BEATS_PER_S_OVER_ALL = 400
 
 # Ray Train hands every group the same arguments, so what differs between groups arrives beforehand.
@@ -83,7 +83,7 @@ class MailboxReporter:
             for order, event in ((STOP, self.stop), (HURRY, self.hurry)):
                 if order in orders:
                     event.set()
-            time.sleep(max(interval_s, min(pause_s, _LONGEST_BEAT_S)))
+            time.sleep(max(interval_s, min(pause_s / 3, _LONGEST_BEAT_S)))
 
 
 def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], first_host: str) -> str:

@@ -90,15 +90,26 @@ def killed_in_step_three(send, job, feed):
         loop.run(job, feed, HurriedInStepThree(send, job.config.name))
 
 
+def killed_while_saving_in_place(send, job, feed):
+    saving._LEAST_BYTES_IN_PLACE = 0
+    killed_in_step_three(send, job, feed)
+
+
 @pytest.mark.parametrize(
-    ("strategy", "activity"), [("fsdp", "step"), ("zero3", "step"), ("fsdp", "evaluation")]
+    ("strategy", "activity", "function"),
+    [
+        ("fsdp", "step", killed_in_step_three),
+        ("zero3", "step", killed_while_saving_in_place),
+        ("fsdp", "step", killed_while_saving_in_place),
+        ("fsdp", "evaluation", killed_while_saving_in_place),
+    ],
 )
 def test_a_hurried_save_in_the_middle_of_a_step_keeps_the_step_before(
-    llama, rows, tmp_path, strategy, activity
+    llama, rows, tmp_path, strategy, activity, function
 ):
     settings = ["lora=null", "train.max_steps=5", "checkpoint.every_steps=100", "train.eval_every=3"]
     config = tiny_config(llama, tmp_path, *settings, f"parallel.strategy={strategy}", f"name={activity}")
-    first = train_bare(config, rows, 2, rows[:2], function=killed_in_step_three)
+    first = train_bare(config, rows, 2, rows[:2], function=function)
     assert first.store.steps() == [2]
     assert_same_steps(
         first.steps + train_bare(config, rows).steps, train_plainly(load_model(llama), rows, config)
