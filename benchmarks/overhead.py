@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--control", action="store_true")
     options = parser.parse_args()
     rows = workloads.read_examples(options.examples)
-    steps = workloads.batches(rows, options.batch_size, _WARMUP_STEPS + options.steps)
+    steps = workloads.batches(rows, options.batch_size, _WARMUP_STEPS + options.steps + 1)
     trial = Trial(options.model, options.precision, True, steps, _WARMUP_STEPS, overrides=(_SAVES,))
     with ThreadPoolExecutor() as threads:
         program, outcome = _started(threads, _bare if options.control else public.train, trial)
@@ -85,7 +85,7 @@ def _has_a_worker(program: Program) -> bool:
 def _step_seconds(program: Program, outcome: Future[Result | Failure]) -> list[float]:
     if isinstance(result := outcome.result(), Failure):
         sys.exit(result.error)
-    ends = result.step_ends[_WARMUP_STEPS - 1 :]
+    ends = result.step_ends[_WARMUP_STEPS - 1 : -1]  # during the last, the other may be shutting down
     return [program.seconds_between(*pair) for pair in itertools.pairwise(ends)]
 
 

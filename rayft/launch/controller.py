@@ -21,6 +21,8 @@ from ray.train.v2._internal.execution.scaling_policy import NoopDecision, Resize
 from rayft.launch import worker
 from rayft.launch.messages import GroupBroke, Placed, Worker
 
+_PAUSE_WORTH_A_CALL_S = 0.5
+
 
 class _SharedDevices(Backend):
     share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
@@ -42,37 +44,42 @@ class _RunIsOverError(Exception):
 
 
 class StartWhatIsOrdered(ScalingPolicy):
-    def __init__(self, scaling_config: Any, mailbox: Any, asks_autoscaler: bool) -> None:
+    def __init__(self, scaling_config: Any, mailbox: Any, is_local: bool) -> None:
         super().__init__(scaling_config)
-        self._asks_autoscaler = asks_autoscaler
+        self._is_local = is_local
         self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self._placement, self._run_config = train_run_context.scaling_config, train_run_context.run_config
         _start_no_synchronization_actor()
-        if self._asks_autoscaler:  # which starts an actor
+        if not self._is_local:  # asking the autoscaler starts an actor
             super().after_controller_start(train_run_context)
 
     def _get_num_workers_for_resource_request(self) -> int:
         return int(self.scaling_config.num_workers)
 
     def make_decision_for_non_running_worker_group(self) -> Any:
-        if self._asks_autoscaler:
+        return self._decide([])
+
+    def make_decision_for_running_worker_group(
+        self, worker_group_state: Any, worker_group_status: Any
+    ) -> Any:
+        return self._decide(worker_group_state.workers)
+
+    def _decide(self, workers: list[Any]) -> Any:
+        if not self._is_local:
             self._maybe_send_resource_request()
         attempt, closed, pause_s = ray.get(self._mailbox.claim.remote())
         if closed:
             raise _RunIsOverError
         if attempt is None:
+            for member in workers if self._is_local and pause_s >= _PAUSE_WORTH_A_CALL_S else ():
+                member.actor.execute.remote(time.sleep, pause_s)  # it dozes, as the mailbox does
             time.sleep(pause_s)
             return NoopDecision()
         self._placement.label_selector = [{"ray.io/node-id": node_id} for node_id in attempt.node_ids]
         self._run_config.worker_runtime_env = {"py_executable": attempt.python} if attempt.python else {}
         return ResizeDecision(len(attempt.node_ids), self.scaling_config.resources_per_worker)
-
-    def make_decision_for_running_worker_group(
-        self, worker_group_state: Any, worker_group_status: Any
-    ) -> Any:
-        return self.make_decision_for_non_running_worker_group()
 
 
 def _start_no_synchronization_actor() -> None:

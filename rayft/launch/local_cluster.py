@@ -30,6 +30,8 @@ _ENVIRONMENT = {
     # These look after a full object store or disk, ten times a second.
     "RAY_raylet_check_gc_period_milliseconds": "5000",
     "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_memory_monitor_refresh_ms": "1000",  # a kill by the kernel is understood as well
+    "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # rather than by polling
 }
 # Workers that Ray starts ahead of time would not come from the server, and forking one costs less than

@@ -12,7 +12,10 @@ STOP, HURRY, CLOSED = "stop", "hurry", "closed"
 
 
 class Mailbox:
-    def __init__(self) -> None:
+    def __init__(self, dozes: bool) -> None:
+        """Ray wakes an idle actor 100 times a second, but not one that sleeps in a call. One that `dozes`
+        does so in rank 0's heartbeats, and answers everyone later."""
+        self._dozes = dozes
         self._attempt: Attempt | None = None
         self._claimed: Attempt | None = None
         self._orders: set[str] = set()
@@ -65,6 +68,8 @@ class Mailbox:
         if not self._is_current(number):
             return set(), self._pause_s
         self._beats[rank] = time.monotonic(), idle_s, step, activity
+        if self._dozes and rank == 0 and activity == "step" and not self._orders:
+            time.sleep(self._pause_s / 2)
         return self._orders, self._pause_s
 
     def meeting_port(self, number: int, port: int | None = None) -> int | None:

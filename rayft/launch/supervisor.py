@@ -22,6 +22,7 @@ from rayft.launch.capacity import Capacity
 from rayft.launch.failures import Cause, Failure, first_cause, smaller_passes_could_help
 from rayft.launch.group import LONGEST_PAUSE_S, Group
 from rayft.launch.hangs import HangWatch
+from rayft.launch.local_cluster import drives_a_local_cluster
 from rayft.launch.mailbox import CLOSED, HURRY, STOP, Mailbox
 from rayft.launch.messages import Attempt, Ended, GroupBroke, Placed
 from rayft.launch.nodes import NodePool
@@ -58,7 +59,9 @@ class Supervisor:
         self._retries = Retries(session.config.parallel.max_failures)
         self._retreats = remembered_retreats(session.config, session.tracker.log.events())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
+        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote(
+            drives_a_local_cluster()
+        )
         self._group: Group | None = None
         self._gap: _Gap | None = None
         self._attempts = 0

@@ -52,7 +52,7 @@ class _Trainer(TorchTrainer):
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         arguments["scaling_policy"] = StartWhatIsOrdered(
-            copy.copy(self.scaling_config), self.mailbox, asks_autoscaler=not drives_a_local_cluster()
+            copy.copy(self.scaling_config), self.mailbox, is_local=drives_a_local_cluster()
         )
         arguments["failure_policy"] = TellTheDriver(self.run_config.failure_config, self.mailbox)
         return super()._initialize_and_run_controller(**arguments)

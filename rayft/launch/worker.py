@@ -76,14 +76,16 @@ class MailboxReporter:
 
     def _beat(self, interval_s: float) -> None:
         while True:
-            idle_s = time.monotonic() - self._advanced
+            began = time.monotonic()
+            idle_s = began - self._advanced
             orders, pause_s = ray.get(
                 self._mailbox.beat.remote(self._number, self.rank, idle_s, self.step, self._activity)
             )
             for order, event in ((STOP, self.stop), (HURRY, self.hurry)):
                 if order in orders:
                     event.set()
-            time.sleep(max(interval_s, min(pause_s / 3, _LONGEST_BEAT_S)))
+            due = began + max(interval_s, min(pause_s / 3, _LONGEST_BEAT_S))
+            time.sleep(max(0.0, due - time.monotonic()))
 
 
 def _train(reporter: MailboxReporter, attempt: Attempt, workers: list[Worker], first_host: str) -> str:
