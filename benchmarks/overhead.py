@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM_NAME)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--control", action="store_true")
     options = parser.parse_args()
     rows = workloads.read_examples(options.examples)
@@ -58,6 +58,7 @@ def main() -> None:
         f", with a standard error of {statistics.stdev(added) / len(added) ** 0.5:.1%}" if added[1:] else ""
     )
     print(f"\nIn all {sum(seconds) / sum(bare_seconds) - 1:+.1%}{error}.")
+    print(f"The median step: {statistics.median(added):+.1%}.")
 
 
 def _bare(trial: Trial) -> Result | Failure:

@@ -5,6 +5,7 @@ Replacing them takes parts of Ray Train that are not public. Nothing here import
 controller starts quickly.
 """
 
+import asyncio
 import time
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from ray import cloudpickle
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.controller import controller
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
 
@@ -37,6 +39,22 @@ class WorkersJoinThemselves(BackendConfig):
     @property
     def backend_cls(self) -> type:
         return _SharedDevices
+
+
+class TrainController:
+    """Ray Train's, run on its actor's main thread, which Ray would otherwise wake 100 times a second.
+
+    It then answers no calls, and rayft's workers make none.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        self._controller = controller.TrainController(**arguments)
+
+    def run(self) -> None:
+        asyncio.run(self._controller.run())
+
+    def get_result(self) -> Any:
+        return self._controller.get_result()
 
 
 class _RunIsOverError(Exception):

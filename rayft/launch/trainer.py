@@ -9,9 +9,16 @@ from unittest import mock
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
+from ray.train.v2.api import data_parallel_trainer
 
 from rayft.launch import worker
-from rayft.launch.controller import Introductions, StartWhatIsOrdered, TellTheDriver, WorkersJoinThemselves
+from rayft.launch.controller import (
+    Introductions,
+    StartWhatIsOrdered,
+    TellTheDriver,
+    TrainController,
+    WorkersJoinThemselves,
+)
 from rayft.launch.local_cluster import drives_a_local_cluster
 
 _SETTINGS = {
@@ -55,4 +62,5 @@ class _Trainer(TorchTrainer):
             copy.copy(self.scaling_config), self.mailbox, is_local=drives_a_local_cluster()
         )
         arguments["failure_policy"] = TellTheDriver(self.run_config.failure_config, self.mailbox)
-        return super()._initialize_and_run_controller(**arguments)
+        with mock.patch.object(data_parallel_trainer, "TrainController", TrainController):
+            return super()._initialize_and_run_controller(**arguments)
