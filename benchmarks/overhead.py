@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM_NAME)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--control", action="store_true")
     options = parser.parse_args()
     rows = workloads.read_examples(options.examples)

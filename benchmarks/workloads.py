@@ -59,7 +59,7 @@ _GPU = Sizes(
 )
 _changed = dataclasses.replace
 CASES = {
-    "lora": Case(SMOLLM, True, _CPU, _GPU),
+    "lora": Case(SMOLLM, True, _changed(_CPU, steps=2), _GPU),
     "full": Case(SMOLLM, False, _changed(_CPU, batch_size=8, rounds=2), _GPU),
     "long": Case(
         SMOLLM,
