@@ -67,7 +67,7 @@ def private_mb(process):
 
 
 def train_worker(prepared, config, rank, steps):
-    from rayft.data.stream import RayFeed
+    from rayft.data.feeding.stream import RayFeed
 
     feed = RayFeed(prepared, config, rank, WORKERS)
 
@@ -99,8 +99,8 @@ def measure_rayft(data, folder, steps):
     import ray
 
     from rayft.config.loading import load_config
-    from rayft.data.prepare import prepare
-    from rayft.launch.cluster import connected
+    from rayft.data.preparing.prepare import prepare
+    from rayft.launch.cluster.connection import connected
     from rayft.run.vocabulary import vocabulary_for
 
     settings = [f"model.name={MODEL}", f"data.train={data}", f"storage={folder}"]

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rayft.tracking.quiet import quiet_libraries
+from rayft.tracking.console.quiet import quiet_libraries
 from tests.support.tiny import save_model, tiny_settings, token_rows, write_rows
 
 

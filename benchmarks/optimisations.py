@@ -27,7 +27,10 @@ from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.job import Job
 from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
-from rayft.models import attention, compiled, head, widening
+from rayft.models.forward import attention
+from rayft.models.forward import compiled
+from rayft.models.forward import head
+from rayft.models.forward import widening
 
 _UNFUSED = {"fused": False, "shares_prefixes": False}
 _PATHS = {

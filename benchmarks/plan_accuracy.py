@@ -21,8 +21,8 @@ from pathlib import Path
 
 from rayft.config.loading import load_config
 from rayft.engine import assembly, loop
-from rayft.preflight.hardware import this_machine
-from rayft.preflight.plan import make_plan
+from rayft.plan.hardware import this_machine
+from rayft.plan.planning import make_plan
 from tests.support.ranks import QueueReporter, train_bare
 from tests.support.tiny import save_model
 

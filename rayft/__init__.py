@@ -24,26 +24,26 @@ if TYPE_CHECKING:
     from rayft.cli.train import main
     from rayft.config.loading import load_config
     from rayft.export.exporting import Export, export_run
-    from rayft.export.generation import Generation, generate
+    from rayft.inference.generation import Generation, generate
     from rayft.launch.driver import train
     from rayft.launch.evaluation import Evaluation, evaluate
-    from rayft.run.result import Result
-    from rayft.run.status import status
-    from rayft.tracking.summary import RunSummary
+    from rayft.run.live.result import Result
+    from rayft.run.stored.status import status
+    from rayft.tracking.summary.run_summary import RunSummary
 
 # Imported on first use, so that a worker that needs only the engine needs none of their dependencies.
 _HOMES = {
     "Evaluation": "rayft.launch.evaluation",
     "Export": "rayft.export.exporting",
-    "Generation": "rayft.export.generation",
-    "Result": "rayft.run.result",
+    "Generation": "rayft.inference.generation",
+    "Result": "rayft.run.live.result",
     "evaluate": "rayft.launch.evaluation",
     "export_run": "rayft.export.exporting",
-    "generate": "rayft.export.generation",
+    "generate": "rayft.inference.generation",
     "load_config": "rayft.config.loading",
     "main": "rayft.cli.train",
-    "status": "rayft.run.status",
-    "RunSummary": "rayft.tracking.summary",
+    "status": "rayft.run.stored.status",
+    "RunSummary": "rayft.tracking.summary.run_summary",
     "train": "rayft.launch.driver",
 }
 

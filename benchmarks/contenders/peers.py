@@ -15,7 +15,7 @@ from benchmarks import machine
 from benchmarks.contenders.settings import Setting
 from benchmarks.contenders.trial import LORA_ALPHA, LORA_R, MAX_GRAD_NORM, Failure, Result, Row, Trial
 from rayft.batch import IGNORED
-from rayft.data.order import spread
+from rayft.data.store.order import spread
 
 _OUT_OF_MEMORY = "out of memory"
 

@@ -33,7 +33,7 @@ def _checksums(tensor: torch.Tensor) -> str:
     return "".join(f"{zlib.crc32(as_bytes(chunk)):08x}" for chunk in tensor.split(_CHUNK_ELEMENTS))
 
 
-class ShardReader(contextlib.ExitStack):
+class CheckpointReader(contextlib.ExitStack):
     """Opens only the files that hold what is asked for."""
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:

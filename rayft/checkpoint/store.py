@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Mapping
 
 from rayft.checkpoint.manifest import Manifest
-from rayft.checkpoint.shards import ShardReader
+from rayft.checkpoint.shards import CheckpointReader
 from rayft.config.sections import CheckpointConfig
 from rayft.errors import DamagedCheckpointError, Piece, SetupError
-from rayft.storage.checkpoint_layout import MANIFEST, begun_steps, checkpoint_name, committed_steps
+from rayft.storage.checkpoint_paths import MANIFEST, begun_steps, checkpoint_name, committed_steps
 from rayft.storage.folder import Folder
 
 
@@ -38,7 +38,7 @@ class CheckpointStore:
     def confirms(self, step: int, piece: Piece | None) -> bool:
         """Whether the damage that a worker reported shows here too, rather than being its node's trouble."""
         try:
-            with ShardReader(self.folder(step), self.checked(step)) as reader:
+            with CheckpointReader(self.folder(step), self.checked(step)) as reader:
                 if piece:
                     reader.verified(*piece)
         except DamagedCheckpointError:

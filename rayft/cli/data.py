@@ -14,7 +14,7 @@ from rayft.config.sections import Config
 from rayft.redaction import printable
 
 if TYPE_CHECKING:
-    from rayft.data.recipe import Vocabulary
+    from rayft.data.encoding.recipe import Vocabulary
 
 _SHOWN_ROWS = 3
 _SUMMARY_ROWS = 10_000
@@ -52,12 +52,12 @@ def prepare(arguments: ConfigArguments = None) -> None:
     Example: rayft data prepare config.yaml storage=s3://my-bucket/runs
     """
     with _inputs(arguments) as (config, vocabulary), contextlib.ExitStack() as stack:
-        from rayft.data import prepare as data
+        from rayft.data.preparing import prepare as data
 
         data.check_sources(config, vocabulary)
         cached = data.is_prepared(config, vocabulary)
         if not cached:
-            from rayft.launch.cluster import connected
+            from rayft.launch.cluster.connection import connected
 
             stack.enter_context(connected(config))
         with _progress() as progress:
@@ -75,7 +75,7 @@ def prepare(arguments: ConfigArguments = None) -> None:
 @contextlib.contextmanager
 def _inputs(arguments: list[str] | None) -> Iterator[tuple[Config, "Vocabulary"]]:
     from rayft.config.loading import config_from_arguments
-    from rayft.tracking.quiet import quiet_libraries
+    from rayft.tracking.console.quiet import quiet_libraries
 
     with errors_as_exit_codes(), quiet_libraries():
         config = config_from_arguments(arguments or [], None)
@@ -92,7 +92,7 @@ def _notice(text: str) -> None:
 
 
 def _print_json(config: Config, vocabulary: "Vocabulary", rows: int | None) -> None:
-    from rayft.data.preview import training_examples
+    from rayft.data.preparing.preview import training_examples
 
     for index, row in enumerate(training_examples(config, vocabulary, _notice, rows)):
         if rows is None or index < rows:
@@ -107,7 +107,7 @@ def _print_text(config: Config, vocabulary: "Vocabulary", rows: int) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from rayft.data.preview import stretches, summary, training_examples
+    from rayft.data.preparing.preview import stretches, summary, training_examples
 
     console = Console(soft_wrap=True, highlight=False)
     coloured = console.color_system is not None and not console.no_color

@@ -16,9 +16,9 @@ from rayft.errors import SetupError
 from rayft.redaction import printable, without_secrets
 
 if TYPE_CHECKING:
-    from rayft.preflight.doctor import Diagnosis
-    from rayft.preflight.findings import Finding
-    from rayft.preflight.machine import Subject
+    from rayft.doctor.diagnosis import Diagnosis
+    from rayft.environment.findings import Finding
+    from rayft.doctor.machine import Subject
 
 _JSON_VERSION = 1
 _UNSET = "(not set)"
@@ -38,7 +38,7 @@ def command(
     Example: rayft doctor config.yaml storage=s3://bucket/runs
     """
     with errors_as_exit_codes():
-        from rayft.preflight.doctor import diagnose
+        from rayft.doctor.diagnosis import diagnose
 
         diagnosis = diagnose(dataclasses.replace(_subject(arguments or []), packages_only=packages))
     print(json.dumps(_as_json(diagnosis), indent=2) if as_json else printable("\n".join(_lines(diagnosis))))
@@ -47,7 +47,7 @@ def command(
 
 
 def _subject(arguments: list[str]) -> "Subject":
-    from rayft.preflight.machine import Subject
+    from rayft.doctor.machine import Subject
 
     if not arguments:
         return Subject()

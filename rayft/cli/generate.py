@@ -25,7 +25,7 @@ def command(
     Example: rayft generate runs/support-bot --prompt "My invoice is wrong." --base
     """
     with errors_as_exit_codes():
-        from rayft.export.generation import generate
+        from rayft.inference.generation import generate
 
         screen = _Screen(labelled=base)
         try:

@@ -10,11 +10,11 @@ import typer
 from rayft.cli.arguments import ConfigArguments, JsonFlag
 from rayft.cli.output import errors_as_exit_codes
 from rayft.errors import ConfigError
-from rayft.preflight.findings import aligned, shown_size
+from rayft.environment.findings import aligned, shown_size
 from rayft.redaction import printable
 
 if TYPE_CHECKING:
-    from rayft.preflight.plan import Plan
+    from rayft.plan.planning import Plan
 
 _JSON_VERSION = 1
 _UNSET = "(not set)"
@@ -44,9 +44,9 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     from rayft.config.data import DataConfig
     from rayft.config.loading import config_from_arguments
     from rayft.config.sections import Config, ModelConfig
-    from rayft.launch.sizing import worker_range
-    from rayft.preflight.hardware import at_hand, named_cluster
-    from rayft.preflight.quick import check_this_machine
+    from rayft.launch.policy.sizing import worker_range
+    from rayft.plan.hardware import at_hand, named_cluster
+    from rayft.environment.checks import check_this_machine
 
     incomplete = Config(model=ModelConfig(name=_UNSET), data=DataConfig(train=_UNSET))
     config = config_from_arguments(arguments, incomplete)
@@ -55,7 +55,7 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     check_this_machine("fsdp")  # a plan never imports DeepSpeed
     hardware = at_hand() if cluster is None else named_cluster(cluster)
 
-    from rayft.preflight.plan import make_plan
+    from rayft.plan.planning import make_plan
     from rayft.run.paths import with_absolute_paths
 
     wanted = worker_range(config)

@@ -24,8 +24,8 @@ def command(run: RunArgument, as_json: JsonFlag = False) -> None:
 
 
 def _report(run: str, as_json: bool) -> str:
-    from rayft.run.status import summary_and_steps
-    from rayft.tracking.summary_text import summary_text
+    from rayft.run.stored.status import summary_and_steps
+    from rayft.tracking.summary.text import summary_text
 
     summary, steps = summary_and_steps(run)
     if as_json:

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 import torch
 
 from rayft.checkpoint.manifest import Progress
-from rayft.checkpoint.shards import ShardReader
+from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.allocator import reuse_freed_memory
-from rayft.engine.budget import Budget, choose_budget
+from rayft.memory.budget import Budget, choose_budget
 from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
 from rayft.engine.job import Job, Planned, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError
-from rayft.models.initial import InitialWeights
-from rayft.models.loss import LossModel
+from rayft.models.weights.initial import InitialWeights
+from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.names import parameter_names
-from rayft.models.sizes import sizes_of
+from rayft.memory.sizes import sizes_of
 from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton, pretrained_files
 from rayft.sharding.backend import Backend, Placement, Slice
 from rayft.storage.location import open_folder
@@ -28,7 +28,7 @@ from rayft.storage.location import open_folder
 
 @dataclass(frozen=True)
 class Assembly:
-    model: LossModel
+    model: ModelWrapper
     backend: Backend
     placement: Placement
     budget: Budget
@@ -67,7 +67,7 @@ def assemble(
     tell(Planned(budget.micro_batch_tokens, budget.recomputed_blocks, can_retreat))
     placement = dataclasses.replace(placement, reshard=budget.reshard)
 
-    model = LossModel(skeleton.model, skeleton.blocks, budget.recomputed_blocks)
+    model = ModelWrapper(skeleton.model, skeleton.blocks, budget.recomputed_blocks)
     backend = _backend_class(config.parallel.strategy)(model, skeleton.blocks, placement, config.optimizer)
     names = parameter_names(skeleton.model)
     trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
@@ -118,7 +118,7 @@ def _restore(job: Job, skeleton: Skeleton, trained: dict[str, Slice]) -> Progres
             f"{store.folder(job.resume_step)} and the model disagree about {min(different)[0]}. "
             "Use the package versions in the run's config.yaml, or start a run under another name."
         )
-    with ShardReader(store.folder(job.resume_step), manifest) as reader:
+    with CheckpointReader(store.folder(job.resume_step), manifest) as reader:
         for name, part in trained.items():
             for kind, tensor in part.tensors.items():
                 reader.read_into(tensor, name, kind, part.start)

@@ -19,7 +19,7 @@ from rayft.engine.ranks import Ranks
 from rayft.engine.saving import Saver
 from rayft.engine.schedule import learning_rate
 from rayft.errors import NotFiniteError
-from rayft.models.initial import derived_seed
+from rayft.models.weights.initial import derived_seed
 
 _STEPS_BEFORE_RAISING_SCALE = 1000
 

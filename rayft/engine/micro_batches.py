@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from rayft.models.collate import Layout
+from rayft.models.forward.collate import Arrangement
 
 _EVEN_ENOUGH = 0.005
 
 
-def cut(lengths: Sequence[int], layout: Layout, budget: int) -> list[list[int]]:
+def cut(lengths: Sequence[int], layout: Arrangement, budget: int) -> list[list[int]]:
     """Groups of indices whose tokens, padding included, fit the budget. A longer example goes alone."""
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     if layout == "packed":

@@ -13,8 +13,8 @@ from rayft.batch import Example, Share
 from rayft.engine.assembly import Assembly
 from rayft.engine.micro_batches import cut, cut_for_lanes
 from rayft.engine.ranks import Ranks
-from rayft.models.collate import MicroBatch, target_count
-from rayft.models.lanes import Lanes, lane_count
+from rayft.models.forward.collate import MicroBatch, target_count
+from rayft.models.forward.lanes import Lanes, lane_count
 
 # Ranks with unequal numbers of passes would hang, so the short ones run this with no weight.
 _FILLER = Example(np.array([0, 0]), np.array([0, 0]))

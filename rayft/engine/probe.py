@@ -9,14 +9,14 @@ from torch import nn
 
 from rayft.batch import Example
 from rayft.engine.ranks import Ranks
-from rayft.models.collate import Layout, MicroBatch
-from rayft.models.fused.block import can_fuse, has_dropout
-from rayft.models.head import LogitTransform
-from rayft.models.limits import widest_layout
-from rayft.models.loss import OWN_PATH, ForwardPath, LossModel
+from rayft.models.forward.collate import Arrangement, MicroBatch
+from rayft.models.forward.fused.block import can_fuse, has_dropout
+from rayft.models.forward.head import LogitTransform
+from rayft.models.forward.limits import fastest_arrangement
+from rayft.models.forward.wrapper import OWN_PATH, ForwardPath, ModelWrapper
 from rayft.sharding.backend import Backend, Placement
 
-_LAYOUTS: list[Layout] = ["packed", "padded", "single"]
+_LAYOUTS: list[Arrangement] = ["packed", "padded", "single"]
 _LENGTHS = (13, 7)
 # Mean error of a token's loss, relative to the mean loss. Swapping two examples repeats the same
 # arithmetic, so that comparison can be much the tighter one.
@@ -26,7 +26,7 @@ _SWAP_TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 3e-
 
 class Probe:
     def __init__(
-        self, model: LossModel, backend: Backend, placement: Placement, ranks: Ranks, longest: int
+        self, model: ModelWrapper, backend: Backend, placement: Placement, ranks: Ranks, longest: int
     ) -> None:
         self._model = model
         self._backend = backend
@@ -54,7 +54,7 @@ class Probe:
             notices.append(
                 "All logits are computed, since the model's output head is not a plain linear layer."
             )
-        widest, reason = widest_layout(self._model.model, self._longest)
+        widest, reason = fastest_arrangement(self._model.model, self._longest)
         for layout in _LAYOUTS[_LAYOUTS.index(widest) :]:
             path = ForwardPath(layout, head)
             fault = layout != "single" and self._fault(path, lambda: self._unfit(own, len(blocks)))

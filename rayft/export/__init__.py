@@ -1,1 +1,1 @@
-"""Turning a checkpoint into something that loads without rayft."""
+"""Writing a run's weights as files that load without rayft."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from rayft.config.sections import Config
 from rayft.engine.job import total_steps
-from rayft.export.snapshot import Snapshot
+from rayft.run.stored.snapshot import Snapshot
 from rayft.models.hub import load_architecture
 from rayft.models.lora import is_transposed, shortest_names
 from rayft.models.skeleton import DTYPES, build_skeleton

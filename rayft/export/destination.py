@@ -8,7 +8,7 @@ from pathlib import Path, PurePath, PurePosixPath
 
 from rayft.errors import ConfigError
 from rayft.export.model_files import CONFIGS, MODEL_FILE_PATTERNS
-from rayft.export.stored_run import StoredRun
+from rayft.run.stored.stored_run import StoredRun
 from rayft.run.record import read_record
 from rayft.storage.folder import Folder
 from rayft.storage.local import LocalFolder

@@ -11,16 +11,16 @@ import torch
 from rayft.config.sections import Config
 from rayft.errors import ConfigError, ModelError
 from rayft.export.destination import check_destination, replacing
-from rayft.export.faults import damage_explained, storage_errors
+from rayft.run.stored.faults import damage_explained, storage_errors
 from rayft.export.final import final_snapshot, final_weight_type
 from rayft.export.model_files import CONFIGS, write_model_files
 from rayft.export.publishing import Repository
-from rayft.export.snapshot import Snapshot, Step
-from rayft.export.stored_run import Location, StoredRun, open_run
+from rayft.run.stored.snapshot import Snapshot, StepChoice
+from rayft.run.stored.stored_run import Location, StoredRun, open_run
 from rayft.models.skeleton import DTYPES
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
-from rayft.tracking.quiet import quiet_libraries
+from rayft.tracking.console.quiet import quiet_libraries
 
 WeightType = Literal["fp32", "bf16", "fp16"]
 _NOTABLE_ROUNDING = 0.01
@@ -42,7 +42,7 @@ def export_run(
     out: Location,
     *,
     merge: bool = False,
-    step: Step = None,
+    step: StepChoice = None,
     dtype: WeightType | None = None,
     force: bool = False,
     push: str | None = None,

@@ -6,11 +6,11 @@ from rayft.checkpoint.manifest import Manifest
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import Config
 from rayft.export.model_files import CONFIGS, write_model_files
-from rayft.export.snapshot import Snapshot, checkpoint_snapshot
+from rayft.run.stored.snapshot import Snapshot, checkpoint_snapshot
 from rayft.models.skeleton import DTYPES
 from rayft.run.record import RunRecord
 from rayft.storage.folder import Folder
-from rayft.tracking.runlog import RunLog
+from rayft.tracking.log.runlog import RunLog
 
 
 def is_whole(out: Folder) -> bool:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rayft.data.encoder import prompt_ids
-from rayft.data.tally import CONVERSATIONS
-from rayft.data.template import PLAIN_TEMPLATE
+from rayft.data.encoding.encoder import prompt_ids
+from rayft.data.preparing.tally import CONVERSATIONS
+from rayft.data.encoding.template import PLAIN_TEMPLATE
 from rayft.models.hub import load_architecture
 from rayft.run.record import RunRecord
 from rayft.run.vocabulary import vocabulary_for

@@ -5,8 +5,8 @@ import math
 import torch
 
 from rayft.config.sections import Config
-from rayft.export.trained import TrainedWeights
-from rayft.models.initial import InitialWeights
+from rayft.run.stored.trained import TrainedWeights
+from rayft.models.weights.initial import InitialWeights
 from rayft.models.lora import is_transposed
 from rayft.models.skeleton import DTYPES, Skeleton
 

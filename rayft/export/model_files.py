@@ -13,8 +13,8 @@ from rayft.export.card import CARD, model_card
 from rayft.export.full_model import write_full_model
 from rayft.export.inference_settings import generation_config, trained_tokenizer
 from rayft.export.merge import MergedWeights
-from rayft.export.snapshot import Snapshot
-from rayft.export.trained import trained_shapes, trained_weights
+from rayft.run.stored.snapshot import Snapshot
+from rayft.run.stored.trained import trained_shapes, trained_weights
 from rayft.models.lora import ADAPTER_KEY_PREFIX
 from rayft.models.skeleton import build_skeleton, pretrained_files
 from rayft.run.record import RunRecord

@@ -1,1 +1,1 @@
-"""Everything that knows Ray Train: the cluster, the workers, restarts and resizing."""
+"""Running work on a Ray cluster: the driver, its workers, restarts and resizing."""

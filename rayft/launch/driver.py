@@ -6,13 +6,13 @@ from typing import Any
 
 from rayft.config.sections import Config
 from rayft.config.validation import validated
-from rayft.launch.cluster import local_fork_server
+from rayft.launch.cluster.connection import local_fork_server
 from rayft.launch.signals import Signals
-from rayft.preflight.quick import check_this_machine
-from rayft.run.result import Result
-from rayft.tracking.console import Console
-from rayft.tracking.mlflow_address import tracking_uri
-from rayft.tracking.quiet import quiet_libraries
+from rayft.environment.checks import check_this_machine
+from rayft.run.live.result import Result
+from rayft.tracking.console.terminal import Console
+from rayft.tracking.mlflow.address import tracking_uri
+from rayft.tracking.console.quiet import quiet_libraries
 
 
 def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = None) -> Result:
@@ -32,6 +32,6 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = 
         contextlib.closing(Console()) as console,
     ):
         # Only now, since it imports torch and transformers, which the check above may have found broken.
-        from rayft.launch.turn import take_turn
+        from rayft.launch.ending import take_turn
 
         return take_turn(config, console, signals, server, on_step)

@@ -12,15 +12,15 @@ from ray.train.torch import TorchTrainer
 
 from rayft.config.sections import Config
 from rayft.errors import Interrupted, SetupError, TrainingError
-from rayft.launch.cluster import usable_cores
-from rayft.launch.controller import WorkersJoinThemselves
-from rayft.launch.failures import Failure, failure_from, first_cause
-from rayft.launch.worker import join_process_group
+from rayft.launch.cluster.connection import usable_cores
+from rayft.launch.private_ray.train import WorkersJoinThemselves
+from rayft.launch.policy.failures import Failure, failure_from, first_cause
+from rayft.launch.train.worker import join_process_group
 
 if TYPE_CHECKING:
-    from rayft.data.prepared import PreparedData
-    from rayft.export.scoring import Losses
-    from rayft.export.snapshot import Snapshot
+    from rayft.data.store.prepared import PreparedData
+    from rayft.inference.scoring import Losses
+    from rayft.run.stored.snapshot import Snapshot
 
 _WAIT_FOR_FREE_S = 10.0  # Ray's view lags behind the tasks that have just tokenized the data
 _PLACEMENT_ATTEMPT_S = 60.0  # Ray Train's own timeout
@@ -67,8 +67,8 @@ def score_on_workers(config: Config, snapshot: "Snapshot", data: "PreparedData")
 
 
 def _scaling(config: Config, examples: int) -> ScalingConfig:
-    from rayft.launch.nodes import most_resources
-    from rayft.launch.sizing import takes_one_worker_a_node, worker_range, worker_resource
+    from rayft.launch.cluster.nodes import most_resources
+    from rayft.launch.policy.sizing import takes_one_worker_a_node, worker_range, worker_resource
 
     possible = most_resources()
     resource = worker_resource(possible)
@@ -111,9 +111,9 @@ def _work(arguments: dict[str, Any]) -> bytes:
     try:
         import torch
 
-        from rayft.data.stream import RayFeed
-        from rayft.export.scoring import score
-        from rayft.tracking.quiet import quiet_libraries
+        from rayft.data.feeding.stream import RayFeed
+        from rayft.inference.scoring import score
+        from rayft.tracking.console.quiet import quiet_libraries
 
         config, snapshot, data = ray.cloudpickle.loads(arguments["task"])
         ranks_on_node = context.get_local_world_size()

@@ -6,21 +6,21 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rayft.data.feed import LocalFeed
+from rayft.data.feeding.feed import LocalFeed
 from rayft.errors import ConfigError, TrainingError
-from rayft.export.eval_inputs import EvalData, eval_config
-from rayft.export.exact_match import answer_all, as_json_lines, questions_in
-from rayft.export.faults import damage_explained, storage_errors
-from rayft.export.snapshot import Step
-from rayft.export.stored_run import Location, open_run
-from rayft.launch.cluster import connected, local_fork_server
+from rayft.inference.eval_inputs import EvalData, eval_config
+from rayft.inference.exact_match import answer_all, as_json_lines, questions_in
+from rayft.run.stored.faults import damage_explained, storage_errors
+from rayft.run.stored.snapshot import StepChoice
+from rayft.run.stored.stored_run import Location, open_run
+from rayft.launch.cluster.connection import connected, local_fork_server
 from rayft.launch.signals import Signals
-from rayft.models.limits import check_length
-from rayft.preflight.quick import check_this_machine
+from rayft.models.forward.limits import check_length
+from rayft.environment.checks import check_this_machine
 from rayft.run.model_checks import check_model
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
-from rayft.tracking.quiet import quiet_libraries
+from rayft.tracking.console.quiet import quiet_libraries
 
 _LARGEST_EXPONENT = 700.0  # beyond it a perplexity is no longer a float
 
@@ -47,7 +47,7 @@ def evaluate(
     run: Location,
     overrides: Iterable[str] = (),
     *,
-    step: Step = None,
+    step: StepChoice = None,
     answers: Location | None = None,
     rows: int = 100,
     on_notice: Callable[[str], None] = lambda text: None,

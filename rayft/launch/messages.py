@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Attempt:
+class GroupOrder:
     """The driver's order for a group of workers."""
 
     number: int

@@ -14,22 +14,22 @@ import ray
 from ray import cloudpickle
 
 from rayft.checkpoint.parts import ShardWritten
-from rayft.data.feed import source_rows
+from rayft.data.feeding.feed import source_rows
 from rayft.engine.job import Job, Planned, Ready, StepDone
 from rayft.errors import TrainingError
-from rayft.launch import trainer
-from rayft.launch.capacity import Capacity
-from rayft.launch.failures import Cause, Failure, first_cause, smaller_passes_could_help
-from rayft.launch.group import LONGEST_PAUSE_S, Group
-from rayft.launch.hangs import HangWatch
-from rayft.launch.local_cluster import drives_a_local_cluster
-from rayft.launch.mailbox import CLOSED, HURRY, STOP, Mailbox
-from rayft.launch.messages import Attempt, Ended, GroupBroke, Placed
-from rayft.launch.nodes import NodePool
-from rayft.launch.retreats import remembered_retreats, retreat_event
-from rayft.launch.retries import Retries
+from rayft.launch.train import trainer
+from rayft.launch.cluster.capacity import Capacity
+from rayft.launch.policy.failures import Cause, Failure, first_cause, smaller_passes_could_help
+from rayft.launch.train.group import LONGEST_PAUSE_S, Group
+from rayft.launch.policy.hangs import HangWatch
+from rayft.launch.cluster.local import drives_a_local_cluster
+from rayft.launch.train.mailbox import CLOSED, HURRY, STOP, Mailbox
+from rayft.launch.messages import GroupOrder, Ended, GroupBroke, Placed
+from rayft.launch.cluster.nodes import NodePool
+from rayft.launch.policy.memory_backoff import remembered_retreats, retreat_event
+from rayft.launch.policy.retries import Retries
 from rayft.launch.signals import Signals
-from rayft.run.session import Session
+from rayft.run.live.attempt import Attempt
 
 _POLL_S = 0.1
 _WAIT_FOR_ECHOES_S = 0.3
@@ -50,7 +50,7 @@ class _Gap:
 
 
 class Supervisor:
-    def __init__(self, session: Session, signals: Signals) -> None:
+    def __init__(self, session: Attempt, signals: Signals) -> None:
         self._session = session
         self._signals = signals
         self._tracker, self._ledger = session.tracker, session.ledger
@@ -143,7 +143,7 @@ class Supervisor:
         self._attempts += 1
         node_ids = [node_id for node_id, count in chosen.items() for _ in range(count)]
         task = cloudpickle.dumps((job, data))
-        attempt = Attempt(
+        attempt = GroupOrder(
             self._attempts, node_ids, self._pool.threads(chosen), task, self._pool.python(chosen)
         )
         self._mailbox.order_attempt.remote(attempt)

@@ -1,1 +1,1 @@
-"""Building a model without its weights, reading slices of them, and computing its loss."""
+"""What a model is: its files, tokenizer, adapters, and its skeleton without weights."""

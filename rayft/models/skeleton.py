@@ -14,7 +14,7 @@ from rayft.models.hub import load_architecture, weight_files
 from rayft.models.lora import Adapter, add_adapter
 from rayft.models.names import parameter_names
 from rayft.models.quantized import QuantizedLinear, quantize_blocks
-from rayft.models.stored import StoredWeights, TensorFiles
+from rayft.models.weights.stored import StoredWeights, TensorFiles
 from rayft.models.tokenizer import load_tokenizer
 
 # fp8 is a way to multiply: weights and activations are held in bf16.

@@ -8,11 +8,11 @@ from pathlib import Path
 from rayft.config.sections import Config
 from rayft.errors import ConfigError
 from rayft.models.hub import is_folder
-from rayft.models.initial import InitialWeights
-from rayft.models.limits import check_fp8, check_precision
+from rayft.models.weights.initial import InitialWeights
+from rayft.models.forward.limits import check_fp8, check_precision
 from rayft.models.quantized import check_quantizer_installed
 from rayft.models.skeleton import Skeleton, build_skeleton, pretrained_files
-from rayft.models.stored import TensorFiles
+from rayft.models.weights.stored import TensorFiles
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The vocabulary that a run's data is tokenized for."""
 
 from rayft.config.sections import Config
-from rayft.data.prepare import Vocabulary
+from rayft.data.preparing.prepare import Vocabulary
 from rayft.models.hub import load_architecture
 from rayft.models.tokenizer import load_tokenizer
 

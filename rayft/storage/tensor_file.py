@@ -28,7 +28,7 @@ _METADATA = "__metadata__"
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int  # from the start of the file
@@ -40,7 +40,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Header:
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
     metadata: dict[str, str]
     raw: bytes
 
@@ -60,7 +60,7 @@ def read_header(file: BinaryIO) -> Header:
         table = json.loads(raw[_LENGTH.size :])
         metadata = table.pop(_METADATA, None) or {}
         entries = {
-            name: Entry(_DTYPES[item["dtype"]], tuple(item["shape"]), len(raw) + item["data_offsets"][0])
+            name: TensorEntry(_DTYPES[item["dtype"]], tuple(item["shape"]), len(raw) + item["data_offsets"][0])
             for name, item in table.items()
         }
     except (struct.error, KeyError, TypeError, AttributeError) as error:
@@ -68,7 +68,7 @@ def read_header(file: BinaryIO) -> Header:
     return Header(entries, metadata, raw)
 
 
-def read_elements(file: BinaryIO, entry: Entry, start: int, stop: int) -> torch.Tensor:
+def read_elements(file: BinaryIO, entry: TensorEntry, start: int, stop: int) -> torch.Tensor:
     """Part of a flattened tensor. Read, not mapped: mapped pages would count as the process's memory."""
     part = torch.empty(stop - start, dtype=entry.dtype)
     remaining = as_bytes(part)

@@ -7,10 +7,10 @@ from typing import Any
 from rayft.config.sections import Config
 from rayft.errors import SetupError
 from rayft.storage.folder import Folder
-from rayft.tracking.console import Console
-from rayft.tracking.display import TrainingDisplay
-from rayft.tracking.mlflow_mirror import MlflowMirror
-from rayft.tracking.runlog import Record, RunLog
+from rayft.tracking.console.terminal import Console
+from rayft.tracking.console.display import TrainingDisplay
+from rayft.tracking.mlflow.mirror import MlflowMirror
+from rayft.tracking.log.runlog import LogLine, RunLog
 
 
 class Tracker:
@@ -25,7 +25,7 @@ class Tracker:
         parameters: dict[str, str],
         total_steps: int,
         console: Console,
-        on_step: Callable[[Record], None] | None = None,
+        on_step: Callable[[LogLine], None] | None = None,
     ) -> None:
         self.log = RunLog(folder)
         self.log.take_over()
@@ -37,7 +37,7 @@ class Tracker:
         self._first_step_began: float | None = None
         self._standing_steps: list[tuple[int, float]] = []  # with the seconds that each took
 
-    def step(self, metrics: Record) -> None:
+    def step(self, metrics: LogLine) -> None:
         step, seconds = metrics["step"], metrics.get("step_s", 0.0)
         if self._first_step_began is None:
             self._first_step_began = time.monotonic() - seconds

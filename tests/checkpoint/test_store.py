@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayft.checkpoint.shards import ShardReader
+from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import CheckpointConfig
 from rayft.errors import DamagedCheckpointError, SetupError
@@ -93,7 +93,7 @@ def test_any_range_is_read_back_whatever_the_number_of_writers(writers, numel, d
     part = torch.empty(data.draw(st.integers(0, numel - start)))
     with tempfile.TemporaryDirectory() as place:
         store = CheckpointStore(LocalFolder(Path(place)))
-        with ShardReader(store.folder(1), write_shards(store, 1, writers, numel)) as reader:
+        with CheckpointReader(store.folder(1), write_shards(store, 1, writers, numel)) as reader:
             reader.read_into(part, "w", "value", start)
     assert torch.equal(part, tensor_of(1, numel)[start : start + len(part)])
 

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from rayft.config.validation import validated
-from rayft.data.feed import LocalFeed
-from rayft.data.prepare import Vocabulary, prepare
-from rayft.data.preview import training_examples
+from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.prepare import Vocabulary, prepare
+from rayft.data.preparing.preview import training_examples
 
 SPECIALS = [
     *("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>"),

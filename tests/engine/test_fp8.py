@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rayft.errors import ConfigError, SetupError
-from rayft.models.fused.projections import project
+from rayft.models.forward.fused.projections import project
 from rayft.run.model_checks import check_model
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
 from tests.support.ranks import on_ranks, run_engine, train_bare

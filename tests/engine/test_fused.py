@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rayft.batch import Example
-from rayft.models import widening
-from rayft.models.fused.projections import project
-from rayft.models.loss import ForwardPath, LossModel
-from rayft.models.prefixes import distinct_tokens
+from rayft.models.forward import widening
+from rayft.models.forward.fused.projections import project
+from rayft.models.forward.wrapper import ForwardPath, ModelWrapper
+from rayft.models.forward.prefixes import distinct_tokens
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import run_engine, train_bare
 from tests.support.tiny import rows_that_begin_alike, save_model, tiny_config, token_rows
@@ -133,7 +133,7 @@ def test_each_distinct_beginning_is_computed_exactly_once(rows):
 
 
 def test_a_system_prompt_is_fed_once(llama):
-    model = LossModel(load_model(llama))
+    model = ModelWrapper(load_model(llama))
     model.take(ForwardPath("packed", None, shares_prefixes=True))
     rows = [np.array([5, 6, 7, 8, first, 9, 2]) for first in (10, 11, 12)]
     batch = model.batch([Example(row, row) for row in rows], torch.device("cpu"))

@@ -11,15 +11,15 @@ from torch import nn
 from rayft.engine.assembly import assemble
 from rayft.engine.ranks import Ranks
 from rayft.errors import ConfigError, ModelError, SetupError
-from rayft.models.initial import InitialWeights
+from rayft.models.weights.initial import InitialWeights
 from rayft.models.names import named_weights
 from rayft.models.quantized import quantizer
 from rayft.models.skeleton import DTYPES, build_skeleton, pretrained_files
-from rayft.models.stored import TensorFiles
+from rayft.models.weights.stored import TensorFiles
 from rayft.run.model_checks import check_model
 from rayft.sharding.backend import allocate
 from tests.engine.test_tuning import starting_values, with_values
-from tests.export.runs import T5
+from tests.support.runs import T5
 from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
 from tests.support.ranks import on_ranks, train_bare

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rayft.checkpoint.shards import ShardReader
+from rayft.checkpoint.shards import CheckpointReader
 from rayft.engine import loop, saving
 from rayft.engine.assembly import assemble
 from rayft.engine.ranks import Ranks
@@ -41,12 +41,12 @@ def test_weights_and_moments_come_back_exactly_under_another_backend_and_size(ll
 
 def bytes_read_in_restoring(send, job, feed):
     """As the kernel counts them."""
-    counts, enter, leave = [], ShardReader.__enter__, ShardReader.__exit__
-    ShardReader.__enter__ = lambda self: (
+    counts, enter, leave = [], CheckpointReader.__enter__, CheckpointReader.__exit__
+    CheckpointReader.__enter__ = lambda self: (
         counts.append(psutil.Process().io_counters().read_chars),
         enter(self),
     )[1]
-    ShardReader.__exit__ = lambda *all: (
+    CheckpointReader.__exit__ = lambda *all: (
         counts.append(psutil.Process().io_counters().read_chars),
         leave(*all),
     )[1]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.export.runs import make_run
+from tests.support.runs import make_run
 from tests.support.tiny import save_model
 
 

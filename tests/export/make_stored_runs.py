@@ -14,10 +14,10 @@ import tempfile
 from pathlib import Path
 
 from rayft.config.loading import load_config
-from rayft.data.feed import LocalFeed
-from rayft.data.prepare import prepare
+from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.prepare import prepare
 from rayft.run.vocabulary import vocabulary_for
-from tests.export.runs import as_rows
+from tests.support.runs import as_rows
 from tests.support.plain_loop import load_model, train_plainly, with_adapter
 from tests.support.tiny import save_model, write_rows
 

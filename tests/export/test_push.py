@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants
 
-from tests.export.runs import command, contents
+from tests.support.runs import command, contents
 
 TOKEN = "hf_made_up_for_this_test"
 

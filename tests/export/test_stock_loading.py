@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from rayft.export import full_model
 from rayft.export.exporting import export_run
-from tests.export.runs import T5, load_stock, make_run
+from tests.support.runs import T5, load_stock, make_run
 from tests.support.plain_loop import load_model, mean_loss, with_adapter
 from tests.support.tiny import VOCABULARY, save_model, token_rows
 

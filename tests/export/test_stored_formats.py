@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from rayft.config.loading import load_config
-from rayft.data.feed import LocalFeed
-from rayft.data.prepare import prepare
+from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.prepare import prepare
 from rayft.export.exporting import export_run
-from rayft.run.opening import Opening
+from rayft.run.live.opening import Opening
 from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.location import open_folder
-from rayft.tracking.runlog import RunLog
+from rayft.tracking.log.runlog import RunLog
 from tests.export.make_stored_runs import ROOT, replace_in_text_files
-from tests.export.runs import as_rows, command, contents, load_stock
+from tests.support.runs import as_rows, command, contents, load_stock
 from tests.support.plain_loop import assert_same_steps, mean_loss
 from tests.support.ranks import train_bare
 

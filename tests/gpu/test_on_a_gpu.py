@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import rayft
-from rayft.models import compiled
+from rayft.models.forward import compiled
 from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import RankError, run_engine, train_bare
@@ -157,7 +157,7 @@ def test_retreats_get_a_run_out_of_running_out_of_memory(tmp_path):
 
 FORKING = """
 import os, torch
-from rayft.launch import fork_server
+from rayft.launch.fork import server as fork_server
 fork_server._import_libraries("fsdp")
 assert not fork_server.cuda_is_initialised()
 if os.fork() == 0:

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from rayft.config.loading import load_config
-from rayft.data.feed import LocalFeed
-from rayft.data.prepare import prepare
+from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.prepare import prepare
 from rayft.engine import loop
 from rayft.run.vocabulary import vocabulary_for
 from tests.support.ranks import QueueReporter, train_bare

@@ -23,8 +23,8 @@ from ray.job_submission import JobSubmissionClient
 
 import rayft
 from rayft.checkpoint.store import CheckpointStore
-from rayft.launch.node_agent import NodeAgent
-from rayft.launch.retreats import remembered_retreats
+from rayft.launch.cluster.node_agent import NodeAgent
+from rayft.launch.policy.memory_backoff import remembered_retreats
 from rayft.storage.local import LocalFolder
 from tests.support.clusters import BIN, Driver, Nodes, read_lines, wait_until
 from tests.support.hub_models import FLAN_T5
@@ -183,7 +183,7 @@ def test_a_node_where_rayft_cannot_start_is_named_rather_than_waited_for(
         def __init__(self):
             raise ModuleNotFoundError("No module named 'rayft'")
 
-    monkeypatch.setattr("rayft.launch.nodes.NodeAgent", BrokenAgent)
+    monkeypatch.setattr("rayft.launch.cluster.nodes.NodeAgent", BrokenAgent)
     with pytest.raises(rayft.InputError, match=r"Node 127.*cannot start there.*No module named 'rayft'"):
         rayft.train(rayft.load_config(None, tiny_settings(inputs.model, tmp_path, inputs.train)))
 

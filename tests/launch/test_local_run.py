@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import rayft
-from rayft.data.prepare import prepare
+from rayft.data.preparing.prepare import prepare
 from rayft.run.vocabulary import vocabulary_for
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
 from tests.support.clusters import is_alive, rayft_train, read_lines, wait_until

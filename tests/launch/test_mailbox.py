@@ -1,7 +1,7 @@
 import pytest
 
-from rayft.launch import mailbox
-from rayft.launch.messages import Attempt
+from rayft.launch.train import mailbox
+from rayft.launch.messages import GroupOrder
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def test_it_dozes_only_while_training_is_calm(monkeypatch, dozes, rank, activity
     naps = []
     monkeypatch.setattr(mailbox.time, "sleep", naps.append)
     box = mailbox.Mailbox(dozes)
-    box.order_attempt(Attempt(1, ["node"], {"node": 1}, b"", None))
+    box.order_attempt(GroupOrder(1, ["node"], {"node": 1}, b"", None))
     box.collect(pause_s=2.0)
     for order in orders:
         box.order(order)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rayft.launch.forking import ForkServer, new_server_name
+from rayft.launch.fork.starting import ForkServer, new_server_name
 from tests.support.services import free_ports
 
 BIN = Path(sys.executable).parent

@@ -6,7 +6,7 @@ from rayft.config.sections import ModelConfig
 from rayft.errors import ModelError
 from rayft.models.hub import load_architecture, weight_files
 from rayft.models.tokenizer import load_tokenizer
-from rayft.tracking.quiet import quiet_libraries
+from rayft.tracking.console.quiet import quiet_libraries
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAN_T5 = "google/flan-t5-small"

@@ -5,7 +5,7 @@ import time
 from rayft.config.data import DataConfig
 from rayft.config.sections import Config, MlflowConfig, ModelConfig
 from rayft.storage.location import open_folder
-from rayft.tracking.console import Console
+from rayft.tracking.console.terminal import Console
 from rayft.tracking.tracker import Tracker
 
 

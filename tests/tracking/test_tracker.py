@@ -10,7 +10,7 @@ import pytest
 
 from rayft.errors import ConfigError
 from rayft.storage.local import LocalFolder
-from rayft.tracking.console import Console
+from rayft.tracking.console.terminal import Console
 from tests.tracking.drivers import end, metrics, new_tracker, save, start
 from tests.tracking.object_store import Store
 

@@ -15,13 +15,13 @@ import pyarrow as pa
 
 from rayft.data.reading import text_files
 from rayft.data.reading.json_files import json_records
-from rayft.data.reading.layout import PASSAGES, Layout, detect, why_nothing_fits
+from rayft.data.reading.row_format import PASSAGES, RowFormat, detect, why_nothing_fits
 from rayft.data.reading.rows import (
     MAX_ROW_SIZE,
     NOT_UTF8,
     TOO_LARGE,
     BadRow,
-    Record,
+    RawRow,
     parse_json,
     place,
     shown,
@@ -46,7 +46,7 @@ _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException
 @dataclass(frozen=True)
 class Chunk:
     file: int  # the file's number among those that are read together
-    layout: Layout
+    layout: RowFormat
     table: pa.Table
     first_row: int  # from 1, if the table has the file's own columns; 0 if it holds records
     progress: float  # how much of the file is read, roughly
@@ -110,7 +110,7 @@ def _head_text(head: bytes) -> str:
 
 def _records(
     file: SourceFile, text: Any, head: str, join_text: bool
-) -> tuple[Iterator[Record], Layout | None]:
+) -> tuple[Iterator[RawRow], RowFormat | None]:
     def fits(names: list[str]) -> bool:
         return detect(names, file.columns) is not None
 
@@ -130,7 +130,7 @@ def _records(
         )
     if join_text:
         return text_files.passage_records(text), PASSAGES
-    return text_files.line_records(text), Layout("text", {"text": "text"}, [], {})
+    return text_files.line_records(text), RowFormat("text", {"text": "text"}, [], {})
 
 
 def _is_table(header: text_files.Header, kind: str | None) -> bool:
@@ -139,7 +139,7 @@ def _is_table(header: text_files.Header, kind: str | None) -> bool:
     )
 
 
-def _record_tables(records: Iterator[Record], size: int) -> Iterator[pa.Table]:
+def _record_tables(records: Iterator[RawRow], size: int) -> Iterator[pa.Table]:
     while True:
         positions, texts, faults, total = [], [], [], 0
         for position, record in records:
@@ -170,7 +170,7 @@ def _record_rows(table: pa.Table) -> Iterator[tuple[int, dict[str, Any] | BadRow
         yield position, row
 
 
-def _detect_from_rows(file: SourceFile, table: pa.Table) -> Layout:
+def _detect_from_rows(file: SourceFile, table: pa.Table) -> RowFormat:
     rows = list(_record_rows(table.slice(0, _ROWS_TO_DETECT)))
     readable = [(position, row) for position, row in rows if isinstance(row, dict)]
     for _, row in readable:

@@ -11,7 +11,7 @@ from rayft.data.reading.rows import (
     TOO_DEEP,
     TOO_LARGE,
     BadRow,
-    Record,
+    RawRow,
     json_fault,
     parse_json,
     place,
@@ -25,7 +25,7 @@ _SCANNER = json.JSONDecoder(strict=False, parse_int=str)
 _MESSAGE_KEYS = {"role", "from"}
 
 
-def json_records(text: TextIO, head: str, name: str, fits: Callable[[list[str]], bool]) -> Iterator[Record]:
+def json_records(text: TextIO, head: str, name: str, fits: Callable[[list[str]], bool]) -> Iterator[RawRow]:
     """`head` is the beginning of the text. `fits` says whether columns make a known format."""
     records = _values(text, name) if _spans_lines(head) else _lines(text)
     first = list(itertools.islice(records, 1))
@@ -49,7 +49,7 @@ def _spans_lines(head: str) -> bool:
     return not (lines[1].startswith("{") and not lines[0].endswith("["))
 
 
-def _lines(text: TextIO) -> Iterator[Record]:
+def _lines(text: TextIO) -> Iterator[RawRow]:
     for number, line in numbered_lines(text):
         if isinstance(line, BadRow):
             yield number, line
@@ -57,7 +57,7 @@ def _lines(text: TextIO) -> Iterator[Record]:
             yield number, line.removesuffix(",")
 
 
-def _values(text: TextIO, name: str) -> Iterator[Record]:
+def _values(text: TextIO, name: str) -> Iterator[RawRow]:
     """The items of top-level arrays, and other top-level values, without holding the file in memory."""
     cursor = _Cursor(text, name)
     in_array, row, previous_line = False, 0, 1

@@ -16,7 +16,7 @@ class BadRow(Exception):
 
 
 # A position is a line number, or minus the row number where lines say nothing, as in Parquet.
-Record = tuple[int, str | BadRow]  # a row's position, and its JSON
+RawRow = tuple[int, str | BadRow]  # a row's position, and its JSON
 
 
 def place(file_name: str, position: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from rayft.data.reading.rows import MAX_ROW_SIZE, NOT_UTF8, TOO_LARGE, BadRow, Record, place, shown
+from rayft.data.reading.rows import MAX_ROW_SIZE, NOT_UTF8, TOO_LARGE, BadRow, RawRow, place, shown
 from rayft.data.reading.streams import numbered_lines
 from rayft.errors import DataError
 
@@ -43,7 +43,7 @@ def find_header(head: str, fits: Callable[[list[str]], bool]) -> Header | None:
     return next((c for c in candidates if sum(map(bool, c.names)) > 1), candidates[0] if candidates else None)
 
 
-def table_records(text: TextIO, header: Header, name: str) -> Iterator[Record]:
+def table_records(text: TextIO, header: Header, name: str) -> Iterator[RawRow]:
     names = header.names
     named = [column.lower() for column in names if column]
     if len(set(named)) < len(named):
@@ -87,7 +87,7 @@ def _whole_lines(text: TextIO, skip: int, name: str) -> Iterator[str]:
         yield line
 
 
-def line_records(text: TextIO) -> Iterator[Record]:
+def line_records(text: TextIO) -> Iterator[RawRow]:
     for number, line in numbered_lines(text):
         if isinstance(line, BadRow):
             yield number, line
@@ -97,7 +97,7 @@ def line_records(text: TextIO) -> Iterator[Record]:
             yield number, _as_json({"text": line.removesuffix("\n")})
 
 
-def passage_records(text: TextIO) -> Iterator[Record]:
+def passage_records(text: TextIO) -> Iterator[RawRow]:
     """The file as one document, in passages whose ends depend on the text alone."""
 
     def read() -> str:

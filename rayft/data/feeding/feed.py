@@ -1,0 +1,146 @@
+"""One rank's share of each step, read straight from the shards."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rayft.batch import Share
+from rayft.config.sections import Config
+from rayft.data.store.examples import TOKEN, as_example
+from rayft.data.store.order import Order, spread
+from rayft.data.store.prepared import PreparedData, ShardSet
+from rayft.data.reading.rows import place
+from rayft.data.store.shards import IndexEntry, ShardReader
+
+_READ_TOKENS = 2**19  # of one rank, in one read
+_READ_EXAMPLES = 2**13  # of all ranks, since each rank works out the whole spread
+_READ_STEPS = 128  # with small batches, reading further ahead only slows each restart
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that decides one rank's shares, for training or for evaluation."""
+
+    sets: tuple[ShardSet, ...]
+    quotas: tuple[int, ...]
+    batch_size: int
+    seed: int | None
+    encoder_decoder: bool
+    rank: int
+    world_size: int
+
+    def order(self) -> Order:
+        return Order(tuple(shards.examples for shards in self.sets), self.quotas, self.batch_size, self.seed)
+
+    def reads(self, first_step: int, last_step: int) -> Iterator[range]:
+        """The steps in runs that are read together.
+
+        The first is short, so that training starts at once. They grow by doubling, so that each is read
+        before the one before it is used up.
+        """
+        if first_step > last_step:
+            return
+        length = max(shards.tokens / shards.examples for shards in self.sets)
+        rank_tokens = length * max(1, self.batch_size / self.world_size)
+        most = max(1, int(min(_READ_TOKENS / rank_tokens, _READ_EXAMPLES / self.batch_size, _READ_STEPS)))
+        count = max(1, most // 4)
+        while first_step <= last_step:
+            yield range(first_step, min(first_step + count, last_step + 1))
+            first_step, count = first_step + count, min(2 * count, most)
+
+
+def train_schedule(prepared: PreparedData, config: Config, rank: int, world_size: int) -> Schedule:
+    seed, batch_size = config.seed if config.data.shuffle else None, config.train.batch_size
+    return Schedule(
+        prepared.train, prepared.quotas, batch_size, seed, prepared.encoder_decoder, rank, world_size
+    )
+
+
+def eval_schedule(prepared: PreparedData, config: Config, rank: int, world_size: int) -> Schedule:
+    sizes, batch_size = (
+        tuple(item.examples for item in prepared.eval),
+        max(config.train.batch_size, world_size),
+    )
+    return Schedule(prepared.eval, sizes, batch_size, None, prepared.encoder_decoder, rank, world_size)
+
+
+class ShareReader:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._order = schedule, schedule.order()
+        self._readers = [ShardReader(shards) for shards in schedule.sets]
+
+    def entries(self, steps: Sequence[int]) -> list[list[tuple[int, IndexEntry]]]:
+        """The corpus and index entry of each example in each step."""
+        batches = [self._order.rows(step) for step in steps]
+        entries = self._from_each(ShardReader.entries, batches)
+        return [[(corpus, next(entries[corpus])) for corpus, _ in batch] for batch in batches]
+
+    def read(self, steps: Sequence[int]) -> list[dict[str, Any]]:
+        """A share for each step, in the flat form that `as_share` takes."""
+        schedule, batches = self._schedule, self.entries(steps)
+        places = []
+        for batch in batches:
+            lengths = [entry.inputs + entry.labels * schedule.encoder_decoder for _, entry in batch]
+            places.append(spread(lengths, schedule.world_size)[schedule.rank])
+        own = [[batch[index] for index in mine] for batch, mine in zip(batches, places, strict=True)]
+        tokens = self._from_each(ShardReader.tokens, own)
+        return [
+            {
+                "batch_size": len(batch),
+                "rows": np.array(
+                    [(index, batch[index][1].inputs, batch[index][1].labels) for index in mine], TOKEN
+                ).tobytes(),
+                "tokens": b"".join(next(tokens[batch[index][0]]) for index in mine),
+            }
+            for batch, mine in zip(batches, places, strict=True)
+        ]
+
+    def _from_each(
+        self, read: Callable[[ShardReader, list[Any]], list[T]], batches: list[list[tuple[int, Any]]]
+    ) -> list[Iterator[T]]:
+        """One call to each corpus's reader for all the batches, so that it can merge its reads."""
+        wanted: list[list[Any]] = [[] for _ in self._readers]
+        for batch in batches:
+            for corpus, item in batch:
+                wanted[corpus].append(item)
+        return [iter(read(reader, items)) for reader, items in zip(self._readers, wanted, strict=True)]
+
+
+def as_share(flat: dict[str, Any]) -> Share:
+    tokens, start = np.frombuffer(flat["tokens"], TOKEN).astype(np.int64), 0
+    examples, positions = [], []
+    for position, inputs, labels in np.frombuffer(flat["rows"], TOKEN).reshape(-1, 3).tolist():
+        examples.append(as_example(tokens[start : start + inputs + labels], inputs))
+        positions.append(position)
+        start += inputs + labels
+    return Share(examples, positions, flat["batch_size"])
+
+
+class LocalFeed:
+    """A Feed that needs no Ray."""
+
+    def __init__(self, prepared: PreparedData, config: Config, rank: int, world_size: int) -> None:
+        self._train = train_schedule(prepared, config, rank, world_size)
+        self._eval = eval_schedule(prepared, config, rank, world_size)
+
+    def train_shares(self, first_step: int, last_step: int) -> Generator[Share, None, None]:
+        return _shares(self._train, first_step, last_step)
+
+    def eval_shares(self) -> Generator[Share, None, None]:
+        return _shares(self._eval, 1, self._eval.order().steps_per_epoch)
+
+
+def _shares(schedule: Schedule, first_step: int, last_step: int) -> Generator[Share, None, None]:
+    reader = ShareReader(schedule)
+    for steps in schedule.reads(first_step, last_step):
+        yield from map(as_share, reader.read(steps))
+
+
+def source_rows(prepared: PreparedData, config: Config, step: int) -> list[str]:
+    """Where each example of a step came from, as file:line."""
+    (batch,) = ShareReader(train_schedule(prepared, config, 0, 1)).entries([step])
+    return [place(prepared.train[corpus].files[entry.file], entry.position) for corpus, entry in batch]

@@ -1,0 +1,128 @@
+"""One rank's share of each step, through Ray Data.
+
+Each worker runs its own ordered datasets, each over a stretch of the coming steps. A stretch is fetched
+whole while the one before it is trained on, so prefetching is bounded, and between fetches neither an
+executor nor a task competes with training for a core.
+
+A stretch is a single task. Ray may give any task a new process, which takes seconds to import its libraries:
+that is hidden before a stretch, but not between the first reads of a stream, when little is fetched yet.
+"""
+
+import contextlib
+import itertools
+import math
+import queue
+import threading
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from rayft.batch import Share
+from rayft.config.sections import Config
+from rayft.data.feeding.feed import Schedule, ShareReader, as_share, eval_schedule, train_schedule
+from rayft.data.store.prepared import PreparedData
+from rayft.data.ray_data import stream_rows
+
+_READS_PER_STRETCH = 8
+# Ray kills the process of an abandoned task, so a closed stream lets its stretch run on for about as long as
+# the next stream would wait for a new process.
+_FINISH_S = 3.0
+_CLOSE_WAIT_S = 30.0
+
+
+class RayFeed:
+    """A Feed with the same shares as LocalFeed."""
+
+    def __init__(self, prepared: PreparedData, config: Config, rank: int, world_size: int) -> None:
+        self._train = train_schedule(prepared, config, rank, world_size)
+        self._eval = eval_schedule(prepared, config, rank, world_size)
+        self._kept_eval: list[dict[str, Any]] | None = None
+
+    def train_shares(self, first_step: int, last_step: int) -> "ShareStream":
+        return ShareStream(self._train, first_step, last_step)
+
+    def eval_shares(self) -> Generator[Share, None, None]:
+        steps = self._eval.order().steps_per_epoch
+        if len(list(itertools.islice(_stretches(self._eval, 1, steps), 2))) > 1:
+            with contextlib.closing(ShareStream(self._eval, 1, steps)) as stream:
+                yield from stream
+            return
+        if self._kept_eval is None:  # small enough to keep for the next evaluation
+            fetches = (_fetch(self._eval, reads) for reads in _stretches(self._eval, 1, steps))
+            self._kept_eval = [flat for rows in fetches for row in rows for flat in row["shares"]]
+        yield from map(as_share, self._kept_eval)
+
+
+class ShareStream(Iterator[Share]):
+    """Begins to fetch when it is made. Close it if it is not read to the end."""
+
+    def __init__(self, schedule: Schedule, first_step: int, last_step: int) -> None:
+        self._fetched: queue.SimpleQueue[list[Share] | BaseException | None] = queue.SimpleQueue()
+        self._room = threading.Semaphore(2 * _READS_PER_STRETCH)
+        self._closed = threading.Event()
+        self._abandon_at = math.inf
+        self._current: Iterator[Share] = iter(())
+        self._thread = threading.Thread(
+            target=self._fetch_all, args=(schedule, first_step, last_step), name="rayft-data", daemon=True
+        )
+        self._thread.start()
+
+    def __next__(self) -> Share:
+        while not self._closed.is_set():
+            if (share := next(self._current, None)) is not None:
+                return share
+            fetched = self._fetched.get()
+            if isinstance(fetched, list):
+                self._current = iter(fetched)
+                self._room.release()
+                continue
+            self.close()
+            if fetched is not None:
+                raise fetched
+        raise StopIteration
+
+    def close(self) -> None:
+        self._abandon_at = time.monotonic() + _FINISH_S
+        self._closed.set()
+        self._room.release(_READS_PER_STRETCH)
+        self._thread.join(_CLOSE_WAIT_S)
+
+    def _fetch_all(self, schedule: Schedule, first_step: int, last_step: int) -> None:
+        try:
+            for reads in _stretches(schedule, first_step, last_step):
+                for _ in reads:
+                    self._room.acquire()
+                if self._closed.is_set():
+                    return
+                with contextlib.closing(_fetch(schedule, reads)) as rows:
+                    for row in rows:
+                        if time.monotonic() > self._abandon_at:
+                            return
+                        if not self._closed.is_set():
+                            self._fetched.put([as_share(flat) for flat in row["shares"]])
+        except BaseException as error:
+            self._fetched.put(error)
+        finally:
+            self._fetched.put(None)
+
+
+def _stretches(schedule: Schedule, first_step: int, last_step: int) -> Iterator[list[range]]:
+    reads = schedule.reads(first_step, last_step)
+    while stretch := list(itertools.islice(reads, _READS_PER_STRETCH)):
+        yield stretch
+
+
+def _fetch(schedule: Schedule, reads: list[range]) -> Generator[dict[str, Any], None, None]:
+    block = pa.table({"steps": [list(steps) for steps in reads]})
+    # The workers may hold every CPU, so tasks ask for none. On this node, they are lost only with it.
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return stream_rows(_read_stretch, schedule, block, num_cpus=0, label_selector=here)
+
+
+def _read_stretch(schedule: Schedule, block: pa.Table) -> Iterator[dict[str, Any]]:
+    reader = ShareReader(schedule)
+    for steps in block["steps"].to_pylist():
+        yield {"shares": reader.read(steps)}

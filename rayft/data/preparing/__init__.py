@@ -1,0 +1,1 @@
+"""Tokenizing whole sources once, into the cache."""

@@ -1,0 +1,70 @@
+"""What became of the rows, kept with the cache so that a later run can announce the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rayft.data.reading.row_format import RowFormat
+from rayft.data.reading.rows import place, shown
+from rayft.data.encoding.recipe import Recipe
+from rayft.data.encoding.tokenizing import Tokenized
+
+CONVERSATIONS = {"messages", "ShareGPT", "prompt/completion", "Alpaca", "question/answer"}
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    formats: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
+    remarks: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # a count, and the first one's file and position
+    leftover_tokens: int = 0
+
+    def add_layout(self, layout: RowFormat) -> None:
+        self.formats = list(dict.fromkeys([*self.formats, layout.format]))
+        self.unused_columns = list(dict.fromkeys([*self.unused_columns, *layout.unused]))[:12]
+
+    def add(self, tokenized: Tokenized) -> None:
+        self.rows += tokenized.rows
+        for name, positions in (tokenized.remarks | {"bad": [row[0] for row in tokenized.bad_rows]}).items():
+            if positions:
+                self.remarks.setdefault(name, [0, tokenized.file, positions[0]])[0] += len(positions)
+
+    def count(self, remark: str) -> int:
+        return self.remarks.get(remark, [0])[0]
+
+    def description(self, names: list[str], recipe: Recipe) -> str:
+        files = (
+            ", ".join(names) if len(names) <= 3 else f"{len(names):,} files from {names[0]} to {names[-1]}"
+        )
+        text = f"{counted(self.rows, 'row')} of {files}, read as {' and '.join(self.formats)}"
+        if CONVERSATIONS & set(self.formats) and not recipe.encoder_decoder:
+            plain = "in the plain User:/Assistant: format, as the tokenizer has no chat template"
+            text += ", through the chat template" if recipe.templates else f", {plain}"
+        if self.unused_columns:
+            text += f" (columns not used: {', '.join(map(shown, self.unused_columns))})"
+        return text
+
+    def warnings(self, names: list[str], recipe: Recipe, report: str | None) -> Iterator[str]:
+        limit = f"data.max_length={recipe.max_length}"
+        if recipe.encoder_decoder:
+            limit += f" or data.max_target_length={recipe.max_target_length}"
+        wording = {
+            "cut": f"cut to {limit}",
+            "too_long": f"left out: no target lies within {limit}",
+            "no_target": "left out: empty, or without a target",
+            "empty_answer": "with an empty answer, which teaches the model to say nothing",
+            "unknown": "with characters that the tokenizer lacks, which become its unknown token",
+            "bad": "skipped as bad" + (f", listed in {report}" if report else ""),
+        }
+        for remark, words in wording.items():
+            if remark in self.remarks:
+                count, file, position = self.remarks[remark]
+                yield f"{counted(count, 'row')} {words} (first: {place(names[file], position)})"
+        if self.leftover_tokens:
+            yield f"the last {counted(self.leftover_tokens, 'token')} left out: no full block of {limit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

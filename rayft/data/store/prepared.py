@@ -1,0 +1,51 @@
+"""What a worker needs to know about tokenized data. Small, and made of plain values."""
+
+from dataclasses import dataclass
+
+from rayft.data.store.order import ORDER_VERSION
+
+# Keys that only say where and how files are read. On a resume they, and any keys below them, are judged
+# by the digests and not by their values.
+LOCATION_KEYS = ("data.train", "data.eval", "data.columns", "data.skip_bad_rows")
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    """One corpus's examples, for training or for evaluation."""
+
+    cache: str  # the folder that holds the manifest
+    name: str  # the folder inside that holds the shards
+    examples: int
+    tokens: int
+    files: tuple[str, ...]  # the source files, as they are named now
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: tuple[ShardSet, ...]
+    quotas: tuple[int, ...]  # how many of an epoch's examples come from each of `train`
+    eval: tuple[ShardSet, ...]
+    encoder_decoder: bool
+    format: str  # several are joined by ", "
+    longest: int
+    train_digest: str
+    eval_digest: str | None
+    end_of_turn_ids: tuple[int, ...]
+    order_version: int = ORDER_VERSION
+
+    @property
+    def train_examples(self) -> int:
+        return sum(self.quotas)
+
+    @property
+    def eval_examples(self) -> int:
+        return sum(shards.examples for shards in self.eval)
+
+    @property
+    def train_tokens(self) -> int:
+        """In an epoch; for a weighted mixture, in an average one."""
+        pairs = zip(self.train, self.quotas, strict=True)
+        return sum(shards.tokens * quota // shards.examples for shards, quota in pairs)
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return -(-self.train_examples // batch_size)

@@ -1,0 +1,228 @@
+"""The stored form of tokenized examples.
+
+Shard N is two files. `N.tokens` holds each example's ids and then its labels, as little-endian int32.
+`N.index` holds, for each block of rows, the block's byte offset in `N.tokens`, an entry for each row, and a
+checksum. Blocks have a fixed size, so any row is two range reads away, and both reads are verified.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from rayft.data.store.examples import ENTRY, TOKEN, Examples, checksum, sizes
+from rayft.data.store.order import BLOCK_ROWS, WINDOW_BLOCKS
+from rayft.data.store.prepared import ShardSet
+from rayft.errors import DataError
+from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
+
+MANIFEST = "manifest.json"
+SHARD_BLOCKS = 256
+_SHARD_ROWS = SHARD_BLOCKS * BLOCK_ROWS
+_NUMBER = struct.Struct("<Q")
+_BLOCK_BYTES = BLOCK_ROWS * ENTRY.itemsize + 2 * _NUMBER.size
+# In an object store a request costs about as much as this many bytes, so nearer ranges are read as one.
+_REMOTE_GAP_BYTES = 2**18
+_REMOTE_READERS = 16
+
+_Range = tuple[str, int, int]  # a file, an offset and a size
+
+
+@dataclass(frozen=True)
+class Written:
+    examples: int
+    tokens: int
+    longest: int
+    digest: str
+    shard_bytes: list[int]
+
+
+def _name(shard: int, kind: str) -> str:
+    return f"{shard:06d}.{kind}"
+
+
+def _block_checksum(block: int, content: bytes) -> bytes:
+    return _NUMBER.pack(checksum(_NUMBER.pack(block) + content))
+
+
+def expected_files(written: Written) -> Iterator[tuple[str, int]]:
+    for shard, size in enumerate(written.shard_bytes):
+        rows = min(_SHARD_ROWS, written.examples - shard * _SHARD_ROWS)
+        yield _name(shard, "tokens"), size
+        yield _name(shard, "index"), rows * ENTRY.itemsize + -(-rows // BLOCK_ROWS) * 2 * _NUMBER.size
+
+
+class ShardWriter(contextlib.ExitStack):
+    """The same examples give the same bytes however they arrive, so two writers of one cache do no harm."""
+
+    def __init__(self, folder: Folder, encoder_decoder: bool) -> None:
+        super().__init__()
+        self._folder, self._encoder_decoder = folder, encoder_decoder
+        self._file: BinaryIO | None = None
+        self._entries: list[np.ndarray] = []
+        self._digest = hashlib.sha256()
+        self._examples = self._tokens = self._longest = 0
+        self._shard_bytes: list[int] = []
+
+    def add(self, examples: Examples) -> None:
+        entries, tokens = examples.entries, examples.tokens
+        while len(entries):
+            if self._file is None:
+                name = _name(len(self._shard_bytes), "tokens")
+                self._file = self.enter_context(self._folder.open_write(name))
+            room = _SHARD_ROWS - self._examples % _SHARD_ROWS
+            taken, size = entries[:room], int(sizes(entries[:room]).sum())
+            self._file.write(tokens[:size].tobytes())
+            self._entries.append(taken.copy())
+            self._examples += len(taken)
+            if len(taken) == room:
+                self._end_shard()
+            entries, tokens = entries[room:], tokens[size:]
+
+    def finish(self) -> Written:
+        if self._file is not None:
+            self._end_shard()
+        return Written(
+            self._examples, self._tokens, self._longest, self._digest.hexdigest(), self._shard_bytes
+        )
+
+    def _end_shard(self) -> None:
+        self.close()
+        shard, entries = len(self._shard_bytes), np.concatenate(self._entries)
+        self._file, self._entries = None, []
+        offset, blocks = 0, []
+        for number, start in enumerate(range(0, len(entries), BLOCK_ROWS), shard * SHARD_BLOCKS):
+            rows = entries[start : start + BLOCK_ROWS]
+            content = _NUMBER.pack(offset) + rows.tobytes()
+            blocks.append(content + _block_checksum(number, content))
+            offset += int(sizes(rows).sum()) * TOKEN.itemsize
+        self._folder.write(_name(shard, "index"), b"".join(blocks))
+        self._shard_bytes.append(offset)
+        for field in ("inputs", "labels", "checksum"):
+            self._digest.update(entries[field].tobytes())
+        self._tokens += int((sizes(entries) if self._encoder_decoder else entries["inputs"]).sum())
+        self._longest = max(self._longest, int(entries["inputs"].max()), int(entries["labels"].max()))
+
+
+@dataclass(frozen=True)
+class IndexEntry:
+    row: int
+    offset: int
+    inputs: int
+    labels: int
+    checksum: int
+    file: int
+    position: int
+
+
+class ShardReader:
+    def __init__(self, shards: ShardSet) -> None:
+        self._shards = shards
+        self._folder = open_folder(shards.cache) / shards.name
+        self._blocks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def entries(self, rows: Sequence[int]) -> list[IndexEntry]:
+        needed = {row // BLOCK_ROWS for row in rows}
+        if len(self._blocks.keys() | needed) > 2 * WINDOW_BLOCKS:
+            self._blocks = {block: index for block, index in self._blocks.items() if block in needed}
+        self._blocks.update(self._read_blocks(sorted(needed - self._blocks.keys())))
+        found = []
+        for row in rows:
+            entries, offsets = self._blocks[row // BLOCK_ROWS]
+            found.append(IndexEntry(row, int(offsets[row % BLOCK_ROWS]), *entries[row % BLOCK_ROWS].item()))
+        return found
+
+    def tokens(self, entries: Sequence[IndexEntry]) -> list[bytes]:
+        ranges = [
+            (
+                _name(entry.row // _SHARD_ROWS, "tokens"),
+                entry.offset,
+                (entry.inputs + entry.labels) * TOKEN.itemsize,
+            )
+            for entry in entries
+        ]
+        contents = self._read(ranges)
+        for entry, content, (name, _, _) in zip(entries, contents, ranges, strict=True):
+            if checksum(content) != entry.checksum:
+                raise self._damaged(name)
+        return contents
+
+    def checksums(self) -> Iterator[np.ndarray]:
+        """Those of all examples, a shard at a time."""
+        blocks = range(-(-self._shards.examples // BLOCK_ROWS))
+        for start in blocks[::SHARD_BLOCKS]:
+            indexes = self._read_blocks(blocks[start : start + SHARD_BLOCKS]).values()
+            yield np.concatenate([entries["checksum"] for entries, _ in indexes])
+
+    def _read_blocks(self, blocks: Sequence[int]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        ranges = []
+        for block in blocks:
+            missing_rows = max(0, (block + 1) * BLOCK_ROWS - self._shards.examples)
+            name, offset = _name(block // SHARD_BLOCKS, "index"), block % SHARD_BLOCKS * _BLOCK_BYTES
+            ranges.append((name, offset, _BLOCK_BYTES - missing_rows * ENTRY.itemsize))
+        indexes = {}
+        for block, stored, (name, _, _) in zip(blocks, self._read(ranges), ranges, strict=True):
+            content = stored[: -_NUMBER.size]
+            if stored[-_NUMBER.size :] != _block_checksum(block, content):
+                raise self._damaged(name)
+            entries = np.frombuffer(content, ENTRY, offset=_NUMBER.size)
+            row_bytes = sizes(entries) * TOKEN.itemsize
+            indexes[block] = entries, _NUMBER.unpack_from(content)[0] + np.cumsum(row_bytes) - row_bytes
+        return indexes
+
+    def _read(self, ranges: Sequence[_Range]) -> list[bytes]:
+        contents: dict[_Range, bytes] = {}
+        if self._folder.local_path is not None:
+            for _, in_file in itertools.groupby(sorted(set(ranges)), key=lambda item: item[0]):
+                contents.update(self._read_runs(list(_runs(in_file, 0))))
+        else:
+            runs = ([run] for run in _runs(sorted(set(ranges)), _REMOTE_GAP_BYTES))
+            with ThreadPoolExecutor(_REMOTE_READERS) as pool:
+                for found in pool.map(self._read_runs, runs):
+                    contents.update(found)
+        return [contents[item] for item in ranges]
+
+    def _read_runs(self, runs: list[list[_Range]]) -> dict[_Range, bytes]:
+        """Runs of one file, with one read for each."""
+        name, contents = runs[0][0][0], {}
+        try:
+            with self._folder.open_read(name) as file:
+                for run in runs:
+                    start = run[0][1]
+                    file.seek(start)
+                    content = file.read(run[-1][1] + run[-1][2] - start)
+                    for _, offset, size in run:
+                        contents[name, offset, size] = content[offset - start : offset - start + size]
+        except FileNotFoundError:
+            raise DataError(
+                f"The tokenized data {self._folder}/{name} is missing. Every node must see the same storage. "
+                "If the file was deleted, run the same command again to tokenize anew."
+            ) from None
+        return contents
+
+    def _damaged(self, name: str) -> DataError:
+        with contextlib.suppress(OSError):
+            open_folder(self._shards.cache).delete(MANIFEST)
+        return DataError(
+            f"The tokenized data {self._folder}/{name} is damaged. "
+            "Run the same command again to tokenize anew."
+        )
+
+
+def _runs(ranges: Iterable[_Range], gap: int) -> Iterator[list[_Range]]:
+    """Sorted ranges, in groups that lie in one file with at most `gap` bytes between neighbours."""
+    run: list[_Range] = []
+    for name, offset, size in ranges:
+        if run and (name != run[-1][0] or offset - run[-1][1] - run[-1][2] > gap):
+            yield run
+            run = []
+        run.append((name, offset, size))
+    if run:
+        yield run

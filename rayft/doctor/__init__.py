@@ -1,0 +1,1 @@
+"""`rayft doctor`: whether the machines are fit for a run."""

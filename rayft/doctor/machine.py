@@ -1,0 +1,152 @@
+"""The checks of one machine. Doctor uses this class directly, or as a Ray actor on each node."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from rayft.doctor.checks import all_reduce
+from rayft.environment.findings import Finding
+from rayft.doctor.checks.imports import import_probes, importing
+from rayft.environment.installed import installed
+from rayft.doctor.isolation import IsolatedCheck, run_isolated
+from rayft.environment.checks import environment
+from rayft.doctor.checks.space import check_space
+from rayft.doctor.checks.storage_access import folders_to_create
+from rayft.environment.versions import bystander_conflicts, version_faults
+
+_STORAGE_REMEDY = "Check that it is mounted and writable; for S3, the bucket, the region and the credentials."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """What doctor knows of the run. What is None is not checked, and not contacted."""
+
+    strategy: str | None = None
+    precision: str = "auto"
+    model: str | None = None
+    revision: str | None = None
+    pretrained: bool = True
+    storage: str | None = None
+    mlflow_uri: str | None = None
+    packages_only: bool = False
+
+
+def check_versions(subject: Subject) -> list[Finding]:
+    faults = version_faults(_strategy(subject)) + bystander_conflicts()
+    if any(fault.level == "error" for fault in faults):
+        return faults
+    versions = environment()
+    main = [
+        f"{name} {versions[name]}" for name in ("python", "torch", "transformers", "ray") if name in versions
+    ]
+    return [Finding("versions", "ok", f"{', '.join(main)}."), *faults]
+
+
+def _strategy(subject: Subject) -> str:
+    """Without a config, whatever is installed should work."""
+    return subject.strategy or ("zero3" if installed("deepspeed") else "fsdp")
+
+
+class Machine:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._new_folders = folders_to_create(subject.storage) if subject.storage else []
+
+    def environment(self) -> dict[str, str]:
+        return environment()
+
+    def examine(self, use_devices: bool) -> list[Finding]:
+        subject = self._subject
+        probes = import_probes(with_deepspeed=_strategy(subject) == "zero3")
+        if not subject.packages_only:
+            probes += (self._device_probes() if use_devices else []) + self._access_probes()
+        findings = run_isolated(probes)
+        if not any(finding.check == "imports" for finding in findings):
+            findings.insert(0, Finding("imports", "ok", "Every package that a run uses can be imported."))
+        return [*check_versions(subject), *findings, *([] if subject.packages_only else check_space())]
+
+    def _device_probes(self) -> list[IsolatedCheck]:
+        return [
+            IsolatedCheck(
+                "accelerator",
+                "Looking for an accelerator",
+                "rayft.doctor.checks.devices:check_accelerator",
+                remedy="Check that `nvidia-smi` works here. If it does not, restart or replace the node.",
+                needs=importing("torch"),
+            ),
+            IsolatedCheck(
+                "step",
+                "A forward and backward pass",
+                "rayft.doctor.checks.devices:check_step",
+                {"precision": self._subject.precision},
+                "Try another model.precision, or a build of torch that supports this device.",
+                needs=(*importing("transformers"), "Looking for an accelerator"),
+            ),
+        ]
+
+    def _access_probes(self) -> list[IsolatedCheck]:
+        subject, probes = self._subject, []
+        if subject.model:
+            arguments = {
+                "name": subject.model,
+                "revision": subject.revision,
+                "pretrained": subject.pretrained,
+            }
+            function, remedy = "rayft.doctor.checks.model_access:check_model", "Check model.name and its files."
+            action = f"Looking for {subject.model}"
+            probes.append(IsolatedCheck("model", action, function, arguments, remedy, importing("huggingface-hub")))
+        if uri := subject.mlflow_uri:
+            function = "rayft.doctor.checks.mlflow_access:check_mlflow"
+            remedy = "Start the server, or correct mlflow.uri or MLFLOW_TRACKING_URI and its credentials."
+            probes.append(
+                IsolatedCheck("mlflow", f"Asking {uri}", function, {"uri": uri}, remedy, importing("mlflow"))
+            )
+        return probes
+
+    def leave_mark(self, marks: str, machine: int) -> list[Finding]:
+        return self._storage_probe("Writing to", "leave_mark", marks=marks, machine=machine)
+
+    def read_marks(self, marks: str, machines: list[int]) -> list[Finding]:
+        return self._storage_probe("Reading from", "read_marks", marks=marks, machines=machines)
+
+    def remove_marks(self, marks: str) -> list[Finding]:
+        return self._storage_probe(
+            "Deleting from", "remove_marks", marks=marks, new_folders=self._new_folders
+        )
+
+    def _storage_probe(self, verb: str, function: str, **arguments: object) -> list[Finding]:
+        storage, function = self._subject.storage, f"rayft.doctor.checks.storage_access:{function}"
+        arguments["storage"] = storage
+        return run_isolated(
+            [IsolatedCheck("storage", f"{verb} {storage}", function, arguments, _STORAGE_REMEDY, timeout_s=60)]
+        )
+
+    def free_port(self) -> int:
+        with socket.socket() as unused:
+            unused.bind(("", 0))
+            return int(unused.getsockname()[1])
+
+    def all_reduce(self, address: str, first_rank: int, ranks: int, gpus: int, nodes: int) -> list[Finding]:
+        """Take part with one rank for each GPU, or with one on the CPU."""
+        probes = [
+            IsolatedCheck(
+                "all-reduce",
+                "The all-reduce",
+                "rayft.doctor.checks.all_reduce:all_reduce",
+                {
+                    "address": address,
+                    "rank": first_rank + index,
+                    "ranks": ranks,
+                    "device_index": index if gpus else None,
+                    "nodes": nodes,
+                },
+                "Open all ports between the nodes. With several network interfaces, name the right one in "
+                "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.",
+                timeout_s=all_reduce.TIMEOUT_S + 60,
+            )
+            for index in range(gpus or 1)
+        ]
+        with ThreadPoolExecutor(len(probes)) as pool:
+            return [
+                finding for found in pool.map(lambda probe: run_isolated([probe]), probes) for finding in found
+            ]

@@ -1,0 +1,95 @@
+"""Answering evaluation examples with the base model and the trained one, and comparing with the expected."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayft.batch import IGNORED, Example
+from rayft.errors import DataError
+from rayft.inference.generation import room_to_answer
+from rayft.inference.local_model import LocalModel
+from rayft.run.stored.snapshot import Snapshot
+from rayft.run.stored.stored_run import StoredRun
+from rayft.models.forward.limits import fastest_arrangement
+
+_BATCH = 16
+_SPARE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: list[int]
+    expected: list[int]
+
+    @property
+    def limit(self) -> int:
+        """Longer than the expected answer, so that a wrong one can be read too."""
+        return 2 * len(self.expected) + _SPARE_TOKENS
+
+
+@dataclass(frozen=True)
+class Answered:
+    prompt: str
+    expected: str
+    answer: str
+    base_answer: str
+    match: bool
+    base_match: bool
+
+
+def questions_in(examples: Iterable[Example], encoder_decoder: bool, most: int) -> list[Question]:
+    """Each example's last stretch of targets is the answer, and all before it the prompt."""
+    asked = (_question(example, encoder_decoder) for example in examples)
+    if found := list(itertools.islice((question for question in asked if question.prompt), most)):
+        return found
+    raise DataError(
+        "--answers needs prompts, but in this data every token is a target. "
+        "Use conversations or prompt and completion rows, with data.train_on=answers."
+    )
+
+
+def _question(example: Example, encoder_decoder: bool) -> Question:
+    targets = np.flatnonzero(example.labels != IGNORED)
+    if encoder_decoder:
+        return Question(example.input_ids.tolist(), example.labels[targets].tolist())
+    end = targets[-1] + 1
+    start = np.flatnonzero(example.labels[:end] == IGNORED).max(initial=-1) + 1
+    return Question(example.input_ids[:start].tolist(), example.labels[start:end].tolist())
+
+
+def answer_all(run: StoredRun, snapshot: Snapshot, questions: list[Question]) -> list[Answered]:
+    model = LocalModel(run)
+    base_answers = list(_answers(model, questions))
+    model.take(snapshot)
+    answered = []
+    for question, answer, base in zip(questions, _answers(model, questions), base_answers, strict=True):
+        prompt = model.tokenizer.decode(question.prompt, clean_up_tokenization_spaces=False)
+        expected = model.text(question.expected).strip()
+        answered.append(Answered(prompt, expected, answer, base, answer == expected, base == expected))
+    return answered
+
+
+def as_json_lines(answered: list[Answered]) -> bytes:
+    return "".join(json.dumps(vars(one), ensure_ascii=False) + "\n" for one in answered).encode()
+
+
+def _answers(model: LocalModel, questions: list[Question]) -> Iterator[str]:
+    architecture = model.model.config
+    longest = max(len(question.prompt) + question.limit for question in questions)
+    # A prompt is padded on its left, which only models that mix tokens by attention alone are sure to ignore.
+    layout, _ = fastest_arrangement(model.model, longest)
+    size = _BATCH if layout == ("padded" if architecture.is_encoder_decoder else "packed") else 1
+    batches = [questions[start : start + size] for start in range(0, len(questions), size)]
+    while batches:
+        batch = batches.pop(0)
+        limit = max(question.limit for question in batch)
+        room = room_to_answer(architecture, max(len(question.prompt) for question in batch))
+        if room < limit and batch[1:]:  # one long prompt must not cut the others' answers short
+            batches[:0] = [[question] for question in batch]
+            continue
+        answers = model.answers([question.prompt for question in batch], min(limit, room))
+        for question, answer in zip(batch, answers, strict=True):
+            yield model.text(answer[: question.limit]).strip()

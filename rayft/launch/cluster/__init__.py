@@ -1,0 +1,1 @@
+"""Joining or starting a cluster, and its nodes with their agents."""

@@ -1,0 +1,1 @@
+"""Pure decisions: sizing, retries, memory back-off, hangs and the cause of a failure."""

@@ -1,0 +1,1 @@
+"""Groups of Ray Train workers: starting them, what they run, and hearing from them."""

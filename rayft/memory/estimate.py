@@ -1,0 +1,144 @@
+"""How much memory a worker needs. `rayft plan` and the `auto` settings both ask here.
+
+Some memory is held throughout. On top of it a step passes through a few moments, each with its own
+activations and buffers, and the fullest of them is the peak. benchmarks/plan_accuracy.py measures the error.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rayft.config.sections import ZERO_BUCKET_ELEMENTS
+from rayft.models.forward.head import logits_per_chunk
+from rayft.memory.sizes import ModelSizes
+
+_FP32 = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    strategy: str
+    shard_count: int
+    itemsize: int
+    offload: bool
+    on_cpu: bool
+    longest: int  # tokens in the longest example
+    tokens: int = 0  # in the largest forward pass
+    recomputed_blocks: int = 0
+    reshard: bool = True
+    accumulates: bool = True  # a step has several passes, so gradients and activations are there at once
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes for one worker, at its peak."""
+
+    weights: int
+    optimizer: int
+    gradients: int
+    activations: int
+    buffers: int  # gathered weights, and gradients on their way to being reduced
+    host: int  # beside the device: what is offloaded, and the copy that a save writes from
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.optimizer + self.gradients + self.activations + self.buffers
+
+
+@dataclass(frozen=True)
+class _Moment:
+    activations: float
+    buffers: float
+    gradients_made: float = 1.0  # the share of them that exists by then, in a step's first pass
+
+
+def checkpoint_bytes(sizes: ModelSizes) -> int:
+    """Each trained value and Adam's two moments."""
+    return 3 * _FP32 * sizes.whole.trained
+
+
+def peak_memory(sizes: ModelSizes, run: Execution) -> Memory:
+    trained = sizes.whole.trained * _FP32 // run.shard_count
+    # ZeRO-3 keeps a working copy beside each master weight, unless that is already what it works with.
+    has_copy = run.strategy == "zero3" and (run.itemsize < _FP32 or run.offload)
+    working = sizes.whole.total if has_copy else sizes.whole.frozen
+    weights = working * run.itemsize // (run.shard_count if run.reshard else 1) + trained
+    saving = checkpoint_bytes(sizes) // run.shard_count
+    candidates = []
+    for moment in _zero3_moments(sizes, run) if run.strategy == "zero3" else _fsdp_moments(sizes, run):
+        gradients = trained if run.accumulates else int(trained * moment.gradients_made)
+        memory = Memory(weights, 2 * trained, gradients, int(moment.activations), int(moment.buffers), saving)
+        if run.offload and not run.on_cpu:
+            host = saving + weights + 3 * trained
+            memory = dataclasses.replace(memory, weights=0, optimizer=0, gradients=0, host=host)
+        candidates.append(memory)
+    return max(candidates, key=lambda memory: memory.total)
+
+
+def needed_bytes(sizes: ModelSizes, run: Execution) -> int:
+    """Of the device's memory, which for a CPU is the host's."""
+    memory = peak_memory(sizes, run)
+    return memory.total + (memory.host if run.on_cpu else 0)
+
+
+def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float]:
+    """Bytes while the loss is taken, while the last block is differentiated, and while the first is."""
+    kept = [block.bytes(run.itemsize, run.longest, run.on_cpu) for block in sizes.kept]
+    stream = sizes.hidden * run.itemsize
+    stored = sizes.share_of_blocks * (run.recomputed_blocks * stream + sum(kept[run.recomputed_blocks :]))
+    flowing = 3 * max(block.widest for block in sizes.kept) * run.itemsize + 2 * stream
+    logits = run.tokens * sizes.vocabulary
+    logits = logits if sizes.whole_logits else min(logits, logits_per_chunk(run.on_cpu))
+    return (
+        run.tokens * (stored + sizes.hidden * _FP32 + 4 * stream) + logits * (2 * _FP32 + run.itemsize),
+        run.tokens * (stored + flowing + max(kept) * (run.recomputed_blocks == len(kept))),
+        run.tokens * (flowing + max(kept)),
+    )
+
+
+def _head_gradient(sizes: ModelSizes, run: Execution) -> int:
+    """Summed in fp32, from or into a copy in the working precision. A CPU may widen the head too."""
+    return sizes.head.trained * (_FP32 + (run.itemsize + _FP32 * run.on_cpu if run.itemsize < _FP32 else 0))
+
+
+def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
+    at_loss, at_last_block, at_first_block = _activations(sizes, run)
+    split = (run.shard_count > 1 and run.reshard) or run.offload
+    root, block = (
+        run.itemsize * (part.total if split else part.trained) for part in (sizes.outside_blocks, sizes.block)
+    )
+    # A gather fills one flat buffer and copies out of it; gloo goes through one more.
+    in_flight = (2 if run.on_cpu else 1) * (run.shard_count > 1)
+
+    def reducing(trained: int) -> float:
+        copies = 2 if run.on_cpu and run.shard_count > 1 else 1
+        return trained * _FP32 * (copies + 1 / run.shard_count)
+
+    backward = root + sizes.head.trained * run.itemsize + block * (1 + in_flight)
+    backward += sizes.block.trained * (run.itemsize + _FP32)
+    if not run.reshard:  # all that is trained stays gathered, and its whole gradient is summed in fp32
+        held = sizes.whole.trained * (run.itemsize + _FP32)
+        yield _Moment(at_loss, held + _head_gradient(sizes, run), 0)
+        yield _Moment(at_last_block, held + sizes.block.trained * run.itemsize, 0)
+        yield _Moment(0, held + reducing(max(sizes.block.trained, sizes.outside_blocks.trained)))
+        return
+    yield _Moment(0, root * (1 + in_flight), 0)
+    yield _Moment(at_loss, root + _head_gradient(sizes, run), 0)
+    yield _Moment(at_last_block, backward, 0)
+    yield _Moment(at_first_block, backward, 1 - sizes.outside_blocks.trained / max(1, sizes.whole.trained))
+    outside = sizes.outside_blocks.trained
+    yield _Moment(0, max(root + outside * run.itemsize, outside * run.itemsize + reducing(outside)))
+
+
+def _zero3_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
+    at_loss, at_last_block, _ = _activations(sizes, run)
+    head, block = sizes.head.total * run.itemsize, sizes.block.total * run.itemsize
+    in_flight = (2 if run.on_cpu else 1) * (run.shard_count > 1)
+    bucket = min(sizes.block.total, ZERO_BUCKET_ELEMENTS, sizes.whole.trained) * run.itemsize
+    yield _Moment(at_loss, bucket + head + _head_gradient(sizes, run))
+    yield _Moment(at_loss, bucket + head * max(1, in_flight))  # a lone weight needs no flat buffer
+    yield _Moment(at_last_block, bucket + block * (1 + in_flight) + sizes.block.trained * run.itemsize)
+    head_reduced = sizes.head.trained * (run.itemsize + _FP32 * (in_flight + 1 / run.shard_count))
+    yield _Moment(at_loss, bucket + head + head_reduced)
+    # The optimizer steps on a flat copy of the gradients, a group at a time.
+    yield _Moment(0, bucket + _FP32 * min(sizes.whole.trained / run.shard_count, 2 * ZERO_BUCKET_ELEMENTS))

@@ -1,0 +1,1 @@
+"""From examples to a loss: packing, attention, fused blocks and the head."""

@@ -1,0 +1,195 @@
+"""Attention over examples packed end to end: each attends to itself, with no mask over the whole."""
+
+import functools
+import inspect
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from rayft.models.forward.banded_attention import attend_in_bands, suits_bands
+from rayft.models.forward.widening import widened
+
+IMPLEMENTATION = "rayft_packed"
+# What models hand to an attention function although it has no bearing on the result.
+_IRRELEVANT = {
+    "position_ids",
+    "use_cache",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+}
+_IRRELEVANT |= {"return_dict", "cache_position", "logits_to_keep", "sliding_window"}
+_NO_WINDOW, _UNKNOWN_MASK = 0, 1
+_ROUND_LENGTH = 512
+
+
+@dataclass
+class Documents:
+    """Travels with a forward pass, and records what the probe needs to know about it."""
+
+    lengths: list[int]
+    # Where documents share their beginnings: each row's place in them, and the row at each place.
+    places: torch.Tensor | None = None
+    rows: torch.Tensor | None = None
+    attention_calls: int = 0
+    unsupported: set[str] = field(default_factory=set)
+    edges: torch.Tensor | None = None  # of the documents, on the device
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
+
+
+def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> torch.Tensor:
+    """An empty tensor whose shape says which mask the model asked for.
+
+    Some models give their sliding window only to the mask, and a shape survives every wrapper's casts.
+    """
+    return torch.empty(1, _UNKNOWN_MASK if use_vmap else 0, 0, local_size or _NO_WINDOW)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    documents: Documents,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    documents.attention_calls += 1
+    documents.unsupported |= {name for name in others.keys() - _IRRELEVANT if others[name] is not None}
+    if attention_mask is None or attention_mask.shape[1:3] != (0, 0):
+        documents.unsupported.add("a mask of its own")
+    if is_causal is False or not getattr(module, "is_causal", True):
+        documents.unsupported.add("attention in both directions")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    window = window_of(attention_mask)
+    return attend(query, key, value, documents, scale, window, dropout, softcap)[None], None
+
+
+def window_of(mask: torch.Tensor | None) -> int:
+    return _NO_WINDOW if mask is None else mask.shape[-1]
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    documents: Documents,
+    scale: float,
+    window: int,
+    dropout: float,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """Takes and returns (tokens, heads, size)."""
+    parts, lengths = [query, key, value], documents.lengths
+    if documents.rows is not None:
+        # Unlike indexing, this sums the gradients of a shared row in fp32 and in a fixed order on a GPU.
+        parts = [
+            functional.embedding(documents.rows, part.flatten(1)).unflatten(1, part.shape[1:])
+            for part in parts
+        ]
+    parts, longest = [widened(part) for part in parts], max(lengths)
+    plain = not softcap and not 0 < window < longest
+    if plain and not dropout and suits_bands(query, longest):
+        output = attend_in_bands(parts[0], parts[1], parts[2], lengths, scale)
+    elif plain and _are_fixed_blocks(lengths):
+        q, k, v = (part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts)
+        output = _attend_one(q, k, v, scale, window, softcap, dropout).transpose(1, 2).flatten(0, 1)
+    elif not softcap and not dropout and _has_kernel_for_all_at_once(query, value):
+        output = _attend_all_at_once(parts, documents, scale, window)
+    else:
+        # Split along the tokens, so that the backward pass is one plain join.
+        pieces = zip(*(part[None].split(lengths, dim=1) for part in parts), strict=True)
+        outputs = [
+            _attend_one(
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, window, softcap, dropout
+            )
+            for q, k, v in pieces
+        ]
+        output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
+    output = output.to(query.dtype)
+    return output if documents.places is None else output.index_select(0, documents.places)
+
+
+def _are_fixed_blocks(lengths: list[int]) -> bool:
+    """cuDNN's attention is the fastest but prepares anew for each length, so it gets only those that recur.
+
+    Those are examples cut to a round length, less the last token, which is never fed.
+    """
+    return len(set(lengths)) == 1 and (lengths[0] + 1) % _ROUND_LENGTH == 0
+
+
+def _has_kernel_for_all_at_once(query: torch.Tensor, value: torch.Tensor) -> bool:
+    size = query.shape[-1]
+    fits = query.itemsize == 2 and size == value.shape[-1] and size <= 256 and size % 8 == 0
+    return fits and query.is_cuda and _has_flash_attention(query.device)
+
+
+@functools.cache
+def _has_flash_attention(device: torch.device) -> bool:
+    return (
+        torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device)[0] >= 8
+    )
+
+
+def _attend_all_at_once(
+    parts: list[torch.Tensor], documents: Documents, scale: float, window: int
+) -> torch.Tensor:
+    if documents.edges is None:
+        edges = torch.tensor([0, *itertools.accumulate(documents.lengths)], dtype=torch.int32)
+        documents.edges = edges.to(parts[0].device, non_blocking=True)
+    edges, longest = documents.edges, max(documents.lengths)
+    reach = (window - 1 if 0 < window < longest else -1, 0)
+    output: torch.Tensor = _variable_length_attention()(
+        *parts, edges, edges, longest, longest, scale=scale, window_size=reach
+    )
+    return output
+
+
+@functools.cache
+def _variable_length_attention() -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    must_ask = "enable_gqa" in inspect.signature(varlen_attn).parameters  # PyTorch 2.11 does it unasked
+    return functools.partial(varlen_attn, enable_gqa=True) if must_ask else varlen_attn
+
+
+def _attend_one(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int,
+    softcap: float | None,
+    dropout: float,
+) -> torch.Tensor:
+    length = query.shape[2]
+    if query.is_cuda and not _has_kernel_for_all_at_once(query, value):
+        # The kernel that is left takes no grouped heads, and the one after it keeps all the scores.
+        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    if not softcap and not 0 < window < length:
+        return functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
+        )
+    visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
+    visible = visible.triu(1 - window) if window else visible
+    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    if not softcap:
+        return functional.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
+    scores = softcap * torch.tanh(query @ key.transpose(2, 3) * scale / softcap)
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(query.dtype)
+    return functional.dropout(weights, dropout) @ value

@@ -1,0 +1,100 @@
+"""From examples to the tensors of one forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from rayft.batch import IGNORED, Example
+from rayft.models.forward.attention import Documents
+from rayft.models.forward.prefixes import distinct_tokens
+
+Arrangement = Literal["packed", "padded", "single"]
+_SHARE_WORTH_SHARING = 0.03  # of the tokens: below it, the copies around attention cost as much
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: dict[str, Any]
+    positions: torch.Tensor  # where, in the flattened output, each target is predicted
+    targets: torch.Tensor
+
+
+def target_count(example: Example, encoder_decoder: bool) -> int:
+    return int(np.count_nonzero(example.labels[0 if encoder_decoder else 1 :] != IGNORED))
+
+
+def collate(
+    examples: Sequence[Example],
+    layout: Arrangement,
+    model: Any,
+    device: torch.device,
+    share_prefixes: bool = False,
+) -> MicroBatch:
+    if layout == "packed":
+        return _packed(examples, device, share_prefixes)
+    if model.config.is_encoder_decoder:
+        inputs, labels = _encoder_decoder(examples, model)
+    else:
+        inputs = _padded_inputs(examples)
+        labels = _padded([np.append(example.labels[1:], IGNORED) for example in examples], IGNORED)
+    labels = labels.flatten()
+    positions = (labels != IGNORED).nonzero()[:, 0]
+    moved = {name: _moved(value, device) for name, value in inputs.items()}
+    return MicroBatch(
+        {**moved, "use_cache": False}, _moved(positions, device), _moved(labels[positions], device)
+    )
+
+
+def _packed(examples: Sequence[Example], device: torch.device, share_prefixes: bool) -> MicroBatch:
+    # No loss depends on the last target or on what follows it, so those tokens are not fed.
+    lengths = [int(np.flatnonzero(example.labels != IGNORED)[-1]) for example in examples]
+    pairs = list(zip(examples, lengths, strict=True))
+    rows = [example.input_ids[:length] for example, length in pairs]
+    ids = np.concatenate(rows, dtype=np.int64)
+    indices = np.concatenate([np.arange(length) for length in lengths])
+    labels = np.concatenate([example.labels[1 : length + 1] for example, length in pairs])
+    positions = np.flatnonzero(labels != IGNORED)
+    targets, documents = labels[positions], Documents(lengths)
+    if share_prefixes:
+        places, at_each_place = distinct_tokens(rows)
+        if len(places) <= len(ids) * (1 - _SHARE_WORTH_SHARING):
+            ids, indices, positions = ids[places], indices[places], at_each_place[positions]
+            documents = Documents(lengths, _moved(places, device), _moved(at_each_place, device))
+    inputs = {"input_ids": _moved(ids[None], device), "position_ids": _moved(indices[None], device)}
+    return MicroBatch(
+        {**inputs, "documents": documents, "use_cache": False},
+        _moved(positions, device),
+        _moved(targets, device),
+    )
+
+
+def _moved(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for the device to finish the pass before."""
+    return torch.as_tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+
+
+def _encoder_decoder(examples: Sequence[Example], model: Any) -> tuple[dict[str, Any], torch.Tensor]:
+    labels = _padded([example.labels for example in examples], IGNORED)
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        decoder_ids = model.prepare_decoder_input_ids_from_labels(labels)
+    else:
+        start = torch.full_like(labels[:, :1], model.config.decoder_start_token_id)
+        decoder_ids = torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
+    return {**_padded_inputs(examples), "decoder_input_ids": decoder_ids}, labels
+
+
+def _padded_inputs(examples: Sequence[Example]) -> dict[str, Any]:
+    return {
+        "input_ids": _padded([example.input_ids for example in examples], 0),
+        "attention_mask": _padded([np.ones_like(example.input_ids) for example in examples], 0),
+    }
+
+
+def _padded(rows: list[np.ndarray], filler: int) -> torch.Tensor:
+    table = np.full((len(rows), max(map(len, rows))), filler, dtype=np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = row
+    return torch.from_numpy(table)

@@ -1,0 +1,181 @@
+"""Linear layers that read one input, with their adapters, as a single step of autograd.
+
+The adapters' A matrices are applied as one, every sum happens inside a matrix product, and a gated
+input is computed again in the backward pass rather than kept.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from rayft.models.forward.fused.pointwise import gated, gated_backward
+from rayft.models.quantized import QuantizedLinear
+from rayft.models.forward.widening import widened
+
+_WEIGHTS_PER_LAYER = 4
+
+
+@dataclass(frozen=True)
+class _Layer:
+    base: Any
+    dropout: nn.Dropout | None = None
+    scaling: float = 0.0  # zero without an adapter
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Adapters that see the same input: all of them, unless each has a dropout of its own."""
+
+    members: list[int]
+    scaling: float
+    dropout: float
+
+
+def can_project(layer: Any) -> bool:
+    if hasattr(layer, "lora_A"):
+        return not layer.use_dora["default"] and can_project(layer.base_layer)
+    return type(layer) in (nn.Linear, QuantizedLinear)
+
+
+def project(
+    modules: Sequence[Any], rows: torch.Tensor, *, times: torch.Tensor | None = None, fp8: bool
+) -> tuple[torch.Tensor, ...]:
+    """Each layer's output for `rows`, or with `times` for `silu(rows) * times`."""
+    layers, weights = zip(*map(_taken_apart, modules), strict=True)
+    outputs: tuple[torch.Tensor, ...] = _Projections.apply(
+        layers, fp8, rows, times, *itertools.chain(*weights)
+    )
+    return outputs
+
+
+def _taken_apart(module: Any) -> tuple[_Layer, tuple[torch.Tensor | None, ...]]:
+    if not hasattr(module, "lora_A"):
+        matrix = None if isinstance(module, QuantizedLinear) else module.weight
+        return _Layer(module), (matrix, module.bias, None, None)
+    base, dropout = module.base_layer, module.lora_dropout["default"]
+    layer = _Layer(
+        base,
+        dropout if dropout.training and isinstance(dropout, nn.Dropout) else None,
+        module.scaling["default"],
+    )
+    adapter = module.lora_A["default"].weight, module.lora_B["default"].weight
+    return layer, (*_taken_apart(base)[1][:2], *adapter)
+
+
+def _groups(layers: Sequence[_Layer]) -> list[_Group]:
+    members: dict[tuple[float, nn.Dropout | None], list[int]] = {}
+    for index, layer in enumerate(layers):
+        if layer.scaling:
+            members.setdefault((layer.scaling, layer.dropout), []).append(index)
+    return [
+        _Group(found, scaling, dropout.p if dropout else 0.0) for (scaling, dropout), found in members.items()
+    ]
+
+
+def _by_kind(values: Sequence[Any]) -> list[Sequence[Any]]:
+    """Weights, biases, As and Bs, each with one entry for each layer."""
+    return [values[kind::_WEIGHTS_PER_LAYER] for kind in range(_WEIGHTS_PER_LAYER)]
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _plus_product(
+    total: torch.Tensor | None, rows: torch.Tensor, matrix: torch.Tensor, fp8: bool, of_gradient: bool
+) -> torch.Tensor:
+    """The adapter's part comes first, so that it joins the large product before that is rounded."""
+    if fp8:
+        from rayft.models.forward.fused import fp8 as eight_bits
+
+        if eight_bits.suits(matrix):
+            result = eight_bits.product(rows, matrix, of_gradient=of_gradient)
+            return result if total is None else total.add_(result)
+    return rows @ matrix if total is None else total.addmm_(rows, matrix)
+
+
+class _Projections(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        layers: Sequence[_Layer],
+        fp8: bool,
+        source: torch.Tensor,
+        times: torch.Tensor | None,
+        *weights: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, ...]:
+        matrices, biases, a_matrices, b_matrices = _by_kind(weights)
+        wide = _unchanged if fp8 else widened
+        rows = wide(source if times is None else gated(source, times))
+        groups, kept = _groups(layers), []
+        outputs: list[Any] = [None] * len(layers)
+        for group in groups:
+            seen, mask = torch.native_dropout(rows, group.dropout, True) if group.dropout else (rows, None)
+            low = (seen @ wide(_joined([a_matrices[at] for at in group.members], 0)).T).mul_(group.scaling)
+            for at, part in zip(group.members, low.chunk(len(group.members), dim=1), strict=True):
+                outputs[at] = part @ wide(b_matrices[at]).T
+            kept += [low, mask]
+        for at, (layer, matrix, bias) in enumerate(zip(layers, matrices, biases, strict=True)):
+            matrix = wide(layer.base.dense() if matrix is None else matrix)
+            outputs[at] = _plus_product(outputs[at], rows, matrix.T, fp8, of_gradient=False)
+            if bias is not None:
+                outputs[at] += bias
+        ctx.layers, ctx.groups, ctx.fp8 = layers, groups, fp8
+        ctx.save_for_backward(source, times, *weights, *kept)
+        return tuple(output.to(source.dtype) for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        source, times, *saved = ctx.saved_tensors
+        weights, kept = saved[: _WEIGHTS_PER_LAYER * len(grads)], saved[_WEIGHTS_PER_LAYER * len(grads) :]
+        matrices, _, a_matrices, b_matrices = _by_kind(weights)
+        lows, masks, wide = kept[::2], kept[1::2], _unchanged if ctx.fp8 else widened
+        grads = tuple(map(wide, grads))
+        low_grads = [
+            _joined([grads[at] @ wide(b_matrices[at]) for at in group.members], 1).mul_(group.scaling)
+            for group in ctx.groups
+        ]
+
+        rows, source_grad, times_grad = source, None, None
+        if times is not None or ctx.needs_input_grad[2]:
+            for group, low_grad, mask in zip(ctx.groups, low_grads, masks, strict=True):
+                joined = wide(_joined([a_matrices[at] for at in group.members], 0))
+                part = _dropped(low_grad @ joined, mask, group)
+                source_grad = part if source_grad is None else source_grad.add_(part)
+            for layer, matrix, grad in zip(ctx.layers, matrices, grads, strict=True):
+                matrix = wide(layer.base.dense() if matrix is None else matrix)
+                source_grad = _plus_product(source_grad, grad, matrix, ctx.fp8, of_gradient=True)
+        if times is not None and source_grad is not None:
+            rows, source_grad, times_grad = gated_backward(source, times, source_grad.to(source.dtype))
+        rows = wide(rows)
+
+        wants_matrix, wants_bias, _, _ = _by_kind(ctx.needs_input_grad[4:])
+        found: list[list[torch.Tensor | None]] = [
+            [
+                grad.T @ rows if wants_matrix[at] else None,
+                grad.sum(dim=0) if wants_bias[at] else None,
+                None,
+                None,
+            ]
+            for at, grad in enumerate(grads)
+        ]
+        for group, low, low_grad, mask in zip(ctx.groups, lows, low_grads, masks, strict=True):
+            a_grads = (low_grad.T @ _dropped(rows, mask, group)).chunk(len(group.members))
+            parts = low.chunk(len(group.members), dim=1)
+            for at, a_grad, part in zip(group.members, a_grads, parts, strict=True):
+                found[at][2:] = a_grad, grads[at].T @ part
+        return None, None, source_grad, times_grad, *itertools.chain(*found)
+
+
+def _dropped(rows: torch.Tensor, mask: torch.Tensor | None, group: _Group) -> torch.Tensor:
+    return (
+        rows if mask is None else torch.ops.aten.native_dropout_backward(rows, mask, 1 / (1 - group.dropout))
+    )

@@ -1,0 +1,144 @@
+"""The module that the backends shard: a language model that returns its loss."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from rayft.batch import Example
+from rayft.models.forward import attention
+from rayft.models.forward.collate import Arrangement, MicroBatch, collate
+from rayft.models.forward.fused.block import fused_forward
+from rayft.models.forward.head import LogitTransform, head_loss
+from rayft.models.forward.lanes import Lanes, side_by_side
+
+
+@dataclass(frozen=True)
+class ForwardPath:
+    layout: Arrangement
+    head: LogitTransform | None  # None: the model computes all its logits itself
+    fused: bool = False
+    shares_prefixes: bool = False
+    fp8: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.layout}, {'loss on targets only' if self.head else 'full logits'}"
+
+
+OWN_PATH = ForwardPath("single", None)
+
+
+class ModelWrapper(nn.Module):
+    def __init__(self, model: Any, blocks: Sequence[nn.Module] = (), recomputed_blocks: int = 0) -> None:
+        super().__init__()
+        self.model = model
+        self.path = OWN_PATH
+        self._own_attention = model.config.get_text_config()._attn_implementation
+        self._own_forwards = {block: block.forward for block in blocks}
+        self._recomputed_blocks = recomputed_blocks
+        for name, module in model.named_modules():
+            if name.endswith(".experts") and isinstance(module, nn.ModuleDict):
+                module.register_forward_hook(_with_idle_experts)
+
+    def take(self, path: ForwardPath) -> None:
+        attention.register()
+        _select_attention(
+            self.model, attention.IMPLEMENTATION if path.layout == "packed" else self._own_attention
+        )
+        for index, (block, own) in enumerate(self._own_forwards.items()):
+            forward = functools.partial(fused_forward, block, path.fp8) if path.fused else own
+            # Inside the backend's hooks, so that weights are not gathered twice. The first blocks are
+            # the ones to recompute: by their turn, the others' activations are gone.
+            recomputed = index < self._recomputed_blocks
+            block.forward = functools.partial(_checkpointed, forward) if recomputed else forward
+        self.path = path
+
+    def batch(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
+        batch = collate(examples, self.path.layout, self.model, device, self.path.shares_prefixes)
+        if self.path.layout == "packed":
+            # Without a mask, transformers waits for the device to look for packed examples.
+            batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
+        return batch
+
+    def forward(
+        self, batch: MicroBatch | Lanes, weight: float = 1.0, head_output: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`weight` times the summed loss, and each target's own loss.
+
+        With `head_output`, that and the logits which the model makes of it instead.
+        """
+        if not isinstance(batch, MicroBatch):
+            trained = [one for one in self.parameters() if one.requires_grad]
+            return side_by_side(functools.partial(self._forward_in_a_lane, weight), batch, trained)
+        head = self.model.get_output_embeddings()
+        if head_output is not None:
+            with _head_replaced(head, lambda _: head_output, head_output):
+                return head_output, self.model(**batch.inputs).logits
+        if self.path.head is None:
+            logits = self.model(**batch.inputs).logits.flatten(0, -2)[batch.positions]
+            losses = functional.cross_entropy(logits.float(), batch.targets, reduction="none")
+            return losses.sum() * weight, losses.detach()
+        no_logits = torch.zeros(1, 1, head.out_features, device=batch.targets.device)
+        with _head_replaced(head, functools.partial(self._loss, weight, batch), no_logits) as outputs:
+            self.model(**batch.inputs)
+        [(loss, losses)] = outputs
+        return loss, losses
+
+    def _forward_in_a_lane(self, weight: float, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Lanes share the modules, so none may replace the head. With fused blocks, none has to."""
+        return self._loss(weight, batch, self.model.get_decoder()(**batch.inputs).last_hidden_state)
+
+    def _loss(
+        self, weight: float, batch: MicroBatch, hidden: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.path.head is not None
+        # Unlike indexing, this sums the gradients of a shared position in a fixed order.
+        at_targets = functional.embedding(batch.positions, hidden.flatten(0, -2))
+        head = self.model.get_output_embeddings()
+        return head_loss(at_targets, head, batch.targets, self.path.head, weight)
+
+
+@contextlib.contextmanager
+def _head_replaced(
+    head: nn.Module, forward: Callable[[torch.Tensor], Any], logits: torch.Tensor
+) -> Iterator[list[Any]]:
+    """Run `forward` as the head, collect its outputs, and let the model go on with `logits`.
+
+    Inside the head's own call its weights are gathered under either backend, and all that the model
+    does before the head still happens.
+    """
+    outputs = []
+
+    def collect(_: nn.Module, __: Any, output: Any) -> torch.Tensor:
+        outputs.append(output)
+        return logits
+
+    own_forward, head.forward = head.forward, forward
+    try:
+        with head.register_forward_hook(collect):
+            yield outputs
+    finally:
+        head.forward = own_forward
+
+
+def _select_attention(model: Any, name: str) -> None:
+    """Sets transformers' private field: the public setter inspects source files and may decline quietly."""
+    if not model.config.is_encoder_decoder:
+        model.config.get_text_config()._attn_implementation = name
+
+
+def _with_idle_experts(experts: nn.Module, _: Any, output: torch.Tensor) -> torch.Tensor:
+    """Gives those that got no token a gradient of zero: ranks must all reduce the same gradients."""
+    return output + sum(weight.flatten()[0] * 0 for weight in experts.parameters() if weight.requires_grad)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,1 @@
+"""Where each parameter's first value comes from, a slice at a time."""

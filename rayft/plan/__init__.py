@@ -1,0 +1,1 @@
+"""`rayft plan`: what a run will do and need."""

@@ -1,0 +1,94 @@
+"""How much data there is, found in seconds: exactly if it is small or prepared, else from its beginning."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from rayft.config.sections import Config
+from rayft.data.store.order import quotas_for
+from rayft.data.preparing.pipeline import Corpus, checked, chunks_of, find_corpora, nothing_left, split_examples
+from rayft.data.preparing.prepare import is_prepared, prepare
+from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
+from rayft.data.preparing.tally import Tally
+from rayft.data.encoding.tokenizing import Tokenized, tokenize_here
+from rayft.storage.location import open_folder
+
+SAMPLE_TOKENS = 2_000_000
+_CHUNK_BYTES = 2**18
+_QUICK_TO_HASH_BYTES = 2**30  # the cache is found by the data's content
+
+
+@dataclass(frozen=True)
+class DataSize:
+    basis: Literal["counted", "sampled", "assumed"]
+    examples: int | None  # in an epoch
+    tokens: int | None
+    longest: int  # tokens in a forward pass of the longest example
+
+
+def assumed_size(config: Config, encoder_decoder: bool) -> DataSize:
+    return DataSize("assumed", None, None, _length_limit(config, encoder_decoder))
+
+
+def data_size(config: Config, vocabulary: Vocabulary) -> DataSize:
+    recipe, corpora = recipe_for(config.data, vocabulary), find_corpora(config)
+    limit = _length_limit(config, recipe.encoder_decoder)
+    if _in_cache(config, vocabulary, corpora):
+        data = prepare(config, vocabulary, on_cluster=False, notice=lambda _: None)
+        longest = min(limit, data.longest + recipe.max_target_length * recipe.encoder_decoder)
+        return DataSize("counted", data.train_examples, data.train_tokens, longest)
+    samples = [_Sample(corpus, recipe, SAMPLE_TOKENS // len(corpora)) for corpus in corpora]
+    training = [sample for sample in samples if sample.corpus.key == "data.train"]
+    counts = [round(sample.examples / sample.share_read) for sample in training]
+    quotas = quotas_for(counts, [sample.corpus.weight for sample in training])
+    tokens = sum(part.tokens * quota // part.examples for part, quota in zip(training, quotas, strict=True))
+    return DataSize(
+        "counted" if all(sample.share_read == 1 for sample in training) else "sampled",
+        sum(quotas),
+        tokens,
+        max(sample.longest if sample.share_read == 1 else limit for sample in samples),
+    )
+
+
+def _length_limit(config: Config, encoder_decoder: bool) -> int:
+    return config.data.max_length + config.data.max_target_length * encoder_decoder
+
+
+def _in_cache(config: Config, vocabulary: Vocabulary, corpora: list[Corpus]) -> bool:
+    """An object store is not asked: a plan is often made far from it, without credentials."""
+    size = sum(file.size for corpus in corpora for file in corpus.files)
+    if config.storage.startswith("s3://") or size > _QUICK_TO_HASH_BYTES:
+        return False
+    storage = open_folder(config.storage).local_path
+    return bool(storage and (storage / ".shards").is_dir()) and is_prepared(config, vocabulary)
+
+
+class _Sample:
+    """A corpus read as a run reads it, until it ends or the budget of tokens is spent. Nothing is written."""
+
+    def __init__(self, corpus: Corpus, recipe: Recipe, budget: int) -> None:
+        self.corpus = corpus
+        self.examples = self.tokens = self.longest = 0
+        self.share_read = 1.0
+        tally = Tally()
+        for kept, held in split_examples(self._results(recipe, tally, budget), corpus, recipe, tally):
+            lengths = [
+                (part.entries["inputs"] + part.entries["labels"] * recipe.encoder_decoder).tolist()
+                for part in (kept, held)
+            ]
+            self.examples += len(kept)
+            self.tokens += sum(lengths[0])
+            self.longest = max([self.longest, *lengths[0], *lengths[1]])
+        if not self.examples:
+            raise nothing_left(corpus, recipe, tally)
+
+    def _results(self, recipe: Recipe, tally: Tally, budget: int) -> Iterator[Tokenized]:
+        sizes = [max(1, file.size) for file in self.corpus.files]
+        chunks = chunks_of(self.corpus, recipe, tally, _CHUNK_BYTES)
+        for result in checked(tokenize_here(chunks, recipe), self.corpus, recipe, tally):
+            yield result
+            share = (sum(sizes[: result.file]) + result.progress * sizes[result.file]) / sum(sizes)
+            # A compressed file is read ahead, so it can seem to be at its end while rows remain.
+            if self.tokens >= budget and 0 < share < 1:
+                self.share_read = share
+                return

@@ -1,0 +1,75 @@
+"""What a run needs on a given number of devices, and which settings would make it fit."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from rayft.config.sections import Config
+from rayft.memory.budget import budget_for
+from rayft.memory.estimate import Execution, Memory, needed_bytes, peak_memory
+from rayft.memory.sizes import ModelSizes
+from rayft.plan.hardware import Hardware
+
+_FITTING_SHARE = 0.95  # an allocator cannot use the last of a device's memory
+
+
+@dataclass(frozen=True)
+class Layout:
+    workers: int
+    precision: str
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    recomputed_blocks: int
+    reshard: bool
+    memory: Memory
+    available_bytes: int
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: Config
+    sizes: ModelSizes
+    hardware: Hardware
+    workers: int
+    longest: int
+
+    def layout(self) -> Layout:
+        config, parallel, hardware = self.config, self.config.parallel, self.hardware
+        precision: str = config.model.precision
+        if precision == "auto":
+            precision = "bf16" if hardware.bf16 else "fp32"
+        per_node = math.ceil(self.workers / hardware.count) if hardware.on_cpu else hardware.per_node
+        in_one_copy = self.workers if self.workers <= per_node else math.gcd(self.workers, per_node)
+        run = Execution(
+            strategy=parallel.strategy,
+            shard_count=in_one_copy if parallel.hybrid else self.workers,
+            itemsize=4 if precision == "fp32" else 2,
+            offload=parallel.offload,
+            on_cpu=hardware.on_cpu,
+            longest=self.longest,
+        )
+        free = hardware.free_for_each(self.workers)
+        budget = budget_for(parallel, self.sizes, run, free)
+        largest_pass = max(self.longest, budget.micro_batch_tokens)
+        largest_share = math.ceil(config.train.batch_size / self.workers) * self.longest
+        run = dataclasses.replace(
+            run,
+            tokens=min(largest_pass, largest_share),
+            recomputed_blocks=budget.recomputed_blocks,
+            reshard=budget.reshard,
+            accumulates=largest_share > largest_pass,
+        )
+        fits = needed_bytes(self.sizes, run) <= free * _FITTING_SHARE
+        memory = peak_memory(self.sizes, run)
+        return Layout(
+            self.workers,
+            precision,
+            budget.micro_batch_tokens,
+            budget.recomputed_blocks > 0,
+            budget.recomputed_blocks,
+            budget.reshard,
+            memory,
+            free,
+            fits,
+        )

@@ -1,0 +1,95 @@
+"""What a run will do and need, worked out from the model's config and the data. No weights are loaded."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from rayft.config.sections import Config, LoraConfig
+from rayft.engine.job import total_steps
+from rayft.errors import ModelError
+from rayft.models.forward.limits import check_length, check_precision
+from rayft.memory.estimate import checkpoint_bytes
+from rayft.memory.sizes import ModelSizes, sizes_of
+from rayft.models.skeleton import Skeleton, build_skeleton
+from rayft.plan.data_size import DataSize, assumed_size, data_size
+from rayft.plan.hardware import Hardware
+from rayft.plan.layouts import Layout, Scenario
+from rayft.plan.remedies import remedies
+from rayft.run.vocabulary import vocabulary_for
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    trainable_parameters: int
+    checkpoint_bytes: int
+    data: DataSize
+    steps: int | None
+    tokens: int | None  # over all steps; without data, at most
+    hardware: Hardware
+    layouts: list[Layout]  # one, or the two ends of an elastic range
+    remedies: list[str]  # for the first layout that does not fit
+    notices: list[str]
+
+
+def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read_data: bool) -> Plan:
+    skeleton = build_skeleton(config, dtype=torch.bfloat16)
+    check_precision(skeleton.model, config.model.precision)
+    sizes, notices = sizes_of(skeleton), []
+    data = assumed_size(config, skeleton.model.config.is_encoder_decoder)
+    if read_data:
+        try:
+            vocabulary = vocabulary_for(config)
+        except ModelError:
+            notices.append(f"The data was not read, because no tokenizer loads from {config.model.name}.")
+        else:
+            data = data_size(config, vocabulary)
+    if data.basis == "counted":
+        check_length(skeleton.model, min(data.longest, config.data.max_length))
+
+    scenarios = [Scenario(config, sizes, hardware, workers, data.longest) for workers in worker_counts]
+    too_large = next((scenario for scenario in scenarios if not scenario.layout().fits), None)
+    if not hardware.on_cpu and worker_counts[-1] > hardware.count:
+        notices.append(f"parallel.workers asks for {worker_counts[-1]} GPUs, and there are {hardware.count}.")
+    if idle := max(0, worker_counts[0] - config.train.batch_size):
+        notices.append(f"A step has {config.train.batch_size} examples, so {idle} worker(s) would get none.")
+    steps, tokens = _steps_and_tokens(config, data)
+    return Plan(
+        parameters=sizes.whole.total + _lost_to_packing(skeleton),
+        trainable_parameters=sizes.whole.trained,
+        checkpoint_bytes=checkpoint_bytes(sizes),
+        data=data,
+        steps=steps,
+        tokens=tokens,
+        hardware=hardware,
+        layouts=[scenario.layout() for scenario in scenarios],
+        remedies=remedies(too_large, functools.partial(_with_lora, config)) if too_large else [],
+        notices=notices,
+    )
+
+
+def _lost_to_packing(skeleton: Skeleton) -> int:
+    """A quantized layer holds fewer elements than the weights that it stands for."""
+    return sum(
+        layer.in_features * layer.out_features - (layer.codes.nbytes + layer.scales.nbytes) // 2
+        for layer in skeleton.quantized.values()
+    )
+
+
+def _steps_and_tokens(config: Config, data: DataSize) -> tuple[int | None, int | None]:
+    batch_size = config.train.batch_size
+    if data.examples is None or data.tokens is None:
+        steps = config.train.max_steps
+        return steps, steps and steps * batch_size * data.longest
+    per_epoch = -(-data.examples // batch_size)
+    steps = total_steps(config, per_epoch)
+    epochs, more_steps = divmod(steps, per_epoch)
+    return steps, epochs * data.tokens + more_steps * batch_size * data.tokens // data.examples
+
+
+def _with_lora(config: Config) -> ModelSizes | None:
+    if config.lora is not None or not config.model.pretrained:
+        return None
+    return sizes_of(build_skeleton(dataclasses.replace(config, lora=LoraConfig()), dtype=torch.bfloat16))

@@ -1,0 +1,1 @@
+"""A run that this driver trains: opening it, and keeping its folder in order."""

@@ -1,0 +1,119 @@
+"""One driver's turn at a run: from holding its lease to recording how the turn ended."""
+
+import contextlib
+import dataclasses
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+from rayft.config.sections import Config, Precision
+from rayft.data.store.prepared import PreparedData
+from rayft.engine.job import reaches_target, total_steps
+from rayft.errors import SetupError
+from rayft.redaction import without_secrets
+from rayft.run.lease import Lease
+from rayft.run.live.ledger import Ledger
+from rayft.run.record import RECORD, RunRecord
+from rayft.storage.folder import Folder
+from rayft.tracking.console.terminal import Console
+from rayft.tracking.tracker import Tracker
+
+
+class Attempt:
+    def __init__(
+        self,
+        folder: Folder,
+        lease: Lease,
+        record: RunRecord,
+        data: PreparedData,
+        console: Console,
+        on_step: Callable[[dict[str, Any]], None] | None,
+    ) -> None:
+        self.folder = folder
+        self.lease = lease
+        self.record = record
+        self.data = data
+        self.console = console
+        self.total_steps = total_steps(record.config, record.resolved.steps_per_epoch)
+        self.last_step = min(record.config.train.stop_after_step or self.total_steps, self.total_steps)
+        lease.check()  # tokenizing came first, and may have taken hours
+        if not folder.exists(RECORD):  # before any log, or the folder would look like somebody else's
+            record.write(folder)
+        self.tracker = Tracker(
+            record.config,
+            folder,
+            run_id=record.resolved.run_id,
+            parameters=record.parameters(),
+            total_steps=self.total_steps,
+            console=console,
+            on_step=on_step,
+        )
+        self.ledger = Ledger(folder, record.config.checkpoint, self.tracker)
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
+
+    def begin(self) -> None:
+        self.lease.check()
+        self.record.write(self.folder)
+        logged = len(self.tracker.log.steps())
+        self.ledger.rewind()
+        step = self.ledger.step
+        cause = "resume" if step or logged else "new run"
+        self.tracker.event(
+            "start",
+            step=step,
+            total_steps=self.total_steps,
+            host=socket.gethostname(),
+            cause=cause,
+            steps_redone=max(0, logged - step),
+        )
+
+    def is_complete(self, step: int, eval_loss: float | None) -> bool:
+        return step >= self.total_steps or reaches_target(self.config, eval_loss)
+
+    def has_finished(self) -> bool:
+        latest = self.ledger.latest
+        return latest is not None and self.is_complete(latest.step, latest.progress.eval_loss)
+
+    def has_arrived(self) -> bool:
+        return self.has_finished() or self.ledger.step >= self.last_step
+
+    def keep_precision(self, precision: str) -> None:
+        if self.config.model.precision == "auto":
+            model = dataclasses.replace(self.config.model, precision=cast(Precision, precision))
+            self.record = dataclasses.replace(
+                self.record, config=dataclasses.replace(self.config, model=model)
+            )
+            self.record.write(self.folder)
+
+    def keep_failure_report(self, text: str) -> str | None:
+        """Returns where it is, unless the storage is what failed."""
+        name = f"failures/{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.log"
+        with contextlib.suppress(OSError, SetupError):
+            self.folder.write(name, without_secrets(text).encode(errors="replace"))
+            return f"{self.folder}/{name}"
+        return None
+
+    def end(self, state: str, cause: str, final: str | None = None) -> None:
+        self.lease.check()
+        extra: dict[str, Any] = {}
+        latest = self.ledger.latest
+        if final and latest and reaches_target(self.config, latest.progress.eval_loss):
+            steps = self.tracker.log.steps()
+            extra["time_to_target_s"] = steps[-1]["time"] - steps[0]["time"] + steps[0]["step_s"]
+        goodput = self.tracker.goodput()
+        self.tracker.event(
+            "end", state=state, step=self.ledger.step, cause=cause, goodput=goodput, final=final, **extra
+        )
+
+    def close(self, *, at_once: bool) -> None:
+        try:
+            self.lease.check()
+            if at_once:
+                self.tracker.flush()
+        except (OSError, SetupError):
+            at_once = True
+        self.tracker.abandon() if at_once else self.tracker.close()

@@ -1,0 +1,96 @@
+"""From a config to a run that is fit to train: every check that needs no cluster, cheapest first."""
+
+import dataclasses
+import functools
+import secrets
+
+from rayft.checkpoint.store import CheckpointStore
+from rayft.config.sections import Config
+from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
+from rayft.data.store.prepared import PreparedData
+from rayft.errors import ConfigError
+from rayft.models.hub import hub_commit
+from rayft.models.forward.limits import check_length
+from rayft.models.tokenizer import chat_template_text
+from rayft.run.live.continuation import check_contents, check_settings, growth_notice, inheriting
+from rayft.run.model_checks import check_model
+from rayft.run.record import Resolved, RunRecord, read_record
+from rayft.run.vocabulary import vocabulary_for
+from rayft.storage.folder import Folder
+from rayft.tracking.console.terminal import Console
+from rayft.tracking.log.runlog import RunLog
+
+
+def earlier_record(folder: Folder) -> RunRecord | None:
+    """The stored run, if it ever took a step: until then there is nothing that a change could spoil."""
+    record = read_record(folder)
+    if record is None and set(folder.children()) & {"checkpoints", "final", "metrics.jsonl", "events.jsonl"}:
+        raise ConfigError(f"{folder} holds results but no config.yaml. Move it away, or use another name.")
+    return record if record and (CheckpointStore(folder).steps() or RunLog(folder).steps()) else None
+
+
+class Opening:
+    def __init__(self, config: Config, folder: Folder) -> None:
+        self._folder = folder
+        self._requested_revision = config.model.revision
+        if stored := earlier_record(folder):
+            config = inheriting(config, stored)
+            check_settings(config, stored, folder.uri)
+        # Pinned to a commit and to the template's text, the record outlives a moved branch or file.
+        template = config.model.chat_template and chat_template_text(config.model.chat_template)
+        model = dataclasses.replace(config.model, revision=hub_commit(config.model), chat_template=template)
+        self.config = dataclasses.replace(config, model=model)
+        _check_evaluation(self.config)
+        self._vocabulary = vocabulary_for(self.config)
+        check_sources(self.config, self._vocabulary)
+        self._model = check_model(self.config)
+
+    def needs_cluster(self) -> bool:
+        return not is_prepared(self.config, self._vocabulary)
+
+    def prepare_data(self, console: Console) -> PreparedData:
+        progress = functools.partial(console.progress, "Tokenizing")
+        data = prepare(self.config, self._vocabulary, on_cluster=True, notice=console.say, progress=progress)
+        check_length(self._model.skeleton.model, data.longest)
+        return data
+
+    def record(self, data: PreparedData, packages: dict[str, str]) -> tuple[RunRecord, list[str]]:
+        """The run's record, and notices about how it differs from the stored one. Hold the lease."""
+        resolved = Resolved(
+            run_id=secrets.token_hex(16),
+            requested_revision=self._requested_revision,
+            contents={**self._model.contents, "data.train": data.train_digest, "data.eval": data.eval_digest},
+            order_version=data.order_version,
+            steps_per_epoch=data.steps_per_epoch(self.config.train.batch_size),
+            data_format=data.format,
+            end_of_turn_ids=list(data.end_of_turn_ids),
+            packages=packages,
+        )
+        stored = earlier_record(self._folder)  # again: another driver may have been at it meanwhile
+        if stored is None:
+            return RunRecord(self.config, resolved), []
+        kept = {"run_id": stored.resolved.run_id, "requested_revision": stored.resolved.requested_revision}
+        record = RunRecord(inheriting(self.config, stored), dataclasses.replace(resolved, **kept))  # type: ignore[arg-type]
+        check_settings(record.config, stored, self._folder.uri)
+        check_contents(record, stored, self._folder.uri)
+        before = stored.resolved.packages
+        changed = [
+            f"{name} {before[name]} -> {now}"
+            for name, now in packages.items()
+            if before.get(name, now) != now
+        ]
+        notices = [
+            growth_notice(record, stored),
+            changed and f"Package versions have changed: {', '.join(changed)}.",
+        ]
+        return record, [notice for notice in notices if notice]
+
+
+def _check_evaluation(config: Config) -> None:
+    if config.data.eval is None and config.data.eval_fraction is None:
+        for key in ("target_eval_loss", "eval_every"):
+            if getattr(config.train, key) is not None:
+                raise ConfigError(
+                    f"train.{key} is set, but there is no evaluation data. "
+                    f"Give data.eval or data.eval_fraction, or set train.{key}=null."
+                )

@@ -1,0 +1,1 @@
+"""A run that is only read: its status, and its saved weights."""

@@ -1,0 +1,56 @@
+"""Choosing which of a run's saved states to use: a checkpoint, or `final/` once that one is gone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from rayft.checkpoint.manifest import Manifest
+from rayft.checkpoint.store import CheckpointStore, best_step
+from rayft.errors import ConfigError, DamagedCheckpointError, SetupError
+from rayft.storage.folder import Folder
+
+StepChoice = int | Literal["best"] | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    uri: str
+    step: int
+    eval_loss: float | None
+    manifest: Manifest | None  # None for `final/`
+
+
+def checkpoint_snapshot(store: CheckpointStore, manifest: Manifest) -> Snapshot:
+    return Snapshot(store.folder(manifest.step).uri, manifest.step, manifest.progress.eval_loss, manifest)
+
+
+def choose_snapshot(
+    run: Folder, final: Snapshot | None, step: StepChoice, notice: Callable[[str], None]
+) -> Snapshot:
+    """By default the latest. A checkpoint goes before `final/`, which may hold rounded weights."""
+    store, damaged = CheckpointStore(run), {}
+    kept = {final.step: final} if final else {}
+    for number in store.steps():
+        try:
+            kept[number] = checkpoint_snapshot(store, store.checked(number))
+        except DamagedCheckpointError as error:
+            damaged[number] = f"The checkpoint of step {number} is damaged: {error}."
+        except FileNotFoundError:  # a live run has just removed it
+            continue
+    if not kept:
+        lack = f"{run} has no usable checkpoint. Wait for one, or continue the run with rayft train."
+        raise SetupError("\n".join([*damaged.values(), lack]))
+    choices = f"Give one of the kept steps: {', '.join(map(str, sorted(kept)))}."
+    if isinstance(step, int):
+        if step not in kept:
+            raise ConfigError(f"{damaged.get(step, f'{run} has no checkpoint of step {step}.')} {choices}")
+        return kept[step]
+    if step not in (None, "best"):
+        raise ConfigError(f"The step is {step!r}, but must be a number or best. {choices}")
+    chosen = max(kept) if step is None else best_step({at: one.eval_loss for at, one in kept.items()})
+    if chosen is None:
+        raise ConfigError(f"No kept step of {run} was evaluated, so none is the best. {choices}")
+    for number, fault in damaged.items():
+        if step == "best" or number > chosen:
+            notice(f"{fault} Using step {chosen}.")
+    return kept[chosen]

@@ -1,0 +1,1 @@
+"""A run's metrics and events, as its folder holds them."""

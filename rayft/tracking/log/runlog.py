@@ -1,0 +1,122 @@
+"""A run's `metrics.jsonl` and `events.jsonl`: the authority that MLflow and `rayft status` follow."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rayft.errors import RayftError, SetupError
+from rayft.redaction import without_secrets
+from rayft.storage.folder import Folder
+from rayft.tracking.log.journal import Journal, open_journal, read_lines
+
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+SEGMENT_INTERVAL_S = 5.0
+
+LogLine = dict[str, Any]
+
+
+class RunLog:
+    """Any number of readers, and one writer with one thread. Nothing is written until something is added.
+
+    A write that fails is tried again later; only `flush` and `close` raise it.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._journals: dict[str, Journal] = {}
+        self._next_write = 0.0
+
+    def add_step(self, metrics: LogLine) -> LogLine:
+        """Add a step in place of any earlier line for it or for a later step. Returns it as stored."""
+        self._drop_steps_after(metrics["step"] - 1)
+        return self._add(METRICS, metrics)
+
+    def add_event(self, kind: str, **fields: Any) -> LogLine:
+        """Returns the event as stored."""
+        return self._add(EVENTS, {"event": kind, "time": time.time(), **fields})
+
+    def cut_back(self, step: int) -> None:
+        """Drop the metrics of the steps after this one."""
+        self._drop_steps_after(step)
+        self._write_if_on_disk(METRICS)
+
+    def tick(self) -> None:
+        """Write what has waited for some seconds. Call it often."""
+        if time.monotonic() >= self._next_write:
+            with contextlib.suppress(SetupError):
+                self._for_each_journal(lambda journal: journal.write())
+            self._next_write = time.monotonic() + SEGMENT_INTERVAL_S
+
+    def flush(self) -> None:
+        """Make all that was added durable."""
+        self._for_each_journal(lambda journal: journal.sync())
+
+    def close(self) -> None:
+        """Flush, and leave each log that was written to as one whole file."""
+        self._for_each_journal(lambda journal: journal.close())
+        self._journals.clear()
+
+    def take_over(self) -> None:
+        """Become the writer now, so that `close` also mends what a killed writer left."""
+        self._journal(METRICS)
+        self._journal(EVENTS)
+
+    def steps(self) -> list[LogLine]:
+        return self._records(METRICS)
+
+    def events(self) -> list[LogLine]:
+        return self._records(EVENTS)
+
+    def _records(self, name: str) -> list[LogLine]:
+        lines = self._journals[name].lines if name in self._journals else read_lines(self._folder, name)
+        return [json.loads(line) for line in lines]
+
+    def _journal(self, name: str) -> Journal:
+        if name not in self._journals:
+            self._journals[name] = open_journal(self._folder, name)
+        return self._journals[name]
+
+    def _add(self, name: str, record: LogLine) -> LogLine:
+        stored = _storable(record)
+        self._journal(name).append(json.dumps(stored, allow_nan=False).encode() + b"\n")
+        self._write_if_on_disk(name)
+        return stored
+
+    def _drop_steps_after(self, step: int) -> None:
+        journal = self._journal(METRICS)
+        count = len(journal.lines)
+        while count and json.loads(journal.lines[count - 1])["step"] > step:
+            count -= 1
+        journal.truncate(count)
+
+    def _write_if_on_disk(self, name: str) -> None:
+        if self._folder.local_path is not None:
+            with contextlib.suppress(OSError):
+                self._journals[name].write()
+
+    def _for_each_journal(self, action: Callable[[Journal], None]) -> None:
+        for name, journal in self._journals.items():
+            try:
+                action(journal)
+            except (OSError, RayftError) as error:
+                raise SetupError(
+                    f"Cannot write {self._folder}/{name}: {error}. Check that the storage is reachable and "
+                    "has room, then run the same command again."
+                ) from error
+
+
+def _storable(value: Any) -> Any:
+    """The value as strict JSON, which has no NaN or infinity, and without secrets."""
+    if isinstance(value, Mapping):
+        return {str(key): _storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_storable(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int):
+        return value
+    return without_secrets(str(value))

@@ -1,0 +1,43 @@
+"""What the MLflow process has been told by the driver."""
+
+from dataclasses import dataclass, field
+
+from rayft.tracking.log.runlog import LogLine
+
+
+@dataclass(frozen=True)
+class Target:
+    """The first message: which run goes where."""
+
+    uri: str
+    storage: str
+    experiment: str
+    register_as: str | None
+    name: str
+    folder: str
+    run_id: str
+    parameters: dict[str, str]
+
+
+@dataclass
+class Backlog:
+    """Steps and manifests stay until they are delivered. Events stay for good."""
+
+    steps: list[LogLine] = field(default_factory=list)
+    manifests: dict[int, str] = field(default_factory=dict)
+    events: list[LogLine] = field(default_factory=list)
+    config_text: str | None = None
+    training: bool = False
+    """Whether this driver has begun an attempt, and is not only delivering what is missing."""
+    closing: bool = False
+
+    def add(self, message: LogLine) -> None:
+        if "cut_back" in message:
+            self.steps = [step for step in self.steps if step["step"] <= message["cut_back"]]
+        if "manifest" in message:
+            self.manifests[message["manifest"]["step"]] = message["manifest"]["text"]
+        self.steps += message.get("steps", [])
+        self.events += message.get("events", [])
+        self.config_text = message.get("config_text") or self.config_text
+        self.training = message.get("training", self.training)
+        self.closing = "close" in message

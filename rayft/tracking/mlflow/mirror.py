@@ -1,0 +1,252 @@
+"""The driver's side of MLflow: it feeds the run's logs to a process of their own (`mlflow_process`).
+
+In a thread, MLflow would change this process's logging and environment, hold the interpreter for seconds
+while it imports, and could not be stopped in the middle of a request.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import IO
+
+from rayft.config.sections import Config
+from rayft.errors import RayftError
+from rayft.redaction import without_secrets
+from rayft.storage.checkpoint_paths import manifest_name
+from rayft.storage.folder import Folder
+from rayft.tracking.log import history
+from rayft.tracking.console.terminal import Console
+from rayft.tracking.mlflow.address import MlflowLink, is_server, read_link, tracking_uri, write_link
+from rayft.tracking.log.runlog import LogLine, RunLog
+
+CLOSE_WAIT_S = 60.0
+INTERRUPTED_CLOSE_WAIT_S = 15.0
+_RESTART_INTERVAL_S = 60.0
+_PATIENCE_S = 3.0
+_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ASYNC_LOGGING": "false",  # it drops what it cannot deliver
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the process retries, after it has looked at what arrived
+}
+_DEFAULT_SETTINGS = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+# The driver's module path, so that the process finds the same rayft, and nothing in the working directory.
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from rayft.tracking.mlflow.process import main; main()"
+
+
+class MlflowMirror:
+    """Only `close` waits for MLflow, and nothing raises because of it."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: Folder,
+        log: RunLog,
+        *,
+        run_id: str,
+        parameters: dict[str, str],
+        console: Console,
+    ) -> None:
+        self._folder, self._log, self._console = folder, log, console
+        self._process: _Process | None = None
+        self._problem: str | None = None
+        self._link_shown: str | None = None
+        self._close_wait_s = CLOSE_WAIT_S
+        self._attempt_began = False
+        uri = tracking_uri(config)
+        self._link = MlflowLink(uri) if uri else None
+        self._target = {
+            "uri": uri,
+            "storage": config.storage,
+            "experiment": config.mlflow.experiment,
+            "register_as": config.mlflow.register_as,
+            "name": config.name,
+            "folder": folder.uri,
+            "run_id": run_id,
+            "parameters": {key: without_secrets(str(value)) for key, value in parameters.items()},
+        }
+        if uri:
+            self._start()
+        else:
+            console.warn(
+                "MLflow is off, because its default sqlite file cannot live on object storage. The run's "
+                "logs hold everything: set mlflow.uri, now or later, and the same command delivers them."
+            )
+
+    def step(self, metrics: LogLine) -> None:
+        self._send({"steps": [metrics]})
+
+    def event(self, event: LogLine) -> None:
+        if event["event"] == "save":  # now, because retention may remove it before MLflow is reachable
+            self._send_manifest(event["step"])
+        if event["event"] in ("start", "workers"):  # each follows a rewrite of the file
+            self._send_config()
+        if event["event"] == "end" and event["state"] == "interrupted":
+            self._close_wait_s = INTERRUPTED_CLOSE_WAIT_S
+        self._attempt_began |= event["event"] == "start"
+        self._send({"events": [event], "training": self._attempt_began})
+
+    def cut_back(self, step: int) -> None:
+        self._send({"cut_back": step})
+
+    def where_to_look(self) -> str | None:
+        self._take_replies()
+        self._link_shown = self._link.where_to_look() if self._link else None
+        return self._link_shown
+
+    def tick(self) -> None:
+        self._take_replies()
+        if self._process and self._process.ended and self._process.age_s() > _RESTART_INTERVAL_S:
+            self._start()
+
+    def close(self) -> None:
+        try:
+            self._take_replies()
+            if self._process and self._process.ended:
+                self._start()
+            if self._process:
+                self._wait_for_delivery(self._process)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.stop()
+
+    def _start(self) -> None:
+        self.abandon()
+        try:
+            self._process = _Process()
+        except OSError as error:
+            self._console.warn(f"MLflow is off, because its process did not start: {error}")
+            return
+        events = self._log.events()
+        self._send(self._target)
+        self._send_config()
+        for record in history.kept_checkpoints(events):
+            self._send_manifest(record.step)
+        self._send({"steps": self._log.steps(), "events": events, "training": self._attempt_began})
+
+    def _send(self, message: LogLine) -> None:
+        if self._process:
+            self._process.send(message)
+
+    def _send_config(self) -> None:
+        if self._process:
+            self._send({"config_text": self._read_text("config.yaml")})
+
+    def _send_manifest(self, step: int) -> None:
+        if self._process and (text := self._read_text(manifest_name(step))):
+            self._send({"manifest": {"step": step, "text": text}})
+
+    def _read_text(self, name: str) -> str | None:
+        try:
+            return without_secrets(self._folder.read(name).decode(errors="replace"))
+        except (OSError, RayftError):
+            return None
+
+    def _take_replies(self) -> None:
+        while self._process and (reply := self._process.reply(timeout_s=0)):
+            self._handle(reply)
+
+    def _handle(self, reply: LogLine) -> None:
+        assert self._link is not None
+        if "link" in reply:
+            self._link = MlflowLink(self._link.uri, **reply["link"])
+            with contextlib.suppress(OSError, RayftError):
+                if read_link(self._folder) != self._link:
+                    write_link(self._folder, self._link)
+        if "warning" in reply:
+            self._console.warn(reply["warning"])
+        if "problem" in reply:
+            if reply["problem"] and not self._problem and "closed" not in reply:
+                self._console.warn(
+                    f"MLflow at {self._link.uri} is not taking data: {reply['problem']}. Training goes on, "
+                    "and what is missing will be delivered when it does."
+                )
+            elif self._problem and not reply["problem"]:
+                self._console.say("MLflow has caught up.")
+            self._problem = reply["problem"]
+
+    def _wait_for_delivery(self, process: "_Process") -> None:
+        assert self._link is not None
+        process.send({"close": True})
+        began, told = time.monotonic(), False
+        while (waited := time.monotonic() - began) < self._close_wait_s:
+            if waited > _PATIENCE_S and not told:
+                self._console.say(f"Waiting up to {self._close_wait_s:.0f}s for MLflow.")
+                told = True
+            reply = process.reply(timeout_s=0.1) or {}
+            self._handle({**reply, "closed": True} if process.ended else reply)
+            if "closed" in reply or process.ended:
+                break
+        else:
+            self._problem = f"it did not finish within {self._close_wait_s:.0f}s"
+        if self._problem:
+            self._console.warn(
+                f"MLflow at {self._link.uri} does not have the whole run: {self._problem}. Nothing is lost: "
+                "run the same command again to deliver the rest."
+            )
+        elif is_server(self._link.uri) and self._link_shown != self._link.where_to_look():
+            self._console.say(f"MLflow: {self._link.where_to_look()}")
+
+
+class _Process:
+    """The child, behind two queues so that neither pipe can block the driver."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self._began = time.monotonic()
+        self._messages: queue.SimpleQueue[LogLine | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[LogLine | None] = queue.SimpleQueue()
+        self._child = subprocess.Popen(
+            [sys.executable, "-c", _MAIN, *filter(None, map(str, sys.path)), str(Path(__file__).parents[2])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**_DEFAULT_SETTINGS, **os.environ, **_SETTINGS},
+            start_new_session=True,  # Ctrl-C is for the driver; the child leaves when its input closes
+        )
+        for work, pipe in ((self._write, self._child.stdin), (self._read, self._child.stdout)):
+            threading.Thread(target=work, args=(pipe,), name="rayft-mlflow", daemon=True).start()
+
+    def age_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def send(self, message: LogLine) -> None:
+        if not self.ended:
+            self._messages.put(message)
+
+    def reply(self, timeout_s: float) -> LogLine | None:
+        try:
+            reply = self._replies.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
+        self.ended = reply is None
+        return reply or {"problem": "the process that delivers to it ended"}
+
+    def stop(self) -> None:
+        self._messages.put(None)
+        self._child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(timeout=5)
+
+    def _write(self, pipe: IO[bytes]) -> None:
+        with contextlib.suppress(OSError), pipe:
+            while (message := self._messages.get()) is not None:
+                pipe.write(json.dumps(message).encode() + b"\n")
+                pipe.flush()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                with contextlib.suppress(ValueError):  # what a start-up hook of Python's may print
+                    if isinstance(reply := json.loads(line), dict) and reply:
+                        self._replies.put(reply)
+        self._replies.put(None)

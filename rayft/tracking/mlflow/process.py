@@ -1,0 +1,95 @@
+"""The process that delivers a run to MLflow. It reads JSON lines from the driver and answers in kind.
+
+It needs no memory of its own: after any error it asks MLflow what arrived, and sends the rest.
+"""
+
+import json
+import os
+import queue
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from rayft.redaction import without_secrets
+from rayft.tracking.log import history
+from rayft.tracking.mlflow.backlog import Backlog, Target
+from rayft.tracking.log.runlog import LogLine
+
+_DELIVERY_INTERVAL_S = 2.0
+_RETRY_INTERVAL_S = 5.0
+_LONGEST_CAUSE = 300
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to all of a job; the driver has more to report
+        signal.signal(number, signal.SIG_IGN)
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # MLflow prints
+    target = Target(**json.loads(sys.stdin.readline()))
+    messages: queue.SimpleQueue[LogLine] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(messages,), daemon=True).start()
+    _deliver_until_closed(target, messages, lambda reply: print(json.dumps(reply), file=replies))
+    threading.Event().wait()  # for the driver, which ends this process
+
+
+def _listen(messages: queue.SimpleQueue[LogLine]) -> NoReturn:
+    try:
+        for line in sys.stdin:
+            messages.put(json.loads(line))
+    finally:
+        os._exit(0)  # The driver is gone, and another may already be delivering to the same MLflow run.
+
+
+def _deliver_until_closed(
+    target: Target, messages: queue.SimpleQueue[LogLine], reply: Callable[[LogLine], None]
+) -> None:
+    backlog, run, run_id = Backlog(), None, None
+    while True:
+        try:
+            if run is None:
+                _take(messages, backlog, wait_s=0)  # to know whether this is the last try
+                from rayft.tracking.mlflow.run import MlflowRun  # slow, and it may fail like the rest
+
+                run = MlflowRun(target, warn=lambda text: reply({"warning": text}))
+                if run_id not in (None, run.run_id):
+                    # The store lost the run. The driver starts another process, and tells it everything.
+                    os._exit(0)
+                run_id = run.run_id
+                reply({"link": {"experiment_id": run.experiment_id, "run_id": run.run_id}})
+            _take(messages, backlog, wait_s=0)
+            run.deliver(backlog)
+            problem, interval = None, _DELIVERY_INTERVAL_S
+        except Exception as error:
+            run, problem, interval = None, _cause(error), _RETRY_INTERVAL_S
+        if backlog.closing:
+            reply({"problem": problem, "closed": True})
+            return
+        reply({"problem": problem})
+        _take(messages, backlog, wait_s=interval)
+
+
+def _take(messages: queue.SimpleQueue[LogLine], backlog: Backlog, wait_s: float) -> None:
+    deadline = time.monotonic() + wait_s
+    while not backlog.closing:
+        try:
+            message = messages.get(timeout=max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            return
+        backlog.add(message)
+        if history.stopping(message.get("events", [])):
+            deadline = 0  # SIGKILL may follow within seconds
+
+
+def _cause(error: BaseException) -> str:
+    """The error in a line. A network error is wrapped five times, and only the innermost is readable."""
+    inner: BaseException | None = error
+    while inner is not None:
+        if isinstance(inner, OSError) and not str(inner).startswith(("HTTP", "(")):
+            error = inner
+        inner = inner.__cause__ or inner.__context__
+    text = re.sub(r"\s+", " ", without_secrets(str(error))).strip().rstrip(".")
+    return text[:_LONGEST_CAUSE] or type(error).__name__

@@ -1,0 +1,147 @@
+"""Bringing one MLflow run up to date with a rayft run. Every write can be repeated without harm."""
+
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterator
+
+from mlflow import MlflowException
+from mlflow.entities import Param, RunTag
+
+from rayft.storage.checkpoint_paths import checkpoint_name, manifest_name
+from rayft.tracking.log import history
+from rayft.tracking.mlflow import model as mlflow_model
+from rayft.tracking.mlflow import store as mlflow_store
+from rayft.tracking.console import wording
+from rayft.tracking.mlflow.backlog import Backlog, Target
+from rayft.tracking.mlflow.datasets import dataset_inputs
+from rayft.tracking.mlflow.metrics import MetricWriter
+from rayft.tracking.log.runlog import EVENTS, LogLine
+
+_STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "paused": "KILLED"}
+_DELIVERED_TAG = "rayft.events_until"
+_LONGEST_KEY, _LONGEST_VALUE = 200, 5000
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "ENDPOINT_NOT_FOUND")  # the last: MLflow 2
+
+
+class MlflowRun:
+    """Good until its first error. A new one starts from what MLflow holds."""
+
+    def __init__(self, target: Target, warn: Callable[[str], None]) -> None:
+        self._target, self._warn = target, warn
+        self._client = mlflow_store.open_client(target)
+        self._run = mlflow_store.find_or_create_run(self._client, target)
+        self.experiment_id, self.run_id = self._run.info.experiment_id, self._run.info.run_id
+        self._tags = dict(self._run.data.tags)
+        self._status: tuple[str, int | None] = (self._run.info.status, self._run.info.end_time)
+        self._metrics = MetricWriter(self._client, self._run)
+        self._described = False
+        self._config_text: str | None = None
+        self._linked: LogLine | None = None
+        self._refused: set[str] = set()
+
+    def deliver(self, backlog: Backlog) -> None:
+        """Metrics and state go first, so that trouble with the artifact store does not hold them up."""
+        end = history.ending(backlog.events)
+        if not self._described:
+            self._write_parameters()
+        self._metrics.write_steps(backlog.steps)
+        backlog.steps.clear()
+        if end:
+            figures = {key: end.get(key) for key in ("goodput", "time_to_target_s")}
+            self._metrics.write_steps([{"step": end.get("step") or 0, "time": end["time"], **figures}])
+        elif backlog.training:
+            self._metrics.sample_system()
+        self._write_state(backlog.events, end)
+        with self._unless_refused("the run's files"):
+            if backlog.config_text != self._config_text:
+                self._client.log_text(self.run_id, backlog.config_text, "config.yaml")
+                self._config_text = backlog.config_text
+            self._write_event_files(backlog)
+        if not self._described and (datasets := dataset_inputs(self._target.parameters)):
+            with self._unless_refused("the run's datasets"):
+                self._client.log_inputs(self.run_id, datasets)  # MLflow skips those that it has
+        self._described = True
+        if end and end.get("final") and end is not self._linked:
+            self._write_model(end["final"], end["step"])
+            self._linked = end
+
+    def _write_parameters(self) -> None:
+        """A parameter cannot change, so one that differs in a later attempt is shown in a tag."""
+        logged, new, tags = self._run.data.params, [], {"rayft.folder": self._target.folder}
+        for name, text in self._target.parameters.items():
+            key, value = re.sub(r"[^\w. -]|\.(?=\.)", "_", name)[:_LONGEST_KEY], text[:_LONGEST_VALUE]
+            if key not in logged:
+                new.append(Param(key, value))
+            elif value != logged[key] or f"rayft.current.{key}" in self._tags:
+                tags[f"rayft.current.{key}"] = value
+        if new:
+            self._client.log_batch(self.run_id, params=list({param.key: param for param in new}.values()))
+        self._write_tags(tags)
+
+    def _write_state(self, events: list[LogLine], end: LogLine | None) -> None:
+        if signalled := history.stopping(events):  # `ray job stop` may leave no time for an end
+            end = {**signalled, "state": "interrupted"}
+        failures = [event for event in events if event["event"] == "failure"]
+        tags = {"rayft.state": end["state"] if end else "running", "rayft.failures": str(len(failures))}
+        if failures:
+            tags["rayft.last_failure"] = wording.describe_event(failures[-1]) or ""
+        if (workers := history.last_event(events, "workers")) and workers.get("precision"):
+            tags["rayft.precision"] = workers["precision"]
+        if kept := history.kept_checkpoints(events):
+            tags["rayft.checkpoint"] = kept[-1].uri
+        if end and end.get("final"):
+            tags["rayft.final"] = end["final"]
+        self._write_tags(tags)
+        state = (_STATUS[end["state"]], int(end["time"] * 1000)) if end else ("RUNNING", None)
+        if state != self._status:
+            if end:
+                self._client.set_terminated(self.run_id, *state)
+            else:
+                self._client.update_run(self.run_id, "RUNNING")
+            self._status = state
+
+    def _write_event_files(self, backlog: Backlog) -> None:
+        times = [repr(event["time"]) for event in backlog.events]
+        delivered = self._tags.get(_DELIVERED_TAG, "")
+        news = backlog.events[times.index(delivered) + 1 :] if delivered in times else backlog.events
+        if not news:
+            return
+        touched = {event.get("step") for event in news if event["event"].startswith(("save", "checkpoint_"))}
+        for step, record in history.checkpoint_records(backlog.events).items():
+            if step in touched:
+                name = checkpoint_name(step)
+                if step in backlog.manifests:
+                    self._client.log_text(self.run_id, backlog.manifests[step], manifest_name(step))
+                    del backlog.manifests[step]
+                self._client.log_dict(self.run_id, dataclasses.asdict(record), f"{name}/location.json")
+        self._client.log_text(self.run_id, "".join(json.dumps(e) + "\n" for e in backlog.events), EVENTS)
+        self._write_tags({_DELIVERED_TAG: times[-1]})
+
+    def _write_model(self, uri: str, step: int) -> None:
+        model_id = None
+        with self._unless_refused("the link to the final model"):
+            model_id = mlflow_model.link_model(self._client, self._run, uri, step)
+        if self._target.register_as:
+            with self._unless_refused(f"the registered model {self._target.register_as!r}"):
+                mlflow_model.register_model(self._client, self._run, self._target, uri, step, model_id)
+
+    def _write_tags(self, tags: dict[str, str]) -> None:
+        tags = {key: value[:_LONGEST_VALUE] for key, value in tags.items()}
+        if changed := [RunTag(key, value) for key, value in tags.items() if self._tags.get(key) != value]:
+            self._client.log_batch(self.run_id, tags=changed)
+            self._tags |= tags
+
+    @contextlib.contextmanager
+    def _unless_refused(self, what: str) -> Iterator[None]:
+        """Warn of an error that waiting will not cure, such as no boto3 for the artifact store, and go on."""
+        try:
+            yield
+        except (MlflowException, ImportError, PermissionError) as error:
+            if isinstance(error, MlflowException) and error.error_code not in _REFUSALS:
+                raise
+            if what not in self._refused:
+                self._refused.add(what)
+                cause = wording.first_line(error).partition(". Response body")[0]  # which is a page of HTML
+                self._warn(f"MLflow did not take {what}: {cause}.")

@@ -1,0 +1,1 @@
+"""What `rayft status` shows."""

@@ -1,0 +1,154 @@
+"""A run at one moment, live or ended, from its folder alone. Its fields are `rayft status --json`."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rayft.storage.checkpoint_paths import checkpoint_name, committed_steps
+from rayft.storage.folder import Folder
+from rayft.tracking.log import history
+from rayft.tracking.mlflow.address import read_link
+from rayft.tracking.log.runlog import LogLine
+
+
+@dataclass(frozen=True)
+class PastFailure:
+    time: float
+    step: int | None
+    cause: str
+    ranks: list[int]
+    nodes: list[str]
+    steps_redone: int | None
+    seconds: float | None
+    """Until the next finished step, if there has been one."""
+
+
+@dataclass(frozen=True)
+class WorkerSpan:
+    first_step: int
+    last_step: int
+    workers: int
+
+
+@dataclass(frozen=True)
+class KeptCheckpoint:
+    step: int
+    uri: str
+    bytes: int | None
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    run: str
+    state: str
+    """starting, running, waiting, recovering, dead, finished, paused, interrupted or failed."""
+    cause: str | None
+    driver: str | None
+    """`host:pid` of the live driver."""
+    updated: float | None
+    step: int
+    total_steps: int | None
+    seconds_left: float | None
+    loss: float | None
+    eval_loss: float | None
+    tokens_per_s: float | None
+    goodput: float | None
+    workers: list[WorkerSpan]
+    failures: list[PastFailure]
+    checkpoints: list[KeptCheckpoint]
+    final: str | None
+    mlflow: str | None
+
+
+def summarise(
+    folder: Folder, steps: Sequence[LogLine], events: Sequence[LogLine], *, driver: str | None, now: float
+) -> RunSummary:
+    start, end = history.last_event(events, "start"), history.ending(events)
+    state, cause = _state(steps, events, live=driver is not None)
+    total_steps = start.get("total_steps") if start else None
+    updated = max((records[-1]["time"] for records in (steps, events) if records), default=None)
+    link = read_link(folder)
+    return RunSummary(
+        run=folder.uri,
+        state=state,
+        cause=cause or None,
+        driver=driver,
+        updated=updated,
+        step=steps[-1]["step"] if steps else 0,
+        total_steps=total_steps,
+        seconds_left=history.seconds_left(steps, total_steps) if driver and total_steps and not end else None,
+        loss=steps[-1].get("loss") if steps else None,
+        eval_loss=next((step["eval_loss"] for step in reversed(steps) if "eval_loss" in step), None),
+        tokens_per_s=history.tokens_per_s(steps),
+        goodput=end.get("goodput") if end else _goodput(steps, start, now if driver else updated),
+        workers=_worker_spans(steps),
+        failures=_failures(events),
+        checkpoints=_kept_checkpoints(folder, events),
+        final=f"{folder}/final" if end and end.get("final") else None,
+        mlflow=link.where_to_look() if link else None,
+    )
+
+
+def _state(steps: Sequence[LogLine], events: Sequence[LogLine], *, live: bool) -> tuple[str, str | None]:
+    if end := history.ending(events):
+        return end["state"], end.get("cause")
+    if not live and (signalled := history.stopping(events)):
+        return "interrupted", signalled.get("cause")
+    if not live:
+        return "dead", "its driver is gone and recorded no end"
+    latest = history.last_event(events, "start", "waiting", "failure", "workers", "recovered")
+    if latest is None:
+        return "starting", None
+    stepped_since = bool(steps) and steps[-1]["time"] > latest["time"]
+    if stepped_since or latest["event"] in ("workers", "recovered"):
+        return "running", None
+    if latest["event"] == "start":
+        return "starting", None
+    return "waiting" if latest["event"] == "waiting" else "recovering", latest.get("cause")
+
+
+def _goodput(steps: Sequence[LogLine], start: LogLine | None, until: float | None) -> float | None:
+    """Of an attempt that has not recorded its own."""
+    own = [step for step in steps if start and step["step"] > start.get("step", 0)]
+    own = [step for step in own if start and step["time"] >= start["time"] and "step_s" in step]
+    if not own or until is None or (elapsed := until - (own[0]["time"] - own[0]["step_s"])) <= 0:
+        return None
+    return min(sum(step["step_s"] for step in own) / elapsed, 1.0)
+
+
+def _worker_spans(steps: Sequence[LogLine]) -> list[WorkerSpan]:
+    groups = (list(group) for _, group in itertools.groupby(steps, lambda step: step["workers"]))
+    return [WorkerSpan(group[0]["step"], group[-1]["step"], group[0]["workers"]) for group in groups]
+
+
+def _failures(events: Sequence[LogLine]) -> list[PastFailure]:
+    failures: list[PastFailure] = []
+    recovery: LogLine = {}
+    for event in reversed(events):
+        if event["event"] in ("recovered", "start"):
+            recovery = event if event["event"] == "recovered" else {}
+        elif event["event"] == "failure":
+            failures.append(
+                PastFailure(
+                    time=event["time"],
+                    step=event.get("step"),
+                    cause=event.get("cause") or "",
+                    ranks=event.get("ranks") or [],
+                    nodes=event.get("nodes") or [],
+                    steps_redone=event.get("steps_redone"),
+                    seconds=recovery.get("seconds"),
+                )
+            )
+    return failures[::-1]
+
+
+def _kept_checkpoints(folder: Folder, events: Sequence[LogLine]) -> list[KeptCheckpoint]:
+    """By what is in the folder: a killed driver may not have recorded its last save or removal."""
+    records, kept = history.checkpoint_records(events), []
+    for step in committed_steps(folder):
+        record = records.get(step)
+        if record is None or record.state != "damaged":
+            kept.append(
+                KeptCheckpoint(step, f"{folder}/{checkpoint_name(step)}", record.bytes if record else None)
+            )
+    return kept

@@ -1,0 +1,150 @@
+"""Preparing and streaming on a real cluster."""
+
+import dataclasses
+import os
+import threading
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import ray
+from pyarrow import parquet
+
+from rayft.data.feeding.feed import LocalFeed
+from rayft.data.ray_data import stream_rows
+from rayft.data.store.shards import ShardReader
+from rayft.data.feeding.stream import RayFeed
+from rayft.errors import DataError
+from tests.data.samples import config_for, global_batches, number_of, numbered, prepared_for, steps, write
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=2**28)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    train, evaluation = (
+        write(folder / "t.jsonl", numbered(1003)),
+        write(folder / "e.jsonl", numbered(7, 2000)),
+    )
+    config = config_for(train, folder, batch_size=8, eval=evaluation)
+    return prepared_for(config), config
+
+
+def stored_files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def as_lists(shares):
+    return [
+        (
+            share.positions,
+            share.batch_size,
+            [(e.input_ids.tolist(), e.labels.tolist()) for e in share.examples],
+        )
+        for share in shares
+    ]
+
+
+def test_the_cluster_writes_the_same_bytes_as_one_process(tmp_path, capfd):
+    rows = [{"prompt": f"q{n}", "completion": "a" * (n % 50), "padding": "x" * 2000} for n in range(1500)]
+    write(tmp_path / "in/1.jsonl", [*rows, {"prompt": "no answer"}])
+    parquet.write_table(pa.Table.from_pylist(numbered(300)), tmp_path / "in/2.parquet")
+    for name, on_cluster in (("here", False), ("there", True)):
+        config = config_for(str(tmp_path / "in"), tmp_path / name, skip_bad_rows=True, eval_fraction=0.1)
+        prepared = prepared_for(config, on_cluster=on_cluster)
+    assert (prepared.train_examples, prepared.eval_examples) == (1620, 180)
+    assert stored_files(tmp_path / "there") == stored_files(tmp_path / "here")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_bad_row_found_by_a_task_is_a_plain_data_error(tmp_path):
+    path = write(tmp_path / "t.jsonl", [*numbered(5), {"input_ids": [1, 9999]}])
+    with pytest.raises(DataError, match=r"^\S+t\.jsonl:6: input_ids has the token id 9999"):
+        prepared_for(config_for(path, tmp_path), on_cluster=True)
+
+
+def test_shares_come_from_ray_data_tasks_and_equal_the_local_ones(data, monkeypatch, capfd):
+    expected = as_lists(LocalFeed(*data, 1, 3).train_shares(100, 300))
+    monkeypatch.setattr(ShardReader, "tokens", None)  # this process can no longer read a shard
+    assert as_lists(RayFeed(*data, 1, 3).train_shares(100, 300)) == expected
+    assert capfd.readouterr() == ("", "")
+
+
+def test_evaluation_holds_each_example_once_every_time(data):
+    feeds = [RayFeed(*data, rank, 2) for rank in range(2)]
+    for _ in range(2):
+        assert global_batches([feed.eval_shares() for feed in feeds]) == [list(range(2000, 2007))]
+
+
+def test_a_stream_keeps_its_order_from_one_dataset_to_the_next(data, monkeypatch):
+    monkeypatch.setattr("rayft.data.feeding.feed._READ_EXAMPLES", 16)
+    assert global_batches([RayFeed(*data, 0, 1).train_shares(1, 40)]) == steps(*data, 1, 40)
+    prepared = dataclasses.replace(data[0], eval=data[0].train)
+    shares = RayFeed(prepared, config_for("unused", batch_size=100), 0, 1).eval_shares()
+    assert [number_of(example) for share in shares for example in share.examples] == list(range(1003))
+
+
+def test_one_task_hands_over_each_row_before_it_makes_the_next(tmp_path):
+    def rows(folder, block):
+        for number in block["number"].to_pylist():
+            yield {"number": number, "process": os.getpid()}
+            deadline = time.monotonic() + 20
+            while not (folder / str(number)).exists():
+                assert time.monotonic() < deadline, "the row was held back"
+                time.sleep(0.01)
+
+    received = []
+    for row in stream_rows(rows, tmp_path, pa.table({"number": [0, 1, 2]})):
+        (tmp_path / str(row["number"])).touch()
+        received.append(row)
+    assert received == [{"number": number, "process": received[0]["process"]} for number in range(3)]
+    assert ray.data.DataContext.get_current().target_max_block_size > 1  # other datasets keep their blocks
+
+
+def test_an_endless_stream_starts_late_and_can_be_abandoned(data):
+    stream = RayFeed(*data, 0, 1).train_shares(10**7, 10**12)
+    assert global_batches([[next(stream)]]) == steps(*data, 10**7, 10**7)
+    stream.close()
+    assert "rayft-data" not in [thread.name for thread in threading.enumerate()]
+    assert list(stream) == []
+
+
+def test_a_damaged_shard_reaches_the_worker_as_a_data_error(tmp_path):
+    config = config_for(write(tmp_path / "t.jsonl", numbered(4)), tmp_path)
+    prepared = prepared_for(config)
+    (shard,) = Path(prepared.train[0].cache).rglob("*.tokens")
+    shard.write_bytes(b"\1" + shard.read_bytes()[1:])
+    with pytest.raises(DataError, match=r"^The tokenized data \S+ is damaged"):
+        next(RayFeed(prepared, config, 0, 1).train_shares(1, 1))
+
+
+def test_the_steps_before_a_damaged_read_still_arrive(tmp_path, monkeypatch):
+    monkeypatch.setattr("rayft.data.feeding.feed._READ_STEPS", 1)
+    config = config_for(write(tmp_path / "t.jsonl", numbered(8)), tmp_path, shuffle=False)
+    prepared = prepared_for(config)
+    (shard,) = Path(prepared.train[0].cache).rglob("*.tokens")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"\1")
+    stream = RayFeed(prepared, config, 0, 1).train_shares(1, 2)
+    assert global_batches([[next(stream)]]) == [[0, 1, 2, 3]]
+    with pytest.raises(DataError, match=r"^The tokenized data \S+ is damaged"):
+        next(stream)
+
+
+def test_nothing_waits_for_a_cpu_when_others_hold_them_all(tmp_path):
+    held = ray.util.placement_group([{"CPU": 2}])
+    assert held.wait(60)
+    try:
+        config = config_for(write(tmp_path / "t.jsonl", numbered(8)), tmp_path, shuffle=False)
+        stream = RayFeed(prepared_for(config, on_cluster=True), config, 0, 1).train_shares(1, 2)
+        assert global_batches([stream]) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    finally:
+        ray.util.remove_placement_group(held)

@@ -1,0 +1,187 @@
+"""The cache: what it is keyed by, what it announces, and what happens when it is damaged."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from rayft.data.preparing import cache
+from rayft.data.preparing import pipeline
+from rayft.data.store import shards
+from rayft.data.feeding.feed import LocalFeed, source_rows
+from rayft.data.preparing.prepare import is_prepared, prepare
+from rayft.errors import DataError, SetupError
+from tests.data import samples
+from tests.data.samples import config_for, global_batches, numbered, prepared_for, steps, vocabulary, write
+
+ROWS = [{"prompt": f"q{number}", "completion": "a" * number} for number in range(30)]
+
+
+@pytest.fixture
+def config(tmp_path):
+    return config_for(write(tmp_path / "t.jsonl", numbered(300)), tmp_path / "runs", batch_size=300)
+
+
+def test_a_hit_needs_no_cluster_and_repeats_the_notices_under_the_present_name(tmp_path):
+    first, second = [], []
+    prepared_for(config_for(write(tmp_path / "old.jsonl", ROWS), tmp_path, max_length=40), None, first)
+    config = config_for(write(tmp_path / "new.jsonl", ROWS), tmp_path, max_length=40)
+    assert is_prepared(config, vocabulary())
+    prepared = prepare(config, vocabulary(), on_cluster=True, notice=second.append, progress=pytest.fail)
+    assert second == [text.replace("old.jsonl", "new.jsonl") for text in first]
+    assert any("rows cut" in text for text in second) and any("empty answer" in text for text in second)
+    assert "new.jsonl" in source_rows(prepared, config, 1)[0]
+
+
+def test_content_tokenizer_template_and_settings_each_change_the_key(tmp_path):
+    path = write(tmp_path / "t.jsonl", ROWS)
+    prepared_for(config_for(path, tmp_path))
+    assert is_prepared(config_for(path, tmp_path, seed=1, batch_size=9, shuffle=False), vocabulary())
+    for words in (vocabulary(samples.GEMMA), vocabulary(frame="$A")):
+        assert not is_prepared(config_for(path, tmp_path), words)
+    swapped = {"prompt": "completion", "completion": "prompt"}
+    for setting in ({"max_length": 99}, {"train_on": "all"}, {"columns": swapped}, {"eval_fraction": 0.5}):
+        assert not is_prepared(config_for(path, tmp_path, **setting), vocabulary())
+    Path(path).write_text(Path(path).read_text().replace("q7", "q8"))
+    assert not is_prepared(config_for(path, tmp_path), vocabulary())
+
+
+def test_a_large_files_remembered_hash_does_not_outlive_a_change(config, monkeypatch):
+    monkeypatch.setattr(cache, "_REMEMBERED_FROM_BYTES", 0)
+    monkeypatch.setattr(cache, "_SETTLED_NS", -1)
+    prepared_for(config)
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_read_hash", None)
+        assert is_prepared(config, vocabulary())
+    write(config.data.train, numbered(300)[::-1])
+    assert not is_prepared(config, vocabulary())
+
+
+@pytest.mark.parametrize("settings", [{}, {"eval_fraction": 0.2}, {"join_text": True, "max_length": 16}])
+def test_the_digest_depends_on_content_alone_and_not_on_files_or_chunks(tmp_path, monkeypatch, settings):
+    def digests(source, storage):
+        prepared = prepared_for(config_for(source, tmp_path / storage, **settings))
+        return prepared.train_digest, prepared.eval_digest
+
+    rows = numbered(700)
+    expected = digests(write(tmp_path / "whole.jsonl", rows), "whole")
+    write(tmp_path / "parts/1.jsonl", rows[:333])
+    parquet.write_table(pa.Table.from_pylist(rows[333:]), tmp_path / "parts/2.parquet")
+    monkeypatch.setattr(cache, "chunks_of", lambda *arguments: pipeline.chunks_of(*arguments, size=500))
+    assert digests(str(tmp_path / "parts"), "parts") == expected
+    assert digests(write(tmp_path / "other.jsonl", [rows[1], rows[0], *rows[2:]]), "other") != expected
+
+
+def test_other_weights_give_another_digest(tmp_path):
+    a, b = write(tmp_path / "a.jsonl", numbered(20)), write(tmp_path / "b.jsonl", numbered(20, 20))
+    configs = [
+        config_for([{"path": a, "weight": x}, {"path": b, "weight": y}], tmp_path)
+        for x, y in ((1, 3), (0.25, 0.75), (1, 1))
+    ]
+    first, same, other = (prepared_for(config).train_digest for config in configs)
+    assert first == same != other
+
+
+def test_rows_are_found_across_shards(tmp_path):
+    rows = [{"input_ids": [number // 200 % 250, number % 200]} for number in range(66_000)]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "t.parquet")
+    config = config_for(str(tmp_path / "t.parquet"), tmp_path, batch_size=1000, shuffle=False)
+    prepared = prepared_for(config)
+    assert len(list(Path(prepared.train[0].cache).rglob("*.tokens"))) == 2
+    assert steps(prepared, config, 66, 66, 2) == [list(range(15_000, 16_000))]
+    assert is_prepared(config, vocabulary())
+
+
+def test_the_evaluation_split_is_exact_seeded_and_apart_from_training(tmp_path):
+    def split(seed):
+        config = config_for(
+            write(tmp_path / "t.jsonl", numbered(200)), tmp_path, 200, seed, eval_fraction=0.15
+        )
+        prepared = prepared_for(config)
+        return steps(prepared, config, 1, 1)[0], global_batches(
+            [LocalFeed(prepared, config, 0, 1).eval_shares()]
+        )[0]
+
+    train, held = split(0)
+    assert len(held) == 30
+    assert sorted(train + held) == list(range(200))
+    assert split(1)[1] != held
+    with pytest.raises(DataError, match="holds out none"):
+        prepared_for(config_for(write(tmp_path / "t.jsonl", numbered(2)), tmp_path, eval_fraction=1e-6))
+
+
+def test_rows_shared_with_the_evaluation_data_get_a_warning(tmp_path):
+    train, notices = write(tmp_path / "t.jsonl", numbered(300)), []
+    prepared_for(
+        config_for(train, tmp_path, eval=write(tmp_path / "e.jsonl", numbered(9, 300))), None, notices
+    )
+    assert not any("also in" in text for text in notices)
+    prepared_for(
+        config_for(train, tmp_path, eval=write(tmp_path / "e.jsonl", numbered(9, 297))), None, notices
+    )
+    assert notices[-1].startswith("3 of 9 evaluation examples also in the training data")
+
+
+def test_skipped_rows_are_listed_in_a_report(tmp_path):
+    path, notices = write(tmp_path / "t.jsonl", [{"prompt": "q"}, *ROWS, "text"]), []
+    prepared = prepared_for(config_for(path, tmp_path, skip_bad_rows=True), None, notices)
+    report = Path(prepared.train[0].cache, "skipped.jsonl")
+    assert f"2 rows skipped as bad, listed in {report}" in notices[-1]
+    rows = [json.loads(line) for line in report.read_text().splitlines()]
+    assert [(row["file"], row["line"]) for row in rows] == [(path, 1), (path, 32)]
+    assert "no column 'completion'" in rows[0]["cause"]
+
+
+def test_an_interrupted_prepare_leaves_nothing_that_looks_whole(config):
+    def interrupt(done):
+        if done > 0:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare(config, vocabulary(), on_cluster=False, notice=print, progress=interrupt)
+    assert not is_prepared(config, vocabulary())
+    assert sorted(steps(prepared_for(config), config, 1, 1)[0]) == list(range(300))
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(config):
+    def change(_):
+        write(config.data.train, numbered(10))
+
+    with pytest.raises(DataError, match="changed while it was being read"):
+        prepare(config, vocabulary(), on_cluster=False, notice=print, progress=change)
+    write(config.data.train, numbered(300))
+    assert not is_prepared(config, vocabulary())
+
+
+def test_concurrent_prepares_agree_and_leave_a_whole_cache(config):
+    vocabulary()
+    with ThreadPoolExecutor(4) as pool:
+        results = set(pool.map(prepared_for, [config] * 4))
+    assert len(results) == 1
+    assert sorted(steps(results.pop(), config, 1, 1)[0]) == list(range(300))
+
+
+@pytest.mark.parametrize("pattern", ["*.tokens", "*.index", shards.MANIFEST])
+@pytest.mark.parametrize("damage", ["missing", "truncated", "changed"])
+def test_damage_is_never_read_and_the_next_prepare_mends_it(config, pattern, damage):
+    prepared = prepared_for(config)
+    expected = steps(prepared, config, 1, 1)
+    (path,) = Path(prepared.train[0].cache).rglob(pattern)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes(content if damage == "changed" else content[: len(content) // 3])
+    if pattern != shards.MANIFEST:
+        with pytest.raises(DataError, match=r"is (damaged|missing)"):
+            steps(prepared, config, 1, 1)
+    assert not is_prepared(config, vocabulary())
+    assert steps(prepared_for(config), config, 1, 1) == expected
+
+
+def test_storage_that_cannot_be_written_is_named(config):
+    with pytest.raises(SetupError, match="storage: cannot keep tokenized data"):
+        prepared_for(config_for(config.data.train, config.data.train))

@@ -1,0 +1,104 @@
+"""Evaluation gives the losses of stock transformers, on any layout."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rayft.data.feeding.feed import LocalFeed
+from rayft.inference.eval_inputs import EvalData, eval_config
+from rayft.inference.scoring import score
+from rayft.run.stored.stored_run import open_run
+from tests.support.runs import command, contents, load_stock, make_run, stock_answer
+from tests.support.plain_loop import load_model, mean_loss, with_adapter
+from tests.support.ranks import on_ranks
+from tests.support.tiny import token_rows, write_rows
+
+
+def score_on_rank(send, config, snapshot, data):
+    import torch.distributed as dist
+
+    feed = LocalFeed(data, config, dist.get_rank(), dist.get_world_size())
+    return score(config, snapshot, feed, data.longest, dist.get_world_size())
+
+
+def losses_on_bare_ranks(folder, workers, *overrides, step=None):
+    run = open_run(folder)
+    config = eval_config(run, overrides)
+    data = EvalData(config).prepare(print, on_cluster=False)
+    return on_ranks(workers, score_on_rank, config, run.snapshot(step, print), data)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "workers", "source"),
+    [
+        ("lora_run", "zero3", 2, "final"),
+        ("full_run", "fsdp", 3, "checkpoints"),
+        ("full_run", "fsdp", 1, "final"),
+        ("full_run", "zero3", 2, "checkpoints"),
+    ],
+)
+def test_any_layout_gives_the_logged_loss_and_the_base_models(
+    request, tmp_path, name, strategy, workers, source
+):
+    run = request.getfixturevalue(name)
+    folder = run.copied(tmp_path)
+    shutil.rmtree(folder / ("final" if source == "checkpoints" else "checkpoints"))
+    losses = losses_on_bare_ranks(folder, workers, f"parallel.strategy={strategy}")
+    assert losses.trained == pytest.approx(run.eval_loss, abs=1e-5)
+    assert losses.base == pytest.approx(mean_loss(load_model(run.model), run.eval_rows), abs=1e-5)
+
+
+def test_other_data_needs_no_training_data_and_the_base_has_no_adapter(tmp_path, llama):
+    with_adapter(load_model(llama), tmp_path / "first", r=4)
+    run, rows = make_run(tmp_path, llama, f"lora.init_from={tmp_path / 'first'}"), token_rows(5, seed=2)
+    (tmp_path / "train.jsonl").unlink()
+    losses = losses_on_bare_ranks(run.path, 1, f"data.eval={write_rows(tmp_path / 'other.jsonl', rows)}")
+    assert losses.trained == pytest.approx(mean_loss(load_stock(run.path / "final"), rows), abs=1e-5)
+    assert losses.base == pytest.approx(mean_loss(load_model(llama), rows), abs=1e-5)
+
+
+def test_a_held_out_fraction_is_the_one_that_training_evaluated(tmp_path, llama):
+    run = make_run(tmp_path, llama, "data.eval=null", "data.eval_fraction=0.25")
+    assert losses_on_bare_ranks(run.path, 1).trained == pytest.approx(run.eval_loss, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["lora.r=8"], "lora.r cannot be set for an evaluation"),
+        (["data.eval=null"], "has no evaluation data. Add data.eval=FILE"),
+        (["data.eval=./missing.jsonl"], "error: data.eval"),
+        (["--answers", "config.yaml"], "is already there"),
+    ],
+)
+def test_bad_input_is_refused_before_a_cluster_starts(lora_run, monkeypatch, words, message):
+    monkeypatch.chdir(lora_run.path)
+    monkeypatch.setattr("rayft.launch.evaluation.connected", None)
+    result = command("eval", ".", *words)
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.cluster
+def test_the_command_scores_on_ray_workers_and_leaves_the_run_as_it_was(chat_run, tmp_path):
+    before, answers = contents(chat_run.path), tmp_path / "answers.jsonl"
+    words = ["eval", chat_run.uri, "parallel.workers=2", "--json", "--answers", str(answers)]
+    program = [sys.executable, "-c", "from rayft.cli.app import main; main()"]
+    done = subprocess.run([*program, *words], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["step"], result["examples"], result["answered"]) == (80, 5, 5)
+    assert result["trained"] == pytest.approx(
+        {"loss": chat_run.eval_loss, "perplexity": math.exp(chat_run.eval_loss), "exact_match": 4 / 5},
+        rel=1e-4,
+    )
+    assert result["base"]["exact_match"] == 0
+    lines = [json.loads(line) for line in answers.read_text().splitlines()]
+    assert [line["answer"] for line in lines[:4]] == ["é 1", "x<tag>\x1b[0m", "sys", "three"]
+    assert (lines[4]["expected"], lines[4]["match"]) == ("never", False)
+    alone = stock_answer(load_model(chat_run.model), chat_run.model, [{"role": "user", "content": "a"}], 26)
+    assert lines[0]["base_answer"] == alone.strip()
+    assert contents(chat_run.path) == before

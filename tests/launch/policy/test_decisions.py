@@ -1,0 +1,254 @@
+"""The launcher's decisions, which need no cluster."""
+
+import errno
+import itertools
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rayft.cgroup import ControlGroup
+from rayft.config.loading import load_config
+from rayft.engine.job import Planned
+from rayft.errors import DataError, NotFiniteError
+from rayft.launch.policy.failures import (
+    Failure,
+    failure_from,
+    failure_of_dead_worker,
+    first_cause,
+    smaller_passes_could_help,
+)
+from rayft.launch.policy.hangs import HangWatch
+from rayft.launch.messages import DeadWorker, Pulse
+from rayft.launch.policy.memory_backoff import remembered_retreats, retreat_event
+from rayft.launch.policy.retries import Retries
+from rayft.launch.policy.sizing import WorkerRange, choose_nodes, growth_repays, probation_s, worker_range
+
+NODES = {rank: f"node-{rank // 4}" for rank in range(8)}
+ECHO = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4321")
+
+
+def cause_of(kind, text="it broke", step=5, ranks=(0,)):
+    return first_cause([Failure(rank, kind, text, step) for rank in ranks], NODES)
+
+
+@given(counts=st.lists(st.integers(0, 8), max_size=5), least=st.integers(1, 12), extra=st.integers(0, 12))
+def test_the_group_is_the_largest_that_whole_nodes_make(counts, least, extra):
+    slots, most = {f"node-{index}": count for index, count in enumerate(counts)}, least + extra
+    subsets = (subset for size in range(6) for subset in itertools.combinations(counts, size))
+    whole = [total for total in map(sum, subsets) if least <= total <= most]
+    chosen = choose_nodes(slots, WorkerRange(least, most))
+    if whole:
+        assert sum(chosen.values()) == max(whole)
+        assert all(count == slots[node] for node, count in chosen.items())
+    else:
+        assert sum(chosen.values()) == (most if sum(counts) >= least else 0)
+        assert all(0 < count <= slots[node] for node, count in chosen.items())
+
+
+@pytest.mark.parametrize(("workers", "expected"), [("auto", (1, 4)), ("[2,16]", (2, 4)), ("6", (6, 6))])
+def test_rayft_picks_no_more_workers_than_a_step_has_examples(workers, expected):
+    config = load_config(
+        None, ["model.name=m", "data.train=d", "train.batch_size=4", f"parallel.workers={workers}"]
+    )
+    assert worker_range(config) == WorkerRange(*expected)
+
+
+def test_it_grows_only_when_the_time_saved_exceeds_a_restart():
+    assert growth_repays(8, 16, seconds_left=3600, restart_s=300)
+    assert not growth_repays(8, 16, seconds_left=500, restart_s=300)
+    assert not growth_repays(63, 64, seconds_left=3600, restart_s=300)
+
+
+def test_each_flap_doubles_a_new_nodes_probation():
+    assert [probation_s(20, flaps) for flaps in (0, 1, 2, 50)] == [20, 40, 80, 1800]
+
+
+def test_one_cause_is_named_once_with_its_ranks_and_its_echoes_are_hidden():
+    failures = [failure_from(ECHO, rank, 3) for rank in (0, 1, 2)]
+    failures += [
+        failure_from(torch.OutOfMemoryError(f"CUDA out of memory on GPU {rank}"), rank, 3)
+        for rank in (3, 4, 5, 7)
+    ]
+    message = str(first_cause(failures, NODES).as_error())
+    assert message.count("out of memory") == 1
+    assert "On ranks 3-5, 7, nodes node-0, node-1." in message
+    assert "micro_batch_tokens" in message
+    assert "gloo" not in message
+
+
+@pytest.mark.parametrize(
+    ("error", "exit_code", "advice"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), 2, "Free some space"),
+        (torch.distributed.DistBackendError("Watchdog caught collective operation timeout"), 1, "NCCL_DEBUG"),
+        (NotFiniteError("loss", 7), 1, "lower optimizer.lr"),
+        (DataError("train.jsonl, line 3: no text. Mend it."), 2, "Mend it"),
+    ],
+)
+def test_each_kind_of_failure_has_its_advice_and_exit_code(error, exit_code, advice):
+    reported = first_cause([failure_from(error, 0, 1)], NODES).as_error()
+    assert (reported.exit_code, advice in str(reported)) == (exit_code, True)
+
+
+def test_infrastructure_faults_use_up_a_budget_that_progress_refills():
+    retries, lost = Retries(max_failures=2), cause_of("node lost")
+    assert [retries.after(lost, set()).retry for _ in range(2)] == [True, True]
+    retries.progressed()
+    assert [retries.after(lost, set()).retry for _ in range(3)] == [True, True, False]
+
+
+def test_the_same_error_at_the_same_step_twice_stops_the_run_and_bad_input_at_once():
+    retries = Retries(max_failures=9)
+    steps = [retries.after(cause_of("error", f"bad size {step}", step), set()).retry for step in (5, 6, 6)]
+    assert steps == [True, True, False]
+    assert not Retries(max_failures=9).after(cause_of("input"), set()).retry
+
+
+def test_a_node_that_keeps_failing_is_left_out_unless_it_works_well_between():
+    retries, on_second_node = Retries(max_failures=9), cause_of("killed", ranks=(5,))
+    assert retries.after(on_second_node, {"node-1"}).avoid_node is None
+    retries.ran_well()
+    assert retries.after(on_second_node, {"node-1"}).avoid_node is None
+    assert retries.after(on_second_node, {"node-1"}).avoid_node == "node-1"
+    assert retries.after(on_second_node, set()).avoid_node is None  # the run cannot do without it
+
+
+def watch_with_steps(seconds, count=5):
+    watch = HangWatch()
+    for _ in range(count):
+        watch.observe(seconds)
+    return watch
+
+
+def test_the_limits_for_silence_and_for_stalling_follow_the_step_time():
+    silent = {0: Pulse(0.1, 20, 9, "step"), 1: Pulse(20, 0, 9, "step")}
+    assert [(failure.rank, failure.kind) for failure in watch_with_steps(1).failures(silent)] == [
+        (1, "frozen")
+    ]
+    assert not watch_with_steps(30).failures(silent)
+    stalled = dict.fromkeys((0, 1), Pulse(0.1, 100, 9, "step"))
+    assert [failure.kind for failure in watch_with_steps(1).failures(stalled)] == ["stalled"]
+    assert not watch_with_steps(30).failures(stalled)
+
+
+@pytest.mark.parametrize(
+    ("activity", "steps"), [("loading", 0), ("step", 0), ("evaluation", 5), ("save", 5), ("data", 5)]
+)
+def test_slow_work_with_a_heartbeat_is_never_a_hang(activity, steps):
+    pulses = {0: Pulse(0.1, 5000, 1, activity), 1: Pulse(0.1, 5000, 1, "step")}
+    assert not watch_with_steps(0.1, steps).failures(pulses)
+
+
+@pytest.mark.parametrize(
+    ("last_words", "report", "advice"),
+    [
+        ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)\n*** SIGABRT", "", "NCCL_DEBUG"),
+        ("*** SIGSEGV received at time=1", "", "crashed (SIGSEGV)"),
+        ("", "Task was killed due to the node running low on memory", "micro_batch_tokens"),
+        ("", "The actor died unexpectedly", "dmesg"),
+    ],
+)
+def test_a_dead_worker_is_explained_by_its_last_words(last_words, report, advice):
+    failure = failure_of_dead_worker(1, 5, DeadWorker(last_words), report)
+    assert advice in str(first_cause([failure], NODES).as_error())
+
+
+def test_each_way_of_running_out_of_memory_is_recognised():
+    with pytest.raises(RuntimeError) as refused:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    raised = [refused.value, MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")]
+    dead = [DeadWorker("", kernel_killed_for_memory=True), DeadWorker("'std::bad_alloc'\n*** SIGABRT")]
+    failures = [failure_from(error, 0, 1) for error in raised]
+    failures += [failure_of_dead_worker(0, 1, worker, "") for worker in dead]
+    assert [failure.kind for failure in failures] == ["memory"] * 5
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/pod/ray", "pod/ray/memory.events"),
+        ("0::/pod/ray", "memory.events"),
+        ("5:cpu,cpuacct:/pod\n4:memory:/pod\n0::/", "memory/pod/memory.oom_control"),
+    ],
+)
+def test_the_kernels_kills_are_read_from_either_version_of_control_groups(tmp_path, membership, file):
+    (tmp_path / "cgroup").write_text(membership)
+    assert ControlGroup(tmp_path / "cgroup", tmp_path).kills_for_memory() == 0
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("oom_kill_disable 0\noom 9\noom_kill 3\noom_group_kill 7\n")
+    assert ControlGroup(tmp_path / "cgroup", tmp_path).kills_for_memory() == 3
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit", "used", "unlimited"),
+    [
+        ("0::/job/step", "memory.max", "memory.current", "max"),
+        ("4:memory:/", "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", str(2**63 - 4096)),
+    ],
+)
+def test_a_container_has_its_limit_less_what_it_cannot_give_back(
+    tmp_path, membership, limit, used, unlimited
+):
+    (tmp_path / "memory").mkdir()
+    (step := tmp_path / "job" / "step").mkdir(parents=True)  # the limit is its ancestor's
+    (step / "memory.max").write_text("max")
+    (step / "memory.current").write_text("100")
+    stat = (tmp_path / limit).with_name("memory.stat")
+    for file, text in {
+        "cgroup": membership,
+        limit: "9000",
+        used: "5000",
+        stat: "anon 1\n{0}inactive_file 700\n{0}active_file 30\n".format("total_" * ("bytes" in limit)),
+    }.items():
+        (tmp_path / file).write_text(text)
+    assert ControlGroup(tmp_path / "cgroup", tmp_path).available_bytes() == 4730
+    (tmp_path / limit).write_text(unlimited)
+    assert 1e8 < ControlGroup(tmp_path / "cgroup", tmp_path).available_bytes() < 1e14
+
+
+def test_out_of_memory_it_retreats_for_as_long_as_it_can_and_then_tries_once_more():
+    retries, short = Retries(max_failures=2), cause_of("memory")
+    verdicts = [retries.after(short, set(), can_retreat) for can_retreat in (True, True, True, False, False)]
+    assert [(one.retry, one.retreat) for one in verdicts] == [(True, True)] * 3 + [
+        (True, False),
+        (False, False),
+    ]
+    assert not retries.after(cause_of("killed"), set(), can_retreat=True).retreat
+
+
+def test_a_full_host_shrinks_the_passes_on_a_cpu_but_not_on_a_gpu():
+    host = failure_from(MemoryError("can't allocate memory"), 0, 1)
+    device = failure_from(torch.OutOfMemoryError("CUDA out of memory."), 0, 1)
+    assert smaller_passes_could_help(host, "CPU") and smaller_passes_could_help(device, "GPU")
+    assert not smaller_passes_could_help(host, "GPU")
+
+
+def test_out_of_memory_while_loading_is_tried_once_more_with_the_same_budget():
+    retries, short = Retries(max_failures=9), cause_of("memory", step=0)
+    verdicts = [retries.after(short, set()) for _ in range(2)]
+    assert [(one.retry, one.retreat) for one in verdicts] == [(True, False), (False, False)]
+
+
+@pytest.mark.parametrize(
+    ("change", "next_start", "expected"),
+    [
+        ("checkpoint.keep=5", "resume", 2),
+        ("parallel.max_wait_s=5", "resume", 2),
+        ("parallel.workers=[2,8]", "resume", 0),
+        ("parallel.offload=true", "resume", 0),
+        ("checkpoint.keep=5", "new run", 0),
+    ],
+)
+def test_retreats_are_remembered_until_the_layout_changes(change, next_start, expected):
+    settings = ["model.name=m", "data.train=d", "parallel.workers=[1,4]"]
+    planned = Planned(768, 0, True)
+    events = [{"event": "start", "cause": "new run"}]
+    events += [
+        {"event": "retreat", **retreat_event(load_config(None, settings), count, planned)} for count in (1, 2)
+    ]
+    events += [{"event": "start", "cause": next_start}]
+    stored = json.loads(json.dumps(events))
+    assert remembered_retreats(load_config(None, [*settings, change]), stored) == expected

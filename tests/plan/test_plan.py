@@ -1,0 +1,187 @@
+import gzip
+import json
+import random
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from rayft.cli.app import app
+from rayft.config.loading import load_config
+from rayft.data.preparing.prepare import prepare
+from rayft.memory.budget import choose_budget
+from rayft.errors import ConfigError
+from rayft.memory.sizes import sizes_of
+from rayft.models.skeleton import build_skeleton
+from rayft.plan import data_size
+from rayft.plan.hardware import named_cluster
+from rayft.run.vocabulary import vocabulary_for
+from rayft.sharding.backend import Placement
+from tests.support.tiny import save_model, token_rows, write_rows
+
+GIB = 2**30
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
+
+
+def plan(*arguments):
+    result = invoke(*arguments, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    """A folder with nothing but config.json."""
+    folder = tmp_path_factory.mktemp("llama-8b")
+    settings = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **LLAMA_8B}
+    (folder / "config.json").write_text(json.dumps(settings))
+    return f"model.name={folder}"
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return f"model.name={save_model(tmp_path_factory.mktemp('tiny'))}"
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_config_alone_gives_the_counts_of_a_hand_calculation(llama_8b, tmp_path):
+    found = plan(
+        llama_8b, "lora.r=8", "lora.targets=[q_proj,v_proj]", "data.train=x.jsonl", "--cluster", "H100"
+    )
+    adapters = 32 * 8 * ((4096 + 4096) + (4096 + 1024))
+    assert (found["parameters"], found["trainable_parameters"]) == (8_030_261_248 + adapters, adapters)
+    assert found["checkpoint_bytes"] == 12 * adapters
+    needs = found["layouts"][0]["memory_bytes"]
+    assert (needs["weights"], needs["optimizer"]) == (2 * 8_030_261_248 + 4 * adapters, 8 * adapters)
+    assert (found["steps"], found["data"]["basis"]) == (None, "assumed")
+    assert "no tokenizer" in found["notices"][0]
+    assert not list(tmp_path.iterdir())
+
+
+def test_both_ends_of_an_elastic_range_are_planned_and_hybrid_shards_within_a_node(llama_8b):
+    settings = [llama_8b, "lora=null", "parallel.workers=[8,32]", "--cluster", "32 H100"]
+    sharded, hybrid = (
+        [
+            (layout["workers"], layout["memory_bytes"]["optimizer"])
+            for layout in plan(*settings, more)["layouts"]
+        ]
+        for more in ("parallel.hybrid=false", "parallel.hybrid=true")
+    )
+    assert sharded == [(8, 8_030_261_248), (32, 8_030_261_248 // 4)]
+    assert hybrid == [(8, 8_030_261_248), (32, 8_030_261_248)]
+
+
+def test_each_remedy_makes_the_run_fit_when_it_is_typed_in(llama_8b):
+    settings = [llama_8b, "lora=null", "parallel.activation_checkpointing=false", "--cluster", "2 A100-40GB"]
+    found = plan(*settings)
+    assert not found["layouts"][0]["fits"]
+    assert len(found["remedies"]) >= 3
+    for remedy in found["remedies"]:
+        assert plan(*settings, *remedy.partition("#")[0].split())["layouts"][0]["fits"], remedy
+    text = invoke(*settings).stdout
+    assert "does not fit on 2 x A100-40GB" in text and found["remedies"][0] in text
+
+
+@pytest.mark.parametrize(("gpu", "checkpointing"), [("L4", True), ("H100", False)])
+def test_auto_recomputes_only_when_memory_is_short_and_a_run_chooses_as_planned(llama_8b, gpu, checkpointing):
+    [layout] = plan(llama_8b, "--cluster", gpu)["layouts"]
+    assert (layout["activation_checkpointing"], layout["fits"]) == (checkpointing, True)
+    config = load_config(None, [llama_8b, "data.train=x"])
+    placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 1, 1, False)
+    budget, _ = choose_budget(
+        config.parallel, sizes_of(build_skeleton(config)), placement, 2048, layout["available_bytes"]
+    )
+    assert vars(budget).items() <= layout.items()
+
+
+def test_a_four_bit_base_has_the_same_parameters_at_four_and_a_half_bits(llama_8b):
+    plain, packed = (plan(llama_8b, *more, "--cluster", "H100") for more in ([], ["lora.quantize_base=nf4"]))
+    assert packed["parameters"] == plain["parameters"]
+    in_blocks = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    saved = plain["layouts"][0]["memory_bytes"]["weights"] - packed["layouts"][0]["memory_bytes"]["weights"]
+    assert saved == in_blocks * (16 - 4.5) / 8
+
+
+def test_steps_and_tokens_are_counted_from_small_data_without_writing(tiny, tmp_path):
+    rows = token_rows(10)
+    settings = [tiny, f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "train.batch_size=4"]
+    lengths = [len(row["input_ids"]) for row in rows]
+    found = plan(*settings, "train.epochs=2")
+    assert found["data"] == {
+        "basis": "counted",
+        "examples": 10,
+        "tokens": sum(lengths),
+        "longest": max(lengths),
+    }
+    assert (found["steps"], found["tokens"], found["hardware"]["count"]) == (6, 2 * sum(lengths), 1)
+    assert plan(*settings, "train.max_steps=7")["steps"] == 7
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.jsonl.gz"])
+def test_large_data_is_estimated_from_its_beginning_until_it_is_prepared(tiny, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(data_size, "SAMPLE_TOKENS", 300_000)
+    generator = random.Random(0)
+    rows = [{"input_ids": generator.choices(range(7, 263), k=200)} for _ in range(4000)]
+    content = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    (tmp_path / name).write_bytes(gzip.compress(content, 1) if name.endswith(".gz") else content)
+    estimate = plan(tiny, f"data.train={name}")["data"]
+    assert (estimate["basis"], estimate["longest"]) == ("sampled", 2048)
+    assert estimate["examples"] == pytest.approx(4000, rel=0.15)
+    config = load_config(None, [tiny, f"data.train={name}"])
+    prepare(config, vocabulary_for(config), on_cluster=False, notice=print)
+    exact = {"basis": "counted", "examples": 4000, "tokens": 800_000, "longest": 200}
+    assert plan(tiny, f"data.train={name}")["data"] == exact
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ("data.train=absent.jsonl", "absent.jsonl"),
+        ("lora.targets=[query]", "q_proj"),
+        ("--cluster=3 TPU", "H100"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(tiny, argument, words):
+    result = invoke(tiny, argument)
+    assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+def test_data_that_is_elsewhere_can_be_left_unread(tiny):
+    found = plan(tiny, "data.train=absent.jsonl", "train.max_steps=3", "data.max_length=100", "--no-data")
+    assert (found["steps"], found["tokens"]) == (3, 3 * 32 * 100)
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "gib", "bf16"),
+    [
+        ("16 H100", 16, 80, True),
+        ("8xa100-40gb", 8, 40, True),
+        ("4 96GB", 4, 96, True),
+        ("4090", 1, 24, True),
+        ("2 T4", 2, 15, False),
+    ],
+)
+def test_a_cluster_can_be_named_in_the_usual_ways(text, count, gib, bf16):
+    hardware = named_cluster(text)
+    assert (hardware.count, hardware.bf16) == (count, bf16)
+    assert gib - 2 < hardware.free_bytes / GIB < gib
+
+
+@pytest.mark.parametrize("text", ["", "16", "0 H100", "-1 H100", "2 0GB"])
+def test_a_cluster_without_devices_is_refused(text):
+    with pytest.raises(ConfigError, match="--cluster"):
+        named_cluster(text)

@@ -1,0 +1,191 @@
+"""Against real sqlite stores, read back with MLflow's own client."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from rayft.storage.local import LocalFolder
+from rayft.tracking.mlflow.address import read_link
+from tests.tracking.drivers import end, history, metrics, new_tracker, only_run, save, start, tick_until
+
+DATA = {
+    "data.train.path": "s3://me:secret@bucket/train.jsonl",
+    "data.train_on": "answers",
+    "data.eval": "None",
+    "data.eval_fraction": "0.1",
+    "resolved.contents.data.train": "aaaa",
+    "resolved.contents.data.eval": "bbbb",
+}
+FIRST_DRIVER = """
+import sys
+from tests.tracking.drivers import *
+
+folder = open_folder(sys.argv[1]) / "bot"
+folder.write("config.yaml", b"name: bot")
+tracker = new_tracker(sys.argv[1], parameters={"seed": "0", "parallel.workers": "2", "odd[key]": "x" * 7000})
+start(tracker)
+for step in (1, 2, 3):
+    tracker.step(metrics(step, **({"eval_loss": 0.5} if step == 3 else {})))
+    if step == 2:
+        save(tracker, folder, 2)
+assert "mlflow" not in sys.modules
+tick_until(tracker, lambda: False)
+"""
+
+
+def client_of(storage):
+    return MlflowClient(f"sqlite:///{storage}/mlflow.db".replace("%", "%25"))
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    """Saved at 2, killed at 3, and finished on more workers by a new driver."""
+    storage, work = tmp_path_factory.mktemp("storage"), tmp_path_factory.mktemp("work")
+    folder = LocalFolder(storage / "bot")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], [*identity, "commit", "--allow-empty", "-m", "Begin"]):
+        subprocess.run(["git", *arguments], cwd=work, check=True, capture_output=True)
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    first = subprocess.Popen([sys.executable, "-c", FIRST_DRIVER, storage], cwd=work, env=environment)
+    try:
+        idle = SimpleNamespace(tick=lambda: first.poll() is None or pytest.fail("the driver ended"))
+        tick_until(
+            idle, lambda: read_link(folder) and "rayft.events_until" in only_run(client_of(storage)).data.tags
+        )
+        children = psutil.Process(first.pid).children()
+    finally:
+        first.send_signal(signal.SIGKILL)
+        first.wait()
+    (folder.path / "mlflow.json").unlink()  # as if it was killed between creating the run and noting it
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(work)
+        tracker = new_tracker(
+            storage, parameters={"seed": "0", "parallel.workers": "3", **DATA}, register_as="tickets"
+        )
+        start(tracker, 2)
+        folder.write("config.yaml", b"precision: bf16")
+        tracker.event("workers", step=2, workers=3, precision="bf16")
+        tracker.event("failure", step=3, cause="a node was lost", ranks=[1], nodes=["n1"], steps_redone=1)
+        for step in (3, 4, 5, 6):
+            tracker.step(
+                metrics(step, 10.0 * step, workers=3, **({"eval_loss": 0.25} if step % 3 == 0 else {}))
+            )
+            if step % 2 == 0:
+                save(tracker, folder, step)
+                (folder / f"checkpoints/step-{step - 2:06d}").delete_all()
+                tracker.event("checkpoint_removed", step=step - 2, cause="retention")
+        folder.write("final/adapter_model.safetensors", b"weights")
+        end(tracker, "finished", 6, final=f"{folder}/final")
+        tracker.close()
+    client = client_of(storage)
+    return SimpleNamespace(
+        storage=storage, work=work, folder=folder, children=children, client=client, run=only_run(client)
+    )
+
+
+def test_a_killed_and_resumed_run_is_one_finished_run_with_each_steps_first_value(resumed):
+    assert resumed.run.info.status == "FINISHED"
+    losses = [(1, 1.0), (2, 1 / 2), (3, 1 / 3), (4, 40.0), (5, 50.0), (6, 60.0)]
+    assert history(resumed.client, resumed.run, "loss") == losses
+    assert history(resumed.client, resumed.run, "eval_loss") == [(3, 0.5), (6, 0.25)]
+    assert read_link(resumed.folder).run_id == resumed.run.info.run_id
+
+
+def test_a_killed_driver_leaves_no_process(resumed):
+    (child,) = resumed.children
+    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_changed_parameter_keeps_its_first_value_and_shows_the_new_one_in_a_tag(resumed):
+    data = resumed.run.data
+    others = {key: value for key, value in data.params.items() if key not in DATA}
+    assert others == {"seed": "0", "parallel.workers": "2", "odd_key_": "x" * 5000}
+    assert {key: value for key, value in data.tags.items() if key.startswith("rayft.current.")} == {
+        "rayft.current.parallel.workers": "3"
+    }
+
+
+def test_the_commit_failures_goodput_and_system_metrics_are_there(resumed):
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=resumed.work, text=True).strip()
+    assert resumed.run.data.tags["mlflow.source.git.commit"] == commit
+    assert "a node was lost" in resumed.run.data.tags["rayft.last_failure"]
+    assert resumed.run.data.metrics["goodput"] == 0.75
+    assert resumed.run.data.metrics["system/system_memory_usage_megabytes"] > 1
+
+
+def test_checkpoints_are_linked_with_their_manifests_and_marked_when_deleted(resumed):
+    artifacts = LocalFolder(Path(resumed.run.info.artifact_uri.removeprefix("file://")))
+    for step, state in ((2, "deleted"), (4, "deleted"), (6, "kept")):
+        name = f"checkpoints/step-{step:06d}"
+        assert json.loads(artifacts.read(f"{name}/manifest.json")) == {"step": step}
+        location = json.loads(artifacts.read(f"{name}/location.json"))
+        assert (location["uri"], location["state"]) == (f"{resumed.folder}/{name}", state)
+    assert artifacts.read("events.jsonl") == resumed.folder.read("events.jsonl")
+
+
+def test_the_config_and_the_precision_are_those_that_the_workers_resolved(resumed):
+    artifacts = Path(resumed.run.info.artifact_uri.removeprefix("file://"))
+    assert (artifacts / "config.yaml").read_text() == "precision: bf16"
+    assert resumed.run.data.tags["rayft.precision"] == "bf16"
+
+
+def test_the_result_is_linked_and_registered_once_and_never_copied(resumed, capsys):
+    new_tracker(resumed.storage, parameters=DATA, register_as="tickets").close()
+    assert capsys.readouterr().err == ""
+    (version,) = resumed.client.search_model_versions("name = 'tickets'")
+    (model,) = resumed.client.search_logged_models([resumed.run.info.experiment_id])
+    assert version.source == model.tags["rayft.uri"] == f"{resumed.folder}/final"
+    assert len(list(resumed.storage.rglob("*.safetensors"))) == 1
+    run = resumed.client.get_run(resumed.run.info.run_id)
+    assert [(output.model_id, output.step) for output in run.outputs.model_outputs] == [(model.model_id, 6)]
+    assert run.info.end_time == resumed.run.info.end_time
+    assert len(run.inputs.dataset_inputs) == 2
+
+
+def test_the_data_is_among_the_runs_inputs_without_its_credentials(resumed):
+    inputs = resumed.client.get_run(resumed.run.info.run_id).inputs.dataset_inputs
+    assert {
+        (one.tags[0].key, one.tags[0].value): (one.dataset.digest, json.loads(one.dataset.source))
+        for one in inputs
+    } == {
+        ("mlflow.data.context", "training"): ("aaaa", {"data.train.path": "s3://***@bucket/train.jsonl"}),
+        ("mlflow.data.context", "evaluation"): ("bbbb", {"data.eval_fraction": "0.1"}),
+    }
+
+
+def test_the_experiment_is_marked_as_model_training(resumed):
+    tags = resumed.client.get_experiment_by_name("rayft").tags
+    assert tags["mlflow.experimentKind"] == "custom_model_development"
+
+
+def test_nothing_lands_in_the_working_directory(resumed):
+    assert [path.name for path in resumed.work.iterdir()] == [".git"]
+    assert str(resumed.work) not in resumed.client.get_experiment("0").artifact_location
+
+
+def test_drivers_that_create_one_store_at_once_each_get_their_run_and_state(resumed, tmp_path, capsys):
+    storage = tmp_path / "50%20 off"
+    shutil.copytree(resumed.folder.path, storage / "bot")  # a finished run meets a store that lacks it
+    trackers = [new_tracker(storage, name=name) for name in ("bot", "failed", "interrupted")]
+    for tracker, state in zip(trackers[1:], ("failed", "interrupted"), strict=True):
+        start(tracker)
+        tracker.step(metrics(1))
+        end(tracker, state, 1)
+    for tracker in trackers:
+        tracker.close()
+    assert capsys.readouterr().err == ""
+    client = client_of(storage)
+    statuses = [only_run(client, name).info.status for name in ("bot", "failed", "interrupted")]
+    assert statuses == ["FINISHED", "FAILED", "KILLED"]
+    assert history(client, only_run(client), "loss") == [(1, 1), (2, 0.5), (3, 30), (4, 40), (5, 50), (6, 60)]
+    assert not list(storage.glob(".*"))

@@ -1,0 +1,189 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from rayft.cli.app import app
+from rayft.config.loading import RECORD_KEY
+from rayft.run.lease import Lease
+from rayft.storage.local import LocalFolder
+from rayft.storage.location import open_folder
+from rayft.tracking.summary.curve import draw_curve
+from rayft.tracking.mlflow.address import MlflowLink, write_link
+from rayft.tracking.log.runlog import RunLog
+from rayft.tracking.summary.run_summary import summarise
+from tests.tracking.drivers import metrics
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Four steps of ten, of 2 s each, around a failure that took 12 s. No end is recorded."""
+    folder = LocalFolder(tmp_path / "bot")
+    log = RunLog(folder)
+    log.add_event("start", time=90, step=0, total_steps=10)
+    log.add_step(metrics(1, time=102))
+    log.add_step(metrics(2, time=104, eval_loss=0.75))
+    log.add_event("save", time=104, step=2, uri=f"{folder}/checkpoints/step-000002", bytes=2_500_000)
+    log.add_event("failure", time=105, step=3, cause="lost\x1b[2J", ranks=[1], nodes=["n1"], steps_redone=0)
+    log.add_event("recovered", time=118, step=3, seconds=13.0)
+    log.add_step(metrics(3, time=118, workers=1))
+    log.add_step(metrics(4, time=120, workers=1))
+    folder.write("checkpoints/step-000002/manifest.json", b"{}")
+    folder.write("checkpoints/step-000004/uncommitted.safetensors", b"")
+    write_link(folder, MlflowLink("https://me:secret@mlflow.internal", "7", "abc"))
+    return folder
+
+
+def summary_of(folder, driver):
+    log = RunLog(folder)
+    return summarise(folder, log.steps(), log.events(), driver=driver, now=132)
+
+
+def status(*arguments):
+    return CliRunner().invoke(app, ["status", *map(str, arguments)])
+
+
+def test_json_tells_all_of_a_run_whose_driver_died(folder):
+    assert json.loads(status(folder, "--json").stdout) == {
+        "run": folder.uri,
+        "state": "dead",
+        "cause": "its driver is gone and recorded no end",
+        "driver": None,
+        "updated": 120,
+        "step": 4,
+        "total_steps": 10,
+        "seconds_left": None,
+        "loss": 0.25,
+        "eval_loss": 0.75,
+        "tokens_per_s": 50,
+        "goodput": 8 / 20,
+        "workers": [
+            {"first_step": 1, "last_step": 2, "workers": 2},
+            {"first_step": 3, "last_step": 4, "workers": 1},
+        ],
+        "failures": [
+            {
+                "time": 105,
+                "step": 3,
+                "cause": "lost\x1b[2J",
+                "ranks": [1],
+                "nodes": ["n1"],
+                "steps_redone": 0,
+                "seconds": 13,
+            }
+        ],
+        "checkpoints": [{"step": 2, "uri": f"{folder}/checkpoints/step-000002", "bytes": 2_500_000}],
+        "final": None,
+        "mlflow": "https://mlflow.internal/#/experiments/7/runs/abc?workflowType=machine_learning",
+    }
+    assert b"secret" not in folder.read("mlflow.json")
+
+
+def test_a_live_run_has_time_left_and_a_stall_lowers_its_goodput(folder):
+    summary = summary_of(folder, "head:7")
+    assert (summary.state, summary.seconds_left, summary.goodput) == ("running", 12, 8 / 32)
+
+
+@pytest.mark.parametrize(
+    ("events", "driver", "state"),
+    [
+        (["failure"], "head:7", "recovering"),
+        (["failure", "waiting"], "head:7", "waiting"),
+        (["waiting", "workers"], "head:7", "running"),
+        (["end"], None, "paused"),
+        (["end", "start"], "head:7", "starting"),
+        (["end", "start"], None, "dead"),
+    ],
+)
+def test_the_state_follows_the_latest_events_and_the_driver(folder, events, driver, state):
+    for kind in events:
+        RunLog(folder).add_event(kind, time=125, step=4, state="paused")
+    assert summary_of(folder, driver).state == state
+
+
+def test_the_report_needs_no_heavy_library_and_changes_nothing(folder):
+    script = "from rayft.cli.app import main; main()"
+    before = folder.files()
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", script, "status", folder.uri],
+        env={**os.environ, "PYTHONIOENCODING": "ascii"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert imported & {"typer", "ray", "torch", "mlflow", "transformers"} == {"typer"}
+    for part in (
+        "dead",
+        "step 4 of 10",
+        "1 for steps 3 to 4",
+        "lost\\x1b[2J",
+        "40%",
+        "step 2 (2.5 MB)",
+        "|*",
+    ):
+        assert part in result.stdout
+    assert folder.files() == before
+
+
+def test_a_run_is_live_while_a_driver_holds_its_lease(folder, tmp_path):
+    with Lease(folder), Lease(LocalFolder(tmp_path / "new")):
+        report = json.loads(status(folder, "--json").stdout)
+        assert (report["state"], report["driver"]) == ("running", f"{socket.gethostname()}:{os.getpid()}")
+        assert "starting" in status(tmp_path / "new").stdout
+
+
+def test_a_run_in_s3_is_read_while_it_is_live_and_after_it_has_ended(s3):
+    uri = f"{s3.new_uri()}/bot"
+    folder = open_folder(uri)
+    log = RunLog(folder)
+    with Lease(folder):
+        log.add_event("start", step=0, total_steps=10)
+        log.add_step(metrics(1))
+        log.add_step(metrics(2))
+        folder.write("checkpoints/step-000001/manifest.json", b"{}")
+        folder.write("checkpoints/step-000002/uncommitted.safetensors", b"x")
+        log.flush()
+        assert not folder.exists("metrics.jsonl")  # the steps are in segments only
+        report = json.loads(status(uri, "--json").stdout)
+        log.add_event("end", state="paused", step=2)
+        log.close()
+    assert (report["run"], report["state"], report["step"], report["loss"]) == (uri, "running", 2, 0.5)
+    assert report["checkpoints"] == [{"step": 1, "uri": f"{uri}/checkpoints/step-000001", "bytes": None}]
+    text = status(uri).stdout
+    assert "paused" in text
+    assert "step 2 of 10 (20%)" in text
+
+
+def test_a_run_in_a_newer_format_is_refused(folder):
+    folder.write("config.yaml", f"{RECORD_KEY}: {{format_version: 999}}".encode())
+    result = status(folder)
+    assert result.exit_code == 2
+    assert "Upgrade rayft" in result.stderr
+
+
+def test_what_is_not_a_run_is_refused_with_the_runs_inside_it(folder):
+    for place, remedy in (
+        (folder.path.parent, f"  {folder}"),
+        (folder.path / "missing", "RUN is"),
+        (folder.path / "events.jsonl", "RUN is"),
+    ):
+        result = status(place)
+        assert result.exit_code == 2
+        assert remedy in result.stderr
+
+
+def test_a_falling_line_runs_from_top_left_to_bottom_right():
+    assert draw_curve([(1, 3.0), (9, 1.0)], width=20, height=2, ascii_only=True) == [
+        "       3 |*****",
+        "       1 |     *****",
+        "          step 1   9",
+    ]
+
+
+def test_a_flat_line_is_drawn():
+    assert draw_curve([(1, 2.0), (2, 2.0)], width=20, height=1, ascii_only=False)[0].endswith("⠉" * 10)
