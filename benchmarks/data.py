@@ -18,6 +18,8 @@ from pathlib import Path
 
 import psutil
 
+from rayft.models.opened import OpenedModel
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKERS = 2
 BATCH_SIZE = 512
@@ -105,7 +107,7 @@ def measure_rayft(data, folder, steps):
 
     settings = [f"model.name={MODEL}", f"data.train={data}", f"storage={folder}"]
     config = load_config(None, [*settings, f"train.batch_size={BATCH_SIZE}"])
-    vocabulary = vocabulary_for(config)
+    vocabulary = vocabulary_for(OpenedModel(config.model))
     started = time.perf_counter()
     with connected(config):
         cluster_s = time.perf_counter() - started

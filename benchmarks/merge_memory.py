@@ -26,6 +26,7 @@ from rayft.checkpoint.shards import write_shard
 from rayft.checkpoint.store import CheckpointStore
 from rayft.export import full_model
 from rayft.export.exporting import export_run
+from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from rayft.run.model_checks import check_model
 from rayft.run.record import Resolved, RunRecord
@@ -42,7 +43,7 @@ def make_run(folder, sizes):
     transformers.LlamaConfig(**sizes).save_pretrained(model)
     byte_tokenizer().save_pretrained(model)
     config = tiny_config(model, folder)
-    skeleton = build_skeleton(config)
+    skeleton = build_skeleton(OpenedModel(config.model), config.lora)
     frozen = {name: shape for name, shape in skeleton.shapes.items() if name not in skeleton.trainable}
     drawn = (torch.randn(max(map(math.prod, frozen.values()))) * 0.02).bfloat16()
     for name, shape in frozen.items():
@@ -51,7 +52,9 @@ def make_run(folder, sizes):
     (model / "model.safetensors.index.json").write_text(json.dumps(index))
 
     run = open_folder(config.storage) / config.name
-    resolved = Resolved("generated", None, check_model(config).contents, 1, 1, "pre-tokenized", [])
+    resolved = Resolved(
+        "generated", None, check_model(config, OpenedModel(config.model)).contents, 1, 1, "pre-tokenized", []
+    )
     RunRecord(config, resolved).write(run)
     store, shapes = CheckpointStore(run), {name: skeleton.shapes[name] for name in skeleton.trainable}
     values = {f"{name}/value": torch.randn(math.prod(shape)) * 0.01 for name, shape in shapes.items()}

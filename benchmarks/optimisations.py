@@ -27,10 +27,7 @@ from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.job import Job
 from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
-from rayft.models.forward import attention
-from rayft.models.forward import compiled
-from rayft.models.forward import head
-from rayft.models.forward import widening
+from rayft.models.forward import attention, compiled, head, widening
 
 _UNFUSED = {"fused": False, "shares_prefixes": False}
 _PATHS = {
@@ -39,7 +36,7 @@ _PATHS = {
     "... and without shared beginnings": {"shares_prefixes": False},
     "... and without fused blocks": _UNFUSED,
     "... and without the loss on targets only": _UNFUSED | {"head": None},
-    "... and without packing": _UNFUSED | {"head": None, "layout": "padded"},
+    "... and without packing": _UNFUSED | {"head": None, "arrangement": "padded"},
 }
 _HALVED = "with passes half as large"
 _SWITCHES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.services"]  # so that all tests share one S3 server
+pytest_plugins = ["tests.support.services", "tests.support.run_fixtures"]  # so that all tests share them
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

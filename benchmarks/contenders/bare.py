@@ -52,7 +52,7 @@ def _train(trial: Trial, now: Callable[[], float]) -> Result:
             longest=trial.longest,
             has_eval=bool(trial.eval_rows),
             resume_step=0,
-            attempt="bare",
+            group_id="bare",
             node_sizes=(1,),
         )
         loop.run(job, ListFeed(trial.rows, list(trial.eval_rows), len(trial.steps[0])), reporter)

@@ -16,6 +16,7 @@ from rayft.checkpoint.manifest import Manifest, ShardFile
 from rayft.errors import DamagedCheckpointError
 from rayft.storage.folder import Folder
 from rayft.storage.tensor_file import Header, as_bytes, read_elements, read_header, write_tensors
+from rayft.storage.weight_source import WeightSource
 
 _CHUNK_ELEMENTS = 1 << 18
 _CRC_DIGITS = 8
@@ -33,19 +34,19 @@ def _checksums(tensor: torch.Tensor) -> str:
     return "".join(f"{zlib.crc32(as_bytes(chunk)):08x}" for chunk in tensor.split(_CHUNK_ELEMENTS))
 
 
-class CheckpointReader(contextlib.ExitStack):
+class CheckpointReader(WeightSource, contextlib.ExitStack):
     """Opens only the files that hold what is asked for."""
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         super().__init__()
         self._folder = folder
         self._manifest = manifest
+        self.shapes = {name: parameter.shape for name, parameter in manifest.parameters.items()}
         self._open: dict[int, tuple[BinaryIO, Header]] = {}
 
-    def read_into(self, target: torch.Tensor, name: str, kind: str, start: int) -> None:
-        """Fill a flat tensor with a parameter's elements from `start` on."""
+    def read(self, name: str, start: int, stop: int, kind: str = "value") -> torch.Tensor:
         stride = self._manifest.parameters[name].stride
-        at, stop = start, start + target.numel()
+        at, target = start, torch.empty(stop - start, dtype=torch.float32)
         while at < stop:
             index, offset = divmod(at, stride)
             count = min(stop - at, stride - offset)
@@ -53,6 +54,7 @@ class CheckpointReader(contextlib.ExitStack):
                 self.verified(index, f"{name}/{kind}", offset, count)
             )
             at += count
+        return target
 
     def verified(self, index: int, key: str, offset: int, count: int) -> torch.Tensor:
         first, last = offset // _CHUNK_ELEMENTS, (offset + count - 1) // _CHUNK_ELEMENTS

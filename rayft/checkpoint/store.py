@@ -53,7 +53,7 @@ class CheckpointStore:
             )
         folder.write(MANIFEST, manifest.encode())
         for name in folder.files().keys() - {MANIFEST, *(file.name for file in manifest.files)}:
-            folder.delete(name)  # left by an attempt that died while saving this step
+            folder.delete(name)  # left by a group that died while saving this step
 
     def remove(self, step: int) -> None:
         self.folder(step).delete(MANIFEST)

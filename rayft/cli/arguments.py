@@ -1,6 +1,6 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,3 +13,19 @@ ConfigArguments = Annotated[
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder or s3:// URI.", show_default=False)
+]
+StepOption = Annotated[
+    str | None,
+    typer.Option(
+        "--step",
+        metavar="N|best",
+        help="A kept step, or the one with the lowest evaluation loss. By default the latest.",
+    ),
+]
+
+
+def parsed_step(text: str | None) -> Any:
+    """Other text is refused where the kept steps are known."""
+    return int(text) if text and text.isdecimal() else text

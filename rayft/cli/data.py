@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rayft.cli.arguments import ConfigArguments
-from rayft.cli.output import errors_as_exit_codes
+from rayft.cli.output import errors_as_exit_codes, print_notice
 from rayft.config.sections import Config
 from rayft.redaction import printable
 
@@ -57,12 +56,12 @@ def prepare(arguments: ConfigArguments = None) -> None:
         data.check_sources(config, vocabulary)
         cached = data.is_prepared(config, vocabulary)
         if not cached:
-            from rayft.launch.cluster.connection import connected
+            from rayft.launch.cluster.connection import Connection
 
-            stack.enter_context(connected(config))
+            stack.enter_context(Connection(config)).open()
         with _progress() as progress:
             prepared = data.prepare(
-                config, vocabulary, on_cluster=not cached, notice=_notice, progress=progress
+                config, vocabulary, on_cluster=not cached, notice=print_notice, progress=progress
             )
         print(
             f"{'Already prepared' if cached else 'Prepared'} in {printable(config.storage)}/.shards: "
@@ -80,21 +79,18 @@ def _inputs(arguments: list[str] | None) -> Iterator[tuple[Config, "Vocabulary"]
     with errors_as_exit_codes(), quiet_libraries():
         config = config_from_arguments(arguments or [], None)
 
+        from rayft.models.opened import OpenedModel
         from rayft.run.paths import with_absolute_paths
         from rayft.run.vocabulary import vocabulary_for
 
         config = with_absolute_paths(config)
-        yield config, vocabulary_for(config)
-
-
-def _notice(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+        yield config, vocabulary_for(OpenedModel(config.model))
 
 
 def _print_json(config: Config, vocabulary: "Vocabulary", rows: int | None) -> None:
     from rayft.data.preparing.preview import training_examples
 
-    for index, row in enumerate(training_examples(config, vocabulary, _notice, rows)):
+    for index, row in enumerate(training_examples(config, vocabulary, print_notice, rows)):
         if rows is None or index < rows:
             print(
                 json.dumps(
@@ -112,7 +108,7 @@ def _print_text(config: Config, vocabulary: "Vocabulary", rows: int) -> None:
     console = Console(soft_wrap=True, highlight=False)
     coloured = console.color_system is not None and not console.no_color
     lengths, targets = [], 0
-    for row in training_examples(config, vocabulary, _notice, max(rows, _SUMMARY_ROWS)):
+    for row in training_examples(config, vocabulary, print_notice, max(rows, _SUMMARY_ROWS)):
         lengths.append(row.tokens)
         targets += row.targets
         if len(lengths) <= rows:
@@ -142,7 +138,7 @@ def _progress() -> Iterator[Callable[[float], None]]:
         bar.update(task, completed=done, visible=True)
         if not console.is_terminal and int(done * 10) > tenths:
             tenths = int(done * 10)
-            _notice(f"Tokenizing: {done:.0%}")
+            print_notice(f"Tokenizing: {done:.0%}")
 
     with bar if console.is_terminal else contextlib.nullcontext():
         yield show

@@ -17,8 +17,8 @@ from rayft.redaction import printable, without_secrets
 
 if TYPE_CHECKING:
     from rayft.doctor.diagnosis import Diagnosis
-    from rayft.environment.findings import Finding
     from rayft.doctor.machine import Subject
+    from rayft.environment.findings import Finding
 
 _JSON_VERSION = 1
 _UNSET = "(not set)"

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rayft.cli.arguments import JsonFlag
-from rayft.cli.output import errors_as_exit_codes
-from rayft.cli.run_arguments import RunArgument, StepOption, parsed_step, print_notice
+from rayft.cli.arguments import JsonFlag, RunArgument, StepOption, parsed_step
+from rayft.cli.output import errors_as_exit_codes, print_notice
 
 if TYPE_CHECKING:
     from rayft.launch.evaluation import Evaluation

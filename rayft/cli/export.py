@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from rayft.cli.output import errors_as_exit_codes
-from rayft.cli.run_arguments import RunArgument, StepOption, parsed_step, print_notice
+from rayft.cli.arguments import RunArgument, StepOption, parsed_step
+from rayft.cli.output import errors_as_exit_codes, print_notice
 from rayft.redaction import printable
 
 

@@ -1,4 +1,4 @@
-"""How every command ends on an error: one message, no traceback, the right exit code."""
+"""Notices, and how a command ends on an error: one message, no traceback, the right exit code."""
 
 import contextlib
 import sys
@@ -18,3 +18,7 @@ def errors_as_exit_codes() -> Iterator[None]:
         raise SystemExit(error.exit_code) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def print_notice(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

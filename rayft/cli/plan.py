@@ -9,8 +9,8 @@ import typer
 
 from rayft.cli.arguments import ConfigArguments, JsonFlag
 from rayft.cli.output import errors_as_exit_codes
-from rayft.errors import ConfigError
 from rayft.environment.findings import aligned, shown_size
+from rayft.errors import ConfigError
 from rayft.redaction import printable
 
 if TYPE_CHECKING:
@@ -44,9 +44,9 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     from rayft.config.data import DataConfig
     from rayft.config.loading import config_from_arguments
     from rayft.config.sections import Config, ModelConfig
+    from rayft.environment.checks import check_this_machine
     from rayft.launch.policy.sizing import worker_range
     from rayft.plan.hardware import at_hand, named_cluster
-    from rayft.environment.checks import check_this_machine
 
     incomplete = Config(model=ModelConfig(name=_UNSET), data=DataConfig(train=_UNSET))
     config = config_from_arguments(arguments, incomplete)

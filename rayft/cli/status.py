@@ -6,9 +6,8 @@ import shutil
 import sys
 import time
 
-from rayft.cli.arguments import JsonFlag
+from rayft.cli.arguments import JsonFlag, RunArgument
 from rayft.cli.output import errors_as_exit_codes
-from rayft.cli.run_arguments import RunArgument
 from rayft.redaction import printable_on
 
 _WIDEST_CURVE = 80

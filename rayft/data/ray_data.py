@@ -1,7 +1,6 @@
 """Running a function over blocks with Ray Data: in order, quietly, and with rayft's errors kept whole."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -44,7 +43,6 @@ def stream_rows(
 
 
 def _quiet_dataset(blocks: list[pa.Table]) -> ray.data.Dataset:
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     dataset = ray.data.from_blocks(blocks)
     context = dataset.context
     context.enable_progress_bars = context.enable_operator_progress_bars = False

@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rayft.errors import SetupError
 from rayft.doctor.examiners import EveryNode, Examiners, ThisMachine
-from rayft.environment.findings import Finding
 from rayft.doctor.machine import Subject, check_versions
 from rayft.environment.checks import SAME_IMAGE, differences, environment
+from rayft.environment.findings import Finding
 from rayft.environment.ray_cluster import ListedNode, cluster_address, connected
+from rayft.errors import SetupError
 
 DRIVER = "driver"
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-from rayft.environment.findings import Finding
 from rayft.doctor.machine import Machine, Subject
+from rayft.environment.findings import Finding
 from rayft.environment.nvidia import nvidia_gpus
 from rayft.environment.ray_cluster import ListedNode
 

@@ -1,6 +1,6 @@
 """Running checks in another process, so that a crash or a hang is a finding like any other.
 
-One process serves many probes, because importing torch takes seconds. It ends at the first that fails,
+One process serves many checks, because importing torch takes seconds. It ends at the first that fails,
 and a new one takes the rest.
 """
 
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rayft.environment.findings import Finding
-from rayft.redaction import without_secrets
+from rayft.words import in_one_line
 
 _LONGEST_CAUSE = 300
 _NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -36,9 +36,9 @@ class IsolatedCheck:
     timeout_s: float = 180
 
 
-def run_isolated(probes: Sequence[IsolatedCheck]) -> list[Finding]:
+def run_isolated(checks: Sequence[IsolatedCheck]) -> list[Finding]:
     findings: list[Finding] = []
-    waiting = list(probes)
+    waiting = list(checks)
     while waiting:
         results, cause = _run_until_failure(waiting)
         findings += [finding for result in results for finding in result]
@@ -47,17 +47,17 @@ def run_isolated(probes: Sequence[IsolatedCheck]) -> list[Finding]:
         failed, *rest = waiting[len(results) :]
         findings.append(Finding(failed.check, "error", f"{failed.action} {cause}", failed.remedy))
         lost, waiting = {failed.action}, []
-        for probe in rest:
-            if lost.isdisjoint(probe.needs):
-                waiting.append(probe)
+        for check in rest:
+            if lost.isdisjoint(check.needs):
+                waiting.append(check)
             else:
-                lost.add(probe.action)
-                findings.append(Finding(probe.check, "skipped", f"Needs `{failed.action}` to work."))
+                lost.add(check.action)
+                findings.append(Finding(check.check, "skipped", f"Needs `{failed.action}` to work."))
     return findings
 
 
-def _run_until_failure(probes: list[IsolatedCheck]) -> tuple[list[list[Finding]], str]:
-    """The findings of each probe that finished, and what became of the next."""
+def _run_until_failure(checks: list[IsolatedCheck]) -> tuple[list[list[Finding]], str]:
+    """The findings of each check that finished, and what became of the next."""
     # Ray adds a job's working directory to sys.path, which a child would not inherit.
     search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     with tempfile.TemporaryDirectory(prefix="rayft-doctor-") as folder:
@@ -66,7 +66,7 @@ def _run_until_failure(probes: list[IsolatedCheck]) -> tuple[list[list[Finding]]
         with log.open("wb") as output:
             process = subprocess.run(
                 [sys.executable, "-P", "-m", __name__, str(answers)],
-                input=json.dumps([dataclasses.asdict(probe) for probe in probes]).encode(),
+                input=json.dumps([dataclasses.asdict(check) for check in checks]).encode(),
                 stdout=output,
                 stderr=output,
                 env={**os.environ, **_NO_TELEMETRY, "PYTHONPATH": search_path},
@@ -74,32 +74,25 @@ def _run_until_failure(probes: list[IsolatedCheck]) -> tuple[list[list[Finding]]
         lines = [json.loads(line) for line in answers.read_text().splitlines()]
         printed = log.read_text(errors="replace").strip().splitlines()
     results = [[Finding(*fields) for fields in line] for line in lines if isinstance(line, list)]
-    if len(results) == len(probes):
+    if len(results) == len(checks):
         return results, ""
     if len(lines) > len(results):
         return results, f"failed: {lines[-1]}"
     if any(line.startswith("Timeout (") for line in printed):
-        return results, f"gave no answer in {probes[len(results)].timeout_s:g} s."
+        return results, f"gave no answer in {checks[len(results)].timeout_s:g} s."
     code = process.returncode
     ending = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit code {code}"
     last_words = f" Its last output: {printed[-1][:_LONGEST_CAUSE]}" if printed else ""
     return results, f"crashed the process ({ending}).{last_words}"
 
 
-def in_one_line(error: BaseException) -> str:
-    """One line. Libraries wrap an import error in advice that hides it, so this takes the innermost."""
-    while isinstance(error, ImportError) and error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(without_secrets(str(error)).split())}"[:_LONGEST_CAUSE]
-
-
 def _serve(answers: Path) -> None:
     with answers.open("w", buffering=1) as file:
-        for probe in (IsolatedCheck(**fields) for fields in json.load(sys.stdin)):
+        for check in (IsolatedCheck(**fields) for fields in json.load(sys.stdin)):
             # Its watchdog is a C thread, so it also ends a process that hangs inside a driver call.
-            faulthandler.dump_traceback_later(probe.timeout_s, exit=True)
+            faulthandler.dump_traceback_later(check.timeout_s, exit=True)
             try:
-                findings = pkgutil.resolve_name(probe.function)(**probe.arguments)
+                findings = pkgutil.resolve_name(check.function)(**check.arguments)
                 answer = [(item.check, item.level, item.message, item.remedy) for item in findings]
             except Exception as error:
                 print(json.dumps(in_one_line(error)), file=file)

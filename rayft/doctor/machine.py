@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rayft.doctor.checks import all_reduce
-from rayft.environment.findings import Finding
-from rayft.doctor.checks.imports import import_probes, importing
-from rayft.environment.installed import installed
-from rayft.doctor.isolation import IsolatedCheck, run_isolated
-from rayft.environment.checks import environment
+from rayft.doctor.checks.imports import import_checks, importing
 from rayft.doctor.checks.space import check_space
 from rayft.doctor.checks.storage_access import folders_to_create
+from rayft.doctor.isolation import IsolatedCheck, run_isolated
+from rayft.environment.checks import environment
+from rayft.environment.findings import Finding
+from rayft.environment.installed import installed
 from rayft.environment.versions import bystander_conflicts, version_faults
 
 _STORAGE_REMEDY = "Check that it is mounted and writable; for S3, the bucket, the region and the credentials."
@@ -57,15 +57,15 @@ class Machine:
 
     def examine(self, use_devices: bool) -> list[Finding]:
         subject = self._subject
-        probes = import_probes(with_deepspeed=_strategy(subject) == "zero3")
+        checks = import_checks(with_deepspeed=_strategy(subject) == "zero3")
         if not subject.packages_only:
-            probes += (self._device_probes() if use_devices else []) + self._access_probes()
-        findings = run_isolated(probes)
+            checks += (self._device_checks() if use_devices else []) + self._access_checks()
+        findings = run_isolated(checks)
         if not any(finding.check == "imports" for finding in findings):
             findings.insert(0, Finding("imports", "ok", "Every package that a run uses can be imported."))
         return [*check_versions(subject), *findings, *([] if subject.packages_only else check_space())]
 
-    def _device_probes(self) -> list[IsolatedCheck]:
+    def _device_checks(self) -> list[IsolatedCheck]:
         return [
             IsolatedCheck(
                 "accelerator",
@@ -84,41 +84,50 @@ class Machine:
             ),
         ]
 
-    def _access_probes(self) -> list[IsolatedCheck]:
-        subject, probes = self._subject, []
+    def _access_checks(self) -> list[IsolatedCheck]:
+        subject, checks = self._subject, []
         if subject.model:
             arguments = {
                 "name": subject.model,
                 "revision": subject.revision,
                 "pretrained": subject.pretrained,
             }
-            function, remedy = "rayft.doctor.checks.model_access:check_model", "Check model.name and its files."
+            function, remedy = (
+                "rayft.doctor.checks.model_access:check_model",
+                "Check model.name and its files.",
+            )
             action = f"Looking for {subject.model}"
-            probes.append(IsolatedCheck("model", action, function, arguments, remedy, importing("huggingface-hub")))
+            checks.append(
+                IsolatedCheck("model", action, function, arguments, remedy, importing("huggingface-hub"))
+            )
         if uri := subject.mlflow_uri:
             function = "rayft.doctor.checks.mlflow_access:check_mlflow"
             remedy = "Start the server, or correct mlflow.uri or MLFLOW_TRACKING_URI and its credentials."
-            probes.append(
+            checks.append(
                 IsolatedCheck("mlflow", f"Asking {uri}", function, {"uri": uri}, remedy, importing("mlflow"))
             )
-        return probes
+        return checks
 
     def leave_mark(self, marks: str, machine: int) -> list[Finding]:
-        return self._storage_probe("Writing to", "leave_mark", marks=marks, machine=machine)
+        return self._storage_check("Writing to", "leave_mark", marks=marks, machine=machine)
 
     def read_marks(self, marks: str, machines: list[int]) -> list[Finding]:
-        return self._storage_probe("Reading from", "read_marks", marks=marks, machines=machines)
+        return self._storage_check("Reading from", "read_marks", marks=marks, machines=machines)
 
     def remove_marks(self, marks: str) -> list[Finding]:
-        return self._storage_probe(
+        return self._storage_check(
             "Deleting from", "remove_marks", marks=marks, new_folders=self._new_folders
         )
 
-    def _storage_probe(self, verb: str, function: str, **arguments: object) -> list[Finding]:
+    def _storage_check(self, verb: str, function: str, **arguments: object) -> list[Finding]:
         storage, function = self._subject.storage, f"rayft.doctor.checks.storage_access:{function}"
         arguments["storage"] = storage
         return run_isolated(
-            [IsolatedCheck("storage", f"{verb} {storage}", function, arguments, _STORAGE_REMEDY, timeout_s=60)]
+            [
+                IsolatedCheck(
+                    "storage", f"{verb} {storage}", function, arguments, _STORAGE_REMEDY, timeout_s=60
+                )
+            ]
         )
 
     def free_port(self) -> int:
@@ -128,7 +137,7 @@ class Machine:
 
     def all_reduce(self, address: str, first_rank: int, ranks: int, gpus: int, nodes: int) -> list[Finding]:
         """Take part with one rank for each GPU, or with one on the CPU."""
-        probes = [
+        checks = [
             IsolatedCheck(
                 "all-reduce",
                 "The all-reduce",
@@ -146,7 +155,9 @@ class Machine:
             )
             for index in range(gpus or 1)
         ]
-        with ThreadPoolExecutor(len(probes)) as pool:
+        with ThreadPoolExecutor(len(checks)) as pool:
             return [
-                finding for found in pool.map(lambda probe: run_isolated([probe]), probes) for finding in found
+                finding
+                for found in pool.map(lambda check: run_isolated([check]), checks)
+                for finding in found
             ]

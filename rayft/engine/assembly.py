@@ -11,17 +11,19 @@ from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.allocator import reuse_freed_memory
-from rayft.memory.budget import Budget, choose_budget
 from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
 from rayft.engine.job import Job, Planned, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError
-from rayft.models.weights.initial import InitialWeights
+from rayft.memory.budget import Budget, choose_budget, longest_example
+from rayft.memory.sizes import sizes_of
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.names import parameter_names
-from rayft.memory.sizes import sizes_of
-from rayft.models.skeleton import DTYPES, Skeleton, build_skeleton, pretrained_files
+from rayft.models.opened import OpenedModel
+from rayft.models.precision import DTYPES, resolved_precision
+from rayft.models.skeleton import Skeleton, build_skeleton
+from rayft.models.weights.initial import InitialWeights
 from rayft.sharding.backend import Backend, Placement, Slice
 from rayft.storage.location import open_folder
 
@@ -33,38 +35,40 @@ class Assembly:
     placement: Placement
     budget: Budget
     trained: dict[str, Slice]
-    shapes: dict[str, tuple[int, ...]]
+    skeleton: Skeleton
     allows_lanes: bool
     target_cost: float  # of the head for a target, against that of the blocks for a token
 
 
 def assemble(
-    job: Job, ranks: Ranks, tell: Callable[[Planned], None] = lambda _: None
+    job: Job,
+    ranks: Ranks,
+    tell: Callable[[Planned], None] = lambda _: None,
+    opened: OpenedModel | None = None,
 ) -> tuple[Assembly, Progress, Ready]:
     config, device = job.config, current_device()
-    precision: str = config.model.precision
-    if precision == "auto":
-        precision = "bf16" if ranks.all(has_fast_bf16(device)) else "fp32"
+    precision = resolved_precision(config.model.precision, ranks.all(has_fast_bf16(device)))
     shard_count = math.gcd(*job.node_sizes) if config.parallel.hybrid else ranks.count
     placement = Placement(
         device, DTYPES[precision], ranks.rank, ranks.count, shard_count, config.parallel.offload
     )
 
-    skeleton = build_skeleton(config, pretrained_files(config.model), placement.dtype)
+    opened = opened or OpenedModel(config.model)
+    skeleton = build_skeleton(opened, config.lora, placement.dtype, with_files=True)
     initial = InitialWeights(config, skeleton)
     initial.load_buffers()
     free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())
-    sizes = sizes_of(skeleton)
-    budget, can_retreat = choose_budget(
+    sizes, longest = sizes_of(skeleton), longest_example(config.data, opened.framing, job.longest)
+    budget, can_back_off = choose_budget(
         config.parallel,
         sizes,
         placement,
-        job.longest,
+        longest,
         free_bytes,
-        job.retreats,
-        math.ceil(config.train.batch_size / ranks.count) * job.longest,
+        job.memory_backoffs,
+        math.ceil(config.train.batch_size / ranks.count) * longest,
     )
-    tell(Planned(budget.micro_batch_tokens, budget.recomputed_blocks, can_retreat))
+    tell(Planned(budget.micro_batch_tokens, budget.recomputed_blocks, can_back_off))
     placement = dataclasses.replace(placement, reshard=budget.reshard)
 
     model = ModelWrapper(skeleton.model, skeleton.blocks, budget.recomputed_blocks)
@@ -95,7 +99,7 @@ def assemble(
     lanes = device.type == "cpu" and backend.gathers_at_once and sizes.suits_lanes
     lanes = lanes and path.fused and path.head is not None
     cost = sizes.head.total / (len(sizes.kept) * sizes.block.total)
-    return Assembly(model, backend, placement, budget, trained, skeleton.shapes, lanes, cost), progress, ready
+    return Assembly(model, backend, placement, budget, trained, skeleton, lanes, cost), progress, ready
 
 
 def _backend_class(strategy: str) -> type:
@@ -121,5 +125,5 @@ def _restore(job: Job, skeleton: Skeleton, trained: dict[str, Slice]) -> Progres
     with CheckpointReader(store.folder(job.resume_step), manifest) as reader:
         for name, part in trained.items():
             for kind, tensor in part.tensors.items():
-                reader.read_into(tensor, name, kind, part.start)
+                tensor.copy_(reader.read(name, part.start, part.stop, kind))
     return manifest.progress

@@ -15,12 +15,12 @@ class Job:
     config: Config
     run_uri: str
     steps_per_epoch: int
-    longest: int  # tokens in the longest example
+    longest: int  # tokens in the longest sequence
     has_eval: bool
     resume_step: int  # 0 starts afresh
-    attempt: str  # goes into file names, so that two attempts never write the same file
+    group_id: str  # goes into file names, so that two groups never write the same file
     node_sizes: tuple[int, ...]  # ranks on each node, in rank order
-    retreats: int = 0  # times that memory ran out; each makes `auto` choose a smaller budget
+    memory_backoffs: int = 0  # times that memory ran out; each makes `auto` choose a smaller budget
 
     @property
     def total_steps(self) -> int:
@@ -47,7 +47,7 @@ class Planned:
 
     micro_batch_tokens: int
     recomputed_blocks: int
-    can_retreat: bool  # one more retreat would need less memory
+    can_back_off: bool  # a smaller budget is left
 
 
 @dataclass(frozen=True)

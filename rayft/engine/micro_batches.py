@@ -9,14 +9,14 @@ from rayft.models.forward.collate import Arrangement
 _EVEN_ENOUGH = 0.005
 
 
-def cut(lengths: Sequence[int], layout: Arrangement, budget: int) -> list[list[int]]:
+def cut(lengths: Sequence[int], arrangement: Arrangement, budget: int) -> list[list[int]]:
     """Groups of indices whose tokens, padding included, fit the budget. A longer example goes alone."""
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    if layout == "packed":
+    if arrangement == "packed":
         return _packed(longest_first, lengths, budget)
     groups: list[list[int]] = []
     for index in longest_first:
-        if layout == "padded" and groups and lengths[groups[-1][0]] * (len(groups[-1]) + 1) <= budget:
+        if arrangement == "padded" and groups and lengths[groups[-1][0]] * (len(groups[-1]) + 1) <= budget:
             groups[-1].append(index)
         else:
             groups.append([index])

@@ -13,7 +13,8 @@ from rayft.batch import Example, Share
 from rayft.engine.assembly import Assembly
 from rayft.engine.micro_batches import cut, cut_for_lanes
 from rayft.engine.ranks import Ranks
-from rayft.models.forward.collate import MicroBatch, target_count
+from rayft.framing import framing_of
+from rayft.models.forward.collate import MicroBatch
 from rayft.models.forward.lanes import Lanes, lane_count
 
 # Ranks with unequal numbers of passes would hang, so the short ones run this with no weight.
@@ -36,13 +37,13 @@ class Passes:
     def __init__(self, assembly: Assembly, ranks: Ranks) -> None:
         self._assembly = assembly
         self._ranks = ranks
-        self._encoder_decoder: bool = assembly.model.model.config.is_encoder_decoder
+        self._framing = framing_of(assembly.model.model.config)
 
     def divide(self, share: Share) -> Work:
         """Targets are counted over all ranks first, so that each one weighs the same wherever it runs."""
         examples, ranks = share.examples, self._ranks
-        lengths = [len(one.input_ids) + (len(one.labels) if self._encoder_decoder else 0) for one in examples]
-        targets = [target_count(one, self._encoder_decoder) for one in examples]
+        lengths = [self._framing.tokens(len(one.input_ids), len(one.labels)) for one in examples]
+        targets = [len(self._framing.targets(one.labels)) for one in examples]
         cuts = self._cut(lengths, targets)
         passes = len(cuts[0]) if len(cuts) == 1 else 1
         table = torch.zeros(2 + ranks.count + share.batch_size, dtype=torch.int64)
@@ -101,7 +102,7 @@ class Passes:
             pairs = zip(lengths, targets, strict=True)
             costs = [length + round(assembly.target_cost * count) for length, count in pairs]
             return cut_for_lanes(lengths, costs, budget, lanes)
-        return [cut(lengths, assembly.model.path.layout, budget)]
+        return [cut(lengths, assembly.model.path.arrangement, budget)]
 
     def _batches(self, work: Work, advance: Callable[[], None]) -> list[tuple[MicroBatch | Lanes, bool]]:
         """What each pass is fed, and whether it counts."""
@@ -111,9 +112,5 @@ class Passes:
         return [(one, True) for one in real] + [(batch([_FILLER]), False) for _ in range(work.fillers)]
 
     def _hash(self, example: Example) -> int:
-        ids = (
-            np.concatenate([example.input_ids, example.labels])
-            if self._encoder_decoder
-            else example.input_ids
-        )
+        ids = self._framing.fed(example)
         return int.from_bytes(hashlib.sha256(ids.astype("<i8").tobytes()).digest()[:7], "little")

@@ -16,7 +16,7 @@ from rayft.models.forward.limits import fastest_arrangement
 from rayft.models.forward.wrapper import OWN_PATH, ForwardPath, ModelWrapper
 from rayft.sharding.backend import Backend, Placement
 
-_LAYOUTS: list[Arrangement] = ["packed", "padded", "single"]
+_ARRANGEMENTS: list[Arrangement] = ["packed", "padded", "single"]
 _LENGTHS = (13, 7)
 # Mean error of a token's loss, relative to the mean loss. Swapping two examples repeats the same
 # arithmetic, so that comparison can be much the tighter one.
@@ -55,16 +55,16 @@ class Probe:
                 "All logits are computed, since the model's output head is not a plain linear layer."
             )
         widest, reason = fastest_arrangement(self._model.model, self._longest)
-        for layout in _LAYOUTS[_LAYOUTS.index(widest) :]:
-            path = ForwardPath(layout, head)
-            fault = layout != "single" and self._fault(path, lambda: self._unfit(own, len(blocks)))
+        for arrangement in _ARRANGEMENTS[_ARRANGEMENTS.index(widest) :]:
+            path = ForwardPath(arrangement, head)
+            fault = arrangement != "single" and self._fault(path, lambda: self._unfit(own, len(blocks)))
             if not fault:
                 break
             reason = fault
-        if path.layout == "single" or (reason and not self._model.model.config.is_encoder_decoder):
-            how = "padded" if path.layout == "padded" else "run one at a time"
+        if path.arrangement == "single" or (reason and not self._model.model.config.is_encoder_decoder):
+            how = "padded" if path.arrangement == "padded" else "run one at a time"
             notices.append(f"Examples are {how} rather than packed for this model, since {reason}.")
-        if path.layout == "packed" and can_fuse(self._model.model, blocks):
+        if path.arrangement == "packed" and can_fuse(self._model.model, blocks):
             # With dropout, examples that begin alike do not stay alike.
             fused = dataclasses.replace(path, fused=True, shares_prefixes=not has_dropout(self._model.model))
             if fault := self._fault(fused, lambda: self._unequal_when_alike(own)):

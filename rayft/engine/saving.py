@@ -140,7 +140,7 @@ class Saver:
         if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in copy.tensors.values()):
             raise NotFiniteError("update", step)
         index = placement.shard_index
-        name = f"shard-{index:05d}-{self._job.attempt}.safetensors"
+        name = f"shard-{index:05d}-{self._job.group_id}.safetensors"
         file = write_shard(self._store.folder(step), name, copy.tensors)
         write_s, held_up_since = time.monotonic() - began, self._held_up_since
         blocked_s = copy.seconds + (time.monotonic() - held_up_since if held_up_since else 0.0)
@@ -154,7 +154,8 @@ class Saver:
     def _layout(self) -> dict[str, Parameter]:
         assembly = self._assembly
         return {
-            name: Parameter(assembly.shapes[name], part.stride) for name, part in assembly.trained.items()
+            name: Parameter(assembly.skeleton.shapes[name], part.stride)
+            for name, part in assembly.trained.items()
         }
 
     def _save_when_hurried(self) -> None:

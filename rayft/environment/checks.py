@@ -3,10 +3,10 @@
 import platform
 from collections.abc import Mapping
 
-from rayft.errors import SetupError
 from rayft.environment.findings import aligned
 from rayft.environment.installed import COMPANIONS, STACK, installed, rayft_itself
 from rayft.environment.versions import version_faults
+from rayft.errors import SetupError
 
 SAME_IMAGE = "Run every node from one image, or install the same versions on each."
 _MOST_FAULTS_SHOWN = 6

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from rayft.errors import SetupError
-from rayft.doctor.isolation import in_one_line
+from rayft.words import in_one_line
 
 _REMEDY = "Set RAY_ADDRESS to the head's host:6379, or unset it to use this machine only."
 

@@ -1,37 +1,35 @@
 """The model card. It may be published, so it names no path, address or row of data."""
 
-import dataclasses
 import json
 import re
 from pathlib import PurePath
 
-import torch
 import yaml
 from torch import nn
 
 from rayft.config.sections import Config
 from rayft.engine.job import total_steps
-from rayft.run.stored.snapshot import Snapshot
-from rayft.models.hub import load_architecture
 from rayft.models.lora import is_transposed, shortest_names
-from rayft.models.skeleton import DTYPES, build_skeleton
+from rayft.models.opened import OpenedModel
+from rayft.models.precision import working_dtype
+from rayft.models.skeleton import build_skeleton
 from rayft.run.record import RunRecord
+from rayft.run.stored.snapshot import Snapshot
 
 CARD = "README.md"
 _NOT_PLAIN = re.compile(r"[^\w .,/+=:@()-]")
 
 
-def model_card(record: RunRecord, snapshot: Snapshot, *, is_adapter: bool) -> str:
+def model_card(record: RunRecord, opened: OpenedModel, snapshot: Snapshot, *, is_adapter: bool) -> str:
     config = record.config
     from_hub = (
         record.resolved.contents.get("model.name") is None and not PurePath(config.model.name).is_absolute()
     )
     base = config.model.name if from_hub else PurePath(config.model.name).name
-    encoder_decoder = load_architecture(config.model).is_encoder_decoder
     metadata = {
         **({"base_model": base} if from_hub and config.model.pretrained else {}),
         "library_name": "peft" if is_adapter else "transformers",
-        **({} if encoder_decoder else {"pipeline_tag": "text-generation"}),
+        **({"pipeline_tag": "text-generation"} if opened.framing.is_causal else {}),
         "tags": ["rayft", *(["lora"] if config.lora else [])],
     }
     if not config.model.pretrained:
@@ -48,22 +46,22 @@ def model_card(record: RunRecord, snapshot: Snapshot, *, is_adapter: bool) -> st
     return (
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {_NOT_PLAIN.sub('?', config.name)}\n\n"
         f"{what} Made with rayft. The base model's licence applies.\n\n"
-        f"```python\n{_loading_code(config, is_adapter, encoder_decoder)}```\n\n"
-        f"{_prompting(record, encoder_decoder)}| Training | |\n| --- | --- |\n{rows}"
+        f"```python\n{_loading_code(config, opened, is_adapter)}```\n\n"
+        f"{_prompting(record, opened)}| Training | |\n| --- | --- |\n{rows}"
     )
 
 
-def _loading_code(config: Config, is_adapter: bool, encoder_decoder: bool) -> str:
+def _loading_code(config: Config, opened: OpenedModel, is_adapter: bool) -> str:
     library, auto = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
-    auto += "ForSeq2SeqLM" if encoder_decoder else "ForCausalLM"
+    auto += opened.framing.auto_suffix
     imports, settings, arguments = "AutoTokenizer", "", "place"
     if is_adapter and config.lora and config.lora.quantize_base:
-        dtype = str(DTYPES.get(config.model.precision, torch.float32)).removeprefix("torch.")
+        dtype = str(working_dtype(config.model.precision)).removeprefix("torch.")
         imports += ", BitsAndBytesConfig"
         settings = (
             'nf4 = BitsAndBytesConfig(\n    load_in_4bit=True,\n    bnb_4bit_quant_type="nf4",\n'
             f'    bnb_4bit_compute_dtype="{dtype}",\n'
-            f"    llm_int8_skip_modules={json.dumps(_unquantized_layers(config))},\n)\n"
+            f"    llm_int8_skip_modules={json.dumps(_unquantized_layers(config, opened))},\n)\n"
         )
         arguments += f', quantization_config=nf4, dtype="{dtype}"'
     return (
@@ -73,18 +71,18 @@ def _loading_code(config: Config, is_adapter: bool, encoder_decoder: bool) -> st
     )
 
 
-def _unquantized_layers(config: Config) -> list[str]:
+def _unquantized_layers(config: Config, opened: OpenedModel) -> list[str]:
     """The linear layers that transformers must be told to leave as they are, as training did."""
-    quantized = build_skeleton(config).quantized
-    modules = dict(build_skeleton(dataclasses.replace(config, lora=None)).model.named_modules())
+    quantized = build_skeleton(opened, config.lora).quantized
+    modules = dict(build_skeleton(opened, None).model.named_modules())
     linear = [name for name, layer in modules.items() if isinstance(layer, nn.Linear) or is_transposed(layer)]
     return shortest_names([name for name in linear if f"{name}.weight" not in quantized], modules)
 
 
-def _prompting(record: RunRecord, encoder_decoder: bool) -> str:
+def _prompting(record: RunRecord, opened: OpenedModel) -> str:
     if prefix := record.config.data.prefix:
         return f"Begin each input with {_code(prefix)}.\n\n"
-    if encoder_decoder or record.resolved.data_format in ("text", "pre-tokenized"):
+    if not opened.framing.is_causal or record.resolved.data_format in ("text", "pre-tokenized"):
         return ""
     return "Frame prompts as training did, with `tokenizer.apply_chat_template`.\n\n"
 

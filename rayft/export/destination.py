@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
 
 from rayft.errors import ConfigError
-from rayft.export.model_files import CONFIGS, MODEL_FILE_PATTERNS
-from rayft.run.stored.stored_run import StoredRun
+from rayft.export.model_files import MODEL_FILE_PATTERNS
 from rayft.run.record import read_record
+from rayft.run.stored.snapshot import CONFIGS
+from rayft.run.stored.stored_run import StoredRun
 from rayft.storage.folder import Folder
 from rayft.storage.local import LocalFolder
 from rayft.storage.location import open_folder

@@ -11,13 +11,13 @@ import torch
 from rayft.config.sections import Config
 from rayft.errors import ConfigError, ModelError
 from rayft.export.destination import check_destination, replacing
-from rayft.run.stored.faults import damage_explained, storage_errors
-from rayft.export.final import final_snapshot, final_weight_type
-from rayft.export.model_files import CONFIGS, write_model_files
+from rayft.export.final import final_weight_type
+from rayft.export.model_files import write_model_files
 from rayft.export.publishing import Repository
-from rayft.run.stored.snapshot import Snapshot, StepChoice
+from rayft.models.precision import DTYPES
+from rayft.run.stored.faults import damage_explained, storage_errors
+from rayft.run.stored.snapshot import CONFIGS, Snapshot, StepChoice, final_snapshot
 from rayft.run.stored.stored_run import Location, StoredRun, open_run
-from rayft.models.skeleton import DTYPES
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.tracking.console.quiet import quiet_libraries
@@ -70,7 +70,7 @@ def export_run(
             if only_copy:
                 _copy(stored.final, staged)
             elif (
-                error := write_model_files(stored.record, snapshot, staged, weight_type)
+                error := write_model_files(stored.record, stored.model, snapshot, staged, weight_type)
             ) > _NOTABLE_ROUNDING:
                 on_notice(
                     f"Rounding to {dtype} moved the weights {error:.0%} as far as training did. "

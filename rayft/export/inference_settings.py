@@ -1,21 +1,22 @@
 """The tokenizer and generation config with which other programs prompt and stop a model as training did."""
 
+import copy
 from typing import Any
 
-from rayft.data.encoding.encoder import prompt_ids
-from rayft.data.preparing.tally import CONVERSATIONS
+from rayft.data.encoding.encoders import prompt_ids
 from rayft.data.encoding.template import PLAIN_TEMPLATE
-from rayft.models.hub import load_architecture
+from rayft.data.reading.row_format import CONVERSATIONS
+from rayft.models.opened import OpenedModel
 from rayft.run.record import RunRecord
 from rayft.run.vocabulary import vocabulary_for
 
 
-def trained_tokenizer(record: RunRecord) -> Any:
+def trained_tokenizer(record: RunRecord, opened: OpenedModel) -> Any:
     """A model without a chat template learned conversations in rayft's plain one, so it gets that."""
-    config, vocabulary = record.config, vocabulary_for(record.config)
-    tokenizer = vocabulary.tokenizer
+    config, vocabulary = record.config, vocabulary_for(opened)
+    tokenizer = copy.copy(opened.tokenizer)
     formats = CONVERSATIONS.intersection(record.resolved.data_format.split(", "))
-    if formats and not (tokenizer.chat_template or vocabulary.encoder_decoder):
+    if formats and opened.framing.is_causal and not tokenizer.chat_template:
         trained = prompt_ids("a", config, vocabulary, min(formats))
         head = "".join(tokenizer.convert_ids_to_tokens(prompt_ids("", config, vocabulary, "text")))
         # SentencePiece puts a space before a text, but not after a special token.
@@ -31,7 +32,7 @@ def trained_tokenizer(record: RunRecord) -> Any:
     return tokenizer
 
 
-def generation_config(record: RunRecord) -> Any:
+def generation_config(record: RunRecord, opened: OpenedModel) -> Any:
     """The model's own, but stopping also where the trained answers end."""
     from transformers import GenerationConfig
 
@@ -39,7 +40,7 @@ def generation_config(record: RunRecord) -> Any:
     try:
         generation = GenerationConfig.from_pretrained(model.name, revision=model.revision)
     except OSError:
-        generation = GenerationConfig.from_model_config(load_architecture(model))
+        generation = GenerationConfig.from_model_config(opened.architecture)
     own = generation.eos_token_id
     own = [] if own is None else [own] if isinstance(own, int) else own
     generation.eos_token_id = list(dict.fromkeys([*record.resolved.end_of_turn_ids, *own])) or None

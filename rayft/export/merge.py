@@ -5,21 +5,20 @@ import math
 import torch
 
 from rayft.config.sections import Config
-from rayft.run.stored.trained import TrainedWeights
-from rayft.models.weights.initial import InitialWeights
 from rayft.models.lora import is_transposed
-from rayft.models.skeleton import DTYPES, Skeleton
+from rayft.models.precision import working_dtype
+from rayft.models.skeleton import Skeleton
+from rayft.models.weights.initial import InitialWeights
+from rayft.storage.weight_source import WeightSource
 
 _MEASURED_ELEMENTS = 1 << 16
 
 
 class MergedWeights:
-    def __init__(
-        self, config: Config, skeleton: Skeleton, trained: TrainedWeights, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, config: Config, skeleton: Skeleton, trained: WeightSource, dtype: torch.dtype) -> None:
         self._skeleton, self._trained, self._dtype = skeleton, trained, dtype
         self._initial = InitialWeights(config, skeleton)
-        self._working_dtype = DTYPES.get(config.model.precision, torch.float32)
+        self._working_dtype = working_dtype(config.model.precision)
         self._first_names = {alias: name for name, aliases in skeleton.names.items() for alias in aliases}
         self._update_squares = self._error_squares = 0.0
         self.adapted = (
@@ -46,7 +45,7 @@ class MergedWeights:
         if alias in self._skeleton.quantized:  # the adapter was trained to fit these, rounding and all
             return self._initial.dequantized(alias, self._working_dtype)
         name = self._first_names[alias]
-        return (self._trained if name in self._trained.shapes else self._initial).whole(name)
+        return (self._trained if name in self._trained else self._initial).whole(name)
 
     def _fold_into(self, weight: torch.Tensor, layer: str) -> None:
         assert self._skeleton.adapter is not None

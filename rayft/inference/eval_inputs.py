@@ -9,8 +9,9 @@ from rayft.config.sections import Config
 from rayft.data.preparing.prepare import check_sources, prepare
 from rayft.data.store.prepared import PreparedData
 from rayft.errors import ConfigError, InputError
-from rayft.run.stored.stored_run import StoredRun
+from rayft.models.opened import OpenedModel
 from rayft.run.paths import with_absolute_paths
+from rayft.run.stored.stored_run import StoredRun
 from rayft.run.vocabulary import vocabulary_for
 
 _DATA_KEYS = ("eval", "columns", "train_on", "max_length", "max_target_length", "join_text", "skip_bad_rows")
@@ -42,13 +43,13 @@ def eval_config(run: StoredRun, overrides: Iterable[str]) -> Config:
 class EvalData:
     """Making one takes a quick look at the sources. The training data is needed only under eval_fraction."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, opened: OpenedModel) -> None:
         self._sources = config.data.eval
         if self._sources:  # `prepare` takes no config without training data, so these sources stand in for it
             config = dataclasses.replace(
                 config, data=dataclasses.replace(config.data, train=self._sources, eval=None)
             )
-        self._config, self._vocabulary = config, vocabulary_for(config)
+        self._config, self._vocabulary = config, vocabulary_for(opened)
         with self._errors_renamed():
             check_sources(config, self._vocabulary)
 

@@ -5,15 +5,14 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from rayft.batch import IGNORED, Example
+from rayft.batch import Example
 from rayft.errors import DataError
+from rayft.framing import Framing
 from rayft.inference.generation import room_to_answer
 from rayft.inference.local_model import LocalModel
+from rayft.models.forward.limits import fastest_arrangement
 from rayft.run.stored.snapshot import Snapshot
 from rayft.run.stored.stored_run import StoredRun
-from rayft.models.forward.limits import fastest_arrangement
 
 _BATCH = 16
 _SPARE_TOKENS = 16
@@ -40,24 +39,14 @@ class Answered:
     base_match: bool
 
 
-def questions_in(examples: Iterable[Example], encoder_decoder: bool, most: int) -> list[Question]:
-    """Each example's last stretch of targets is the answer, and all before it the prompt."""
-    asked = (_question(example, encoder_decoder) for example in examples)
+def questions_in(examples: Iterable[Example], framing: Framing, most: int) -> list[Question]:
+    asked = (Question(*(part.tolist() for part in framing.last_exchange(one))) for one in examples)
     if found := list(itertools.islice((question for question in asked if question.prompt), most)):
         return found
     raise DataError(
         "--answers needs prompts, but in this data every token is a target. "
         "Use conversations or prompt and completion rows, with data.train_on=answers."
     )
-
-
-def _question(example: Example, encoder_decoder: bool) -> Question:
-    targets = np.flatnonzero(example.labels != IGNORED)
-    if encoder_decoder:
-        return Question(example.input_ids.tolist(), example.labels[targets].tolist())
-    end = targets[-1] + 1
-    start = np.flatnonzero(example.labels[:end] == IGNORED).max(initial=-1) + 1
-    return Question(example.input_ids[:start].tolist(), example.labels[start:end].tolist())
 
 
 def answer_all(run: StoredRun, snapshot: Snapshot, questions: list[Question]) -> list[Answered]:
@@ -80,8 +69,8 @@ def _answers(model: LocalModel, questions: list[Question]) -> Iterator[str]:
     architecture = model.model.config
     longest = max(len(question.prompt) + question.limit for question in questions)
     # A prompt is padded on its left, which only models that mix tokens by attention alone are sure to ignore.
-    layout, _ = fastest_arrangement(model.model, longest)
-    size = _BATCH if layout == ("padded" if architecture.is_encoder_decoder else "packed") else 1
+    arrangement, _ = fastest_arrangement(model.model, longest)
+    size = _BATCH if arrangement == ("packed" if model.framing.is_causal else "padded") else 1
     batches = [questions[start : start + size] for start in range(0, len(questions), size)]
     while batches:
         batch = batches.pop(0)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rayft.data.encoding.encoder import prompt_ids
+from rayft.data.encoding.encoders import prompt_ids
 from rayft.errors import ConfigError, DataError
-from rayft.run.stored.faults import damage_explained
 from rayft.inference.local_model import LocalModel
+from rayft.run.stored.faults import damage_explained
 from rayft.run.stored.snapshot import StepChoice
 from rayft.run.stored.stored_run import Location, StoredRun, open_run
 from rayft.run.vocabulary import vocabulary_for
@@ -68,7 +68,7 @@ def room_to_answer(architecture: Any, prompt_length: int) -> int:
 
 
 def framed_prompt(run: StoredRun, prompt: str, system: str | None) -> list[int]:
-    ids = prompt_ids(prompt, run.config, vocabulary_for(run.config), run.record.resolved.data_format, system)
+    ids = prompt_ids(prompt, run.config, vocabulary_for(run.model), run.record.resolved.data_format, system)
     if not ids:
         raise DataError("The prompt is empty. Give the text that the model should continue.")
     return ids

@@ -9,13 +9,13 @@ from rayft.cgroup import ControlGroup
 from rayft.engine.device import has_fast_bf16
 from rayft.errors import SetupError
 from rayft.export.inference_settings import generation_config
+from rayft.models.names import named_weights
+from rayft.models.precision import working_dtype
+from rayft.models.skeleton import build_skeleton
+from rayft.models.weights.initial import InitialWeights
 from rayft.run.stored.snapshot import Snapshot
 from rayft.run.stored.stored_run import StoredRun
-from rayft.run.stored.trained import trained_shapes, trained_weights
-from rayft.models.weights.initial import InitialWeights
-from rayft.models.names import named_weights
-from rayft.models.skeleton import DTYPES, build_skeleton, pretrained_files
-from rayft.models.tokenizer import load_tokenizer
+from rayft.run.stored.trained import trained_weights
 from rayft.sharding.backend import allocate
 
 _USABLE_SHARE = 0.85
@@ -27,11 +27,12 @@ class LocalModel:
 
     def __init__(self, run: StoredRun) -> None:
         config = run.config
-        files = pretrained_files(config.model)
-        dtype = DTYPES.get(config.model.precision, torch.float32)
-        self._device, self._dtype = _place(build_skeleton(config, dtype=dtype).model.num_parameters(), dtype)
-        self._skeleton = build_skeleton(config, files, self._dtype)
-        self.tokenizer = load_tokenizer(config.model)
+        dtype = working_dtype(config.model.precision)
+        self._device, self._dtype = _place(
+            build_skeleton(run.model, config.lora, dtype).model.num_parameters(), dtype
+        )
+        self._skeleton = build_skeleton(run.model, config.lora, self._dtype, with_files=True)
+        self.tokenizer, self.framing = run.model.tokenizer, run.model.framing
         self.model = self._skeleton.model
         initial = InitialWeights(config, self._skeleton)
         initial.load_buffers()
@@ -39,29 +40,29 @@ class LocalModel:
         for name, parameter in named_weights(self.model).items():
             parameter.detach().copy_(initial.whole(name))
         self.model.to(self._device).eval()
-        self.model.generation_config = settings = _greedy(generation_config(run.record))
+        self.model.generation_config = settings = _greedy(generation_config(run.record, run.model))
         self._ends = set(settings.eos_token_id or ())
         self._unspoken = {*self._ends, settings.pad_token_id, settings.forced_bos_token_id}
 
     @torch.no_grad()
     def take(self, snapshot: Snapshot) -> None:
         weights = named_weights(self.model)
-        with trained_weights(snapshot, self._skeleton, trained_shapes(self._skeleton)) as trained:
+        with trained_weights(snapshot, self._skeleton) as trained:
             for name in trained.shapes:
                 weights[name].copy_(trained.whole(name))
 
     def answers(self, prompts: Sequence[list[int]], limit: int, streamer: Any = None) -> list[list[int]]:
         """Each answer's ids, with its end token if it has one."""
-        encoder_decoder, width = self.model.config.is_encoder_decoder, max(map(len, prompts))
+        is_causal, width = self.framing.is_causal, max(map(len, prompts))
         ids = torch.zeros(len(prompts), width, dtype=torch.int64, device=self._device)
         mask = torch.zeros_like(ids)
         for row, prompt in enumerate(prompts):
-            span = slice(len(prompt)) if encoder_decoder else slice(width - len(prompt), width)
+            span = slice(width - len(prompt), width) if is_causal else slice(len(prompt))
             ids[row, span], mask[row, span] = torch.tensor(prompt), 1
         output = self.model.generate(
             input_ids=ids, attention_mask=mask, max_new_tokens=limit, streamer=streamer
         )
-        rows = output[:, 1 if encoder_decoder else width :].tolist()
+        rows = output[:, width if is_causal else 1 :].tolist()
         return [
             row[: next((at + 1 for at, one in enumerate(row) if one in self._ends), None)] for row in rows
         ]

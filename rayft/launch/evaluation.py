@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rayft.data.feeding.feed import LocalFeed
+from rayft.environment.checks import check_this_machine
 from rayft.errors import ConfigError, TrainingError
 from rayft.inference.eval_inputs import EvalData, eval_config
 from rayft.inference.exact_match import answer_all, as_json_lines, questions_in
+from rayft.launch.cluster.connection import Connection
+from rayft.launch.signals import Signals
+from rayft.models.forward.limits import check_length
+from rayft.run.model_checks import check_model
 from rayft.run.stored.faults import damage_explained, storage_errors
 from rayft.run.stored.snapshot import StepChoice
 from rayft.run.stored.stored_run import Location, open_run
-from rayft.launch.cluster.connection import connected, local_fork_server
-from rayft.launch.signals import Signals
-from rayft.models.forward.limits import check_length
-from rayft.environment.checks import check_this_machine
-from rayft.run.model_checks import check_model
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.tracking.console.quiet import quiet_libraries
@@ -64,19 +64,20 @@ def evaluate(
     answers_place = None if answers is None else _new_file(os.fspath(answers))
     check_this_machine(config.parallel.strategy)
     signals = Signals()
-    with signals.handled(), local_fork_server(config) as server, quiet_libraries(), damage_explained():
-        stored.check_base()
-        sources, model = EvalData(config), check_model(config).skeleton.model
-        with connected(config, server), signals.handled():  # Ray has just put in a SIGTERM handler of its own
-            from rayft.launch.eval_workers import score_on_workers  # Ray Train takes a second to import
+    with signals.handled(), quiet_libraries(), damage_explained():
+        with Connection(config, signals) as cluster:
+            stored.check_base()
+            sources, model = EvalData(config, stored.model), check_model(config, stored.model).skeleton.model
+            cluster.open()
+            from rayft.launch.scoring_group import score_on_workers  # Ray Train takes a second to import
 
             data = sources.prepare(on_notice, on_cluster=True)
             check_length(model, data.longest)
             examples = (
                 one for share in LocalFeed(data, config, 0, 1).eval_shares() for one in share.examples
             )
-            questions = questions_in(examples, data.encoder_decoder, rows) if answers_place else []
-            losses = score_on_workers(config, snapshot, data)
+            questions = questions_in(examples, data.framing, rows) if answers_place else []
+            losses = score_on_workers(config, snapshot, data, on_notice)
         if not math.isfinite(losses.base + losses.trained):
             raise TrainingError(
                 f"A loss is not finite in {config.model.precision}. Add model.precision=fp32."

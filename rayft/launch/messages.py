@@ -10,7 +10,7 @@ class GroupOrder:
     number: int
     node_ids: list[str]  # one for each worker
     threads: dict[str, int]  # for each worker of a node
-    task: bytes  # what the workers need, serialized so that the mailbox need not import its types
+    task: bytes  # a `Task`, serialized so that the mailbox need not import its types
     python: str | None = None  # the command that starts a worker, if not Ray's own
 
 
@@ -50,7 +50,7 @@ class GroupBroke:
 @dataclass(frozen=True)
 class Ended:
     rank: int
-    outcome: str
+    outcome: object  # what its task returned
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         self.impatient = False
-        self.can_wait = False  # set while there is work to save
+        self._can_wait = False
 
     @property
     def cause(self) -> str:
@@ -33,10 +33,19 @@ class Signals:
             for number, handler in zip(_SIGNALS, earlier, strict=True):
                 signal.signal(number, handler)
 
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """While there is work to save, a signal is only noted."""
+        self._can_wait = True
+        try:
+            yield
+        finally:
+            self._can_wait = False
+
     def _handle(self, number: int, _: FrameType | None) -> None:
         repeated, self.received = self.received is not None, self.received or number
         insists = repeated and number == signal.SIGINT
         self.impatient = self.impatient or insists
         # While it can wait the supervisor acts on it: an exception could land in the middle of a write.
-        if not self.can_wait and (insists or not repeated):
+        if not self._can_wait and (insists or not repeated):
             raise Interrupted(f"Stopped by {signal.Signals(number).name}.", number)

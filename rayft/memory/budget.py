@@ -5,7 +5,9 @@ import dataclasses
 import sys
 from dataclasses import dataclass
 
+from rayft.config.data import DataConfig
 from rayft.config.sections import ParallelConfig
+from rayft.framing import Framing
 from rayft.memory.estimate import Execution, needed_bytes
 from rayft.memory.sizes import ModelSizes
 from rayft.sharding.backend import Placement
@@ -17,7 +19,7 @@ _ENOUGH_FOR_LANES = 1920  # which share them
 _EFFICIENT_TOKENS = {True: 256, False: 2048}
 # The rest is for the estimate's error, the allocator's fragments and the collectives' own buffers.
 _USABLE_SHARE = 0.8
-_SHARE_AFTER_RETREAT, _MOST_RETREATS = 0.5, 4
+_SHARE_AFTER_BACKOFF, _MOST_BACKOFFS = 0.5, 4
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,20 @@ class Budget:
     reshard: bool
 
 
+def longest_example(data: DataConfig, framing: Framing, longest_sequence: int = sys.maxsize) -> int:
+    """The most tokens that one example can bring to a pass. A run and its plan both ask here."""
+    return framing.tokens(
+        min(longest_sequence, data.max_length), min(longest_sequence, data.max_target_length)
+    )
+
+
 def choose_budget(
     parallel: ParallelConfig,
     sizes: ModelSizes,
     placement: Placement,
     longest: int,
     free_bytes: int,
-    retreats: int = 0,
+    backoffs: int = 0,
     largest_share: int = sys.maxsize,
 ) -> tuple[Budget, bool]:
     """The budget, and whether a smaller one is left.
@@ -49,13 +58,13 @@ def choose_budget(
         longest=longest,
     )
     budget, smallest = budget_for(parallel, sizes, run, free_bytes), budget_for(parallel, sizes, run, 0)
-    for number in range(1, retreats + 1):
+    for number in range(1, backoffs + 1):
         # The plan was wrong, so what is free says little: halve what this budget needs beyond the least.
         used = dataclasses.replace(budget, micro_batch_tokens=min(budget.micro_batch_tokens, largest_share))
         least, needed = (_needed(sizes, run, one) for one in (smallest, used))
-        allowed = least + (needed - least) * _SHARE_AFTER_RETREAT
+        allowed = least + (needed - least) * _SHARE_AFTER_BACKOFF
         smaller = budget_for(parallel, sizes, run, int(allowed / _USABLE_SHARE))
-        budget = smaller if number < _MOST_RETREATS and _needed(sizes, run, smaller) < needed else smallest
+        budget = smaller if number < _MOST_BACKOFFS and _needed(sizes, run, smaller) < needed else smallest
     return budget, budget != smallest
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rayft.config.sections import ZERO_BUCKET_ELEMENTS
-from rayft.models.forward.head import logits_per_chunk
 from rayft.memory.sizes import ModelSizes
+from rayft.models.forward.head import logits_per_chunk
 
 _FP32 = 4
 

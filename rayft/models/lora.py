@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from rayft.config.sections import LoraConfig
 from rayft.errors import ConfigError
+from rayft.framing import framing_of
 
 ADAPTER_KEY_PREFIX = "base_model.model."
 _FUSED = "qkv_proj"
@@ -45,7 +46,7 @@ def add_adapter(model: Any, lora: LoraConfig, train_embeddings: bool) -> Adapter
         "use_rslora": lora.rslora,
         "use_dora": lora.dora,
         "target_modules": shortest_names(targets, modules),
-        "task_type": "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        "task_type": framing_of(model.config).peft_task,
         "fan_in_fan_out": all(is_transposed(modules[name]) for name in targets),
     }
     try:

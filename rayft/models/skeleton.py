@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from rayft.config.sections import Config, ModelConfig
+from rayft.config.sections import LoraConfig
 from rayft.errors import ModelError
-from rayft.models.hub import load_architecture, weight_files
+from rayft.framing import framing_of
 from rayft.models.lora import Adapter, add_adapter
 from rayft.models.names import parameter_names
+from rayft.models.opened import OpenedModel
 from rayft.models.quantized import QuantizedLinear, quantize_blocks
-from rayft.models.weights.stored import StoredWeights, TensorFiles
-from rayft.models.tokenizer import load_tokenizer
-
-# fp8 is a way to multiply: weights and activations are held in bf16.
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+from rayft.models.stored import StoredWeights
 
 
 @dataclass(frozen=True)
@@ -36,15 +33,23 @@ class Skeleton:
 
 
 def build_skeleton(
-    config: Config, files: TensorFiles | None = None, dtype: torch.dtype = torch.float32
+    opened: OpenedModel,
+    lora: LoraConfig | None,
+    dtype: torch.dtype = torch.float32,
+    *,
+    with_files: bool = False,
 ) -> Skeleton:
-    """Without `files`, the model's config alone decides which weights are tied."""
-    model = empty_model(architecture_for(config.model), dtype)
-    stored = None if files is None else StoredWeights(model, files)
+    """Without the weight files, the model's config alone decides which weights are tied."""
+    if getattr(opened.architecture, "quantization_config", None):
+        raise ModelError(
+            f"{opened.settings.name} holds quantized weights. Use the model that it was made from."
+        )
+    model = empty_model(opened.architecture, dtype)
+    stored = StoredWeights(model, opened.files) if with_files and opened.files else None
     _tie_weights(model, stored)
-    adapter = None if config.lora is None else add_adapter(model, config.lora, bool(config.model.add_tokens))
+    adapter = None if lora is None else add_adapter(model, lora, bool(opened.settings.add_tokens))
     blocks, quantized = find_blocks(model), {}
-    if config.lora and config.lora.quantize_base:
+    if lora and lora.quantize_base:
         quantized = quantize_blocks(model, blocks, dtype)
     names = parameter_names(model)
     return Skeleton(
@@ -59,29 +64,11 @@ def build_skeleton(
     )
 
 
-def pretrained_files(model: ModelConfig) -> TensorFiles | None:
-    return TensorFiles(weight_files(model)) if model.pretrained else None
-
-
-def architecture_for(model: ModelConfig) -> Any:
-    """The transformers config as trained: with room for added tokens."""
-    architecture = load_architecture(model)
-    if getattr(architecture, "quantization_config", None):
-        raise ModelError(f"{model.name} holds quantized weights. Use the model that it was made from.")
-    if model.add_tokens:
-        text = architecture if architecture.is_encoder_decoder else architecture.get_text_config()
-        text.vocab_size = max(text.vocab_size, len(load_tokenizer(model)))
-    return architecture
-
-
 def auto_class(architecture: Any) -> Any:
     import transformers
 
-    if architecture.is_encoder_decoder:
-        auto, known = transformers.AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    else:
-        auto, known = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(architecture) not in known:
+    auto = getattr(transformers, f"AutoModel{framing_of(architecture).auto_suffix}")
+    if type(architecture) not in auto._model_mapping:  # the private name for its public table
         raise ModelError(
             f"model.name: a {architecture.model_type} model does not generate text. "
             "Use a causal language model, or an encoder-decoder such as T5."

@@ -1,16 +1,27 @@
 """How much data there is, found in seconds: exactly if it is small or prepared, else from its beginning."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from rayft.config.sections import Config
-from rayft.data.store.order import quotas_for
-from rayft.data.preparing.pipeline import Corpus, checked, chunks_of, find_corpora, nothing_left, split_examples
-from rayft.data.preparing.prepare import is_prepared, prepare
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
-from rayft.data.preparing.tally import Tally
 from rayft.data.encoding.tokenizing import Tokenized, tokenize_here
+from rayft.data.preparing.pipeline import (
+    Corpus,
+    checked,
+    chunks_of,
+    find_corpora,
+    nothing_left,
+    split_examples,
+)
+from rayft.data.preparing.prepare import is_prepared, prepare
+from rayft.data.preparing.tally import Tally
+from rayft.data.store.examples import longest_sequence
+from rayft.data.store.order import quotas_for
+from rayft.framing import Framing
+from rayft.memory.budget import longest_example
 from rayft.storage.location import open_folder
 
 SAMPLE_TOKENS = 2_000_000
@@ -26,32 +37,28 @@ class DataSize:
     longest: int  # tokens in a forward pass of the longest example
 
 
-def assumed_size(config: Config, encoder_decoder: bool) -> DataSize:
-    return DataSize("assumed", None, None, _length_limit(config, encoder_decoder))
+def assumed_size(config: Config, framing: Framing) -> DataSize:
+    return DataSize("assumed", None, None, longest_example(config.data, framing))
 
 
 def data_size(config: Config, vocabulary: Vocabulary) -> DataSize:
     recipe, corpora = recipe_for(config.data, vocabulary), find_corpora(config)
-    limit = _length_limit(config, recipe.encoder_decoder)
     if _in_cache(config, vocabulary, corpora):
         data = prepare(config, vocabulary, on_cluster=False, notice=lambda _: None)
-        longest = min(limit, data.longest + recipe.max_target_length * recipe.encoder_decoder)
+        longest = longest_example(config.data, recipe.framing, data.longest)
         return DataSize("counted", data.train_examples, data.train_tokens, longest)
     samples = [_Sample(corpus, recipe, SAMPLE_TOKENS // len(corpora)) for corpus in corpora]
     training = [sample for sample in samples if sample.corpus.key == "data.train"]
     counts = [round(sample.examples / sample.share_read) for sample in training]
     quotas = quotas_for(counts, [sample.corpus.weight for sample in training])
     tokens = sum(part.tokens * quota // part.examples for part, quota in zip(training, quotas, strict=True))
+    longest = max(sample.longest if sample.share_read == 1 else sys.maxsize for sample in samples)
     return DataSize(
         "counted" if all(sample.share_read == 1 for sample in training) else "sampled",
         sum(quotas),
         tokens,
-        max(sample.longest if sample.share_read == 1 else limit for sample in samples),
+        longest_example(config.data, recipe.framing, longest),
     )
-
-
-def _length_limit(config: Config, encoder_decoder: bool) -> int:
-    return config.data.max_length + config.data.max_target_length * encoder_decoder
 
 
 def _in_cache(config: Config, vocabulary: Vocabulary, corpora: list[Corpus]) -> bool:
@@ -72,13 +79,9 @@ class _Sample:
         self.share_read = 1.0
         tally = Tally()
         for kept, held in split_examples(self._results(recipe, tally, budget), corpus, recipe, tally):
-            lengths = [
-                (part.entries["inputs"] + part.entries["labels"] * recipe.encoder_decoder).tolist()
-                for part in (kept, held)
-            ]
             self.examples += len(kept)
-            self.tokens += sum(lengths[0])
-            self.longest = max([self.longest, *lengths[0], *lengths[1]])
+            self.tokens += int(recipe.framing.tokens(kept.entries["inputs"], kept.entries["labels"]).sum())
+            self.longest = max(self.longest, longest_sequence(kept.entries), longest_sequence(held.entries))
         if not self.examples:
             raise nothing_left(corpus, recipe, tally)
 

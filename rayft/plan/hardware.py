@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from rayft.cgroup import ControlGroup
-from rayft.errors import ConfigError, SetupError
 from rayft.environment.nvidia import nvidia_gpus
 from rayft.environment.ray_cluster import cluster_address, connected
+from rayft.errors import ConfigError, SetupError
 
 # GiB that a process can address, a little under what is printed on the box.
 _GPU_MEMORY = {

@@ -8,6 +8,7 @@ from rayft.config.sections import Config
 from rayft.memory.budget import budget_for
 from rayft.memory.estimate import Execution, Memory, needed_bytes, peak_memory
 from rayft.memory.sizes import ModelSizes
+from rayft.models.precision import DTYPES, resolved_precision
 from rayft.plan.hardware import Hardware
 
 _FITTING_SHARE = 0.95  # an allocator cannot use the last of a device's memory
@@ -36,15 +37,13 @@ class Scenario:
 
     def layout(self) -> Layout:
         config, parallel, hardware = self.config, self.config.parallel, self.hardware
-        precision: str = config.model.precision
-        if precision == "auto":
-            precision = "bf16" if hardware.bf16 else "fp32"
+        precision = resolved_precision(config.model.precision, hardware.bf16)
         per_node = math.ceil(self.workers / hardware.count) if hardware.on_cpu else hardware.per_node
         in_one_copy = self.workers if self.workers <= per_node else math.gcd(self.workers, per_node)
         run = Execution(
             strategy=parallel.strategy,
             shard_count=in_one_copy if parallel.hybrid else self.workers,
-            itemsize=4 if precision == "fp32" else 2,
+            itemsize=DTYPES[precision].itemsize,
             offload=parallel.offload,
             on_cpu=hardware.on_cpu,
             longest=self.longest,

@@ -1,6 +1,5 @@
 """What a run will do and need, worked out from the model's config and the data. No weights are loaded."""
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -9,9 +8,10 @@ import torch
 from rayft.config.sections import Config, LoraConfig
 from rayft.engine.job import total_steps
 from rayft.errors import ModelError
-from rayft.models.forward.limits import check_length, check_precision
 from rayft.memory.estimate import checkpoint_bytes
 from rayft.memory.sizes import ModelSizes, sizes_of
+from rayft.models.forward.limits import check_length, check_precision
+from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.plan.data_size import DataSize, assumed_size, data_size
 from rayft.plan.hardware import Hardware
@@ -35,13 +35,14 @@ class Plan:
 
 
 def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read_data: bool) -> Plan:
-    skeleton = build_skeleton(config, dtype=torch.bfloat16)
+    opened = OpenedModel(config.model)
+    skeleton = build_skeleton(opened, config.lora, torch.bfloat16)
     check_precision(skeleton.model, config.model.precision)
     sizes, notices = sizes_of(skeleton), []
-    data = assumed_size(config, skeleton.model.config.is_encoder_decoder)
+    data = assumed_size(config, opened.framing)
     if read_data:
         try:
-            vocabulary = vocabulary_for(config)
+            vocabulary = vocabulary_for(opened)
         except ModelError:
             notices.append(f"The data was not read, because no tokenizer loads from {config.model.name}.")
         else:
@@ -65,7 +66,7 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
         tokens=tokens,
         hardware=hardware,
         layouts=[scenario.layout() for scenario in scenarios],
-        remedies=remedies(too_large, functools.partial(_with_lora, config)) if too_large else [],
+        remedies=remedies(too_large, functools.partial(_with_lora, config, opened)) if too_large else [],
         notices=notices,
     )
 
@@ -89,7 +90,7 @@ def _steps_and_tokens(config: Config, data: DataSize) -> tuple[int | None, int |
     return steps, epochs * data.tokens + more_steps * batch_size * data.tokens // data.examples
 
 
-def _with_lora(config: Config) -> ModelSizes | None:
+def _with_lora(config: Config, opened: OpenedModel) -> ModelSizes | None:
     if config.lora is not None or not config.model.pretrained:
         return None
-    return sizes_of(build_skeleton(dataclasses.replace(config, lora=LoraConfig()), dtype=torch.bfloat16))
+    return sizes_of(build_skeleton(opened, LoraConfig(), torch.bfloat16))

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rayft.memory.sizes import ModelSizes
 from rayft.environment.findings import shown_size
+from rayft.memory.sizes import ModelSizes
 from rayft.plan.layouts import Scenario
 
 _MOST_REMEDIES = 5

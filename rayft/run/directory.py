@@ -1,6 +1,8 @@
 """Where relative paths start, so that results never land in a folder that Ray will delete."""
 
+import contextlib
 import os
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,12 @@ def lasting_directory() -> Path:
         if _RAY_WORKING_COPY not in str(directory):
             return directory if process.pid == os.getpid() or os.access(directory, os.W_OK) else Path.home()
     return Path.home()
+
+
+def outside_rays_working_copy() -> contextlib.AbstractContextManager[None]:
+    """Ray unpacks a job's working directory anew for each node that shares this machine."""
+    is_lasting = lasting_directory() == Path.cwd()
+    return contextlib.nullcontext() if is_lasting else contextlib.chdir(tempfile.gettempdir())
 
 
 def lasting_path(path: str) -> str:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from rayft.config.sections import Config
 from rayft.errors import ConfigError
-from rayft.models.hub import is_folder
-from rayft.models.weights.initial import InitialWeights
 from rayft.models.forward.limits import check_fp8, check_precision
+from rayft.models.hub import is_folder
+from rayft.models.opened import OpenedModel
 from rayft.models.quantized import check_quantizer_installed
-from rayft.models.skeleton import Skeleton, build_skeleton, pretrained_files
-from rayft.models.weights.stored import TensorFiles
+from rayft.models.skeleton import Skeleton, build_skeleton
+from rayft.models.tensor_files import TensorFiles
+from rayft.models.weights.initial import InitialWeights
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,10 @@ class CheckedModel:
     contents: dict[str, str | None]
 
 
-def check_model(config: Config) -> CheckedModel:
+def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
     """A hub model's weights are left to the nodes that train: its commit identifies them."""
     model = config.model
-    files = pretrained_files(model) if is_folder(model) else None
-    skeleton = build_skeleton(config, files)
+    skeleton = build_skeleton(opened, config.lora, with_files=is_folder(model))
     if skeleton.quantized:
         check_quantizer_installed()
     prior = InitialWeights(config, skeleton).prior
@@ -36,7 +36,7 @@ def check_model(config: Config) -> CheckedModel:
     if scalars and config.parallel.strategy == "fsdp":
         raise ConfigError(f"FSDP cannot train {scalars[0]}, a scalar. Use parallel.strategy=zero3, or LoRA.")
     contents = {
-        "model.name": _folder_digest(Path(model.name), files) if is_folder(model) else None,
+        "model.name": _folder_digest(Path(model.name), opened.files) if is_folder(model) else None,
         "lora.init_from": prior.files.fingerprint() if prior else None,
     }
     return CheckedModel(skeleton, contents)

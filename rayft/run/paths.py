@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from rayft.config.sections import Config
-from rayft.data.preparing.prepare import with_absolute_sources
+from rayft.data.reading.sources import with_absolute_sources
 from rayft.run.directory import lasting_directory, lasting_path
 from rayft.storage.location import open_folder
 

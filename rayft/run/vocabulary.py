@@ -1,14 +1,10 @@
 """The vocabulary that a run's data is tokenized for."""
 
-from rayft.config.sections import Config
-from rayft.data.preparing.prepare import Vocabulary
-from rayft.models.hub import load_architecture
-from rayft.models.tokenizer import load_tokenizer
+from rayft.data.encoding.recipe import Vocabulary
+from rayft.models.opened import OpenedModel
 
 
-def vocabulary_for(config: Config) -> Vocabulary:
-    architecture = load_architecture(config.model)
-    tokenizer = load_tokenizer(config.model)
-    size = architecture.get_text_config().vocab_size
-    size = max(size, len(tokenizer)) if config.model.add_tokens else size
-    return Vocabulary(tokenizer=tokenizer, size=size, encoder_decoder=architecture.is_encoder_decoder)
+def vocabulary_for(opened: OpenedModel) -> Vocabulary:
+    size = opened.architecture.get_text_config().vocab_size
+    size = max(size, len(opened.tokenizer)) if opened.settings.add_tokens else size
+    return Vocabulary(opened.tokenizer, size, opened.framing)

@@ -60,7 +60,9 @@ def read_header(file: BinaryIO) -> Header:
         table = json.loads(raw[_LENGTH.size :])
         metadata = table.pop(_METADATA, None) or {}
         entries = {
-            name: TensorEntry(_DTYPES[item["dtype"]], tuple(item["shape"]), len(raw) + item["data_offsets"][0])
+            name: TensorEntry(
+                _DTYPES[item["dtype"]], tuple(item["shape"]), len(raw) + item["data_offsets"][0]
+            )
             for name, item in table.items()
         }
     except (struct.error, KeyError, TypeError, AttributeError) as error:

@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from rayft.config.sections import Config
 from rayft.errors import SetupError
 from rayft.storage.folder import Folder
-from rayft.tracking.console.terminal import Console
 from rayft.tracking.console.display import TrainingDisplay
-from rayft.tracking.mlflow.mirror import MlflowMirror
+from rayft.tracking.console.quiet import users_code
+from rayft.tracking.console.terminal import Console
+from rayft.tracking.log.events import (
+    End,
+    Event,
+)
 from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.mlflow.mirror import MlflowMirror
 
 
 class Tracker:
@@ -47,13 +51,14 @@ class Tracker:
         self._mirror.step(stored)
         self._display.step(stored)
         if self._on_step:
-            self._on_step(dict(metrics))
+            with users_code():
+                self._on_step(dict(metrics))
 
-    def event(self, kind: str, **fields: Any) -> None:
-        event = self.log.add_event(kind, **fields)
+    def event(self, event: Event) -> None:
+        event = self.log.add_event(event)
         self._mirror.event(event)
-        if kind == "end":
-            self._display.end(self.log.steps(), self.log.events(), self._mirror.where_to_look())
+        if isinstance(event, End):
+            self._display.end(event, self.log.steps(), self.log.events(), self._mirror.where_to_look())
         else:
             self._display.event(event)
 

@@ -5,8 +5,7 @@ import math
 import torch
 
 from rayft.checkpoint.manifest import Manifest, Parameter, Progress
-from rayft.checkpoint.shards import write_shard
-from tests.support.shards import ShardReader
+from rayft.checkpoint.shards import CheckpointReader, write_shard
 
 
 def tensor_of(step, numel):
@@ -27,5 +26,5 @@ def write_shards(store, step, ranks=2, numel=11, eval_loss=None, attempt="a"):
 
 
 def read_back(store, step):
-    with ShardReader(store.folder(step), store.checked(step)) as reader:
+    with CheckpointReader(store.folder(step), store.checked(step)) as reader:
         return reader.whole("w")

@@ -94,7 +94,7 @@ def test_any_range_is_read_back_whatever_the_number_of_writers(writers, numel, d
     with tempfile.TemporaryDirectory() as place:
         store = CheckpointStore(LocalFolder(Path(place)))
         with CheckpointReader(store.folder(1), write_shards(store, 1, writers, numel)) as reader:
-            reader.read_into(part, "w", "value", start)
+            part = reader.read("w", start, start + len(part))
     assert torch.equal(part, tensor_of(1, numel)[start : start + len(part)])
 
 
@@ -119,10 +119,10 @@ def test_retention_does_not_count_a_damaged_checkpoint_as_one_that_is_kept(store
 
 
 def test_no_file_of_an_attempt_that_died_while_saving_is_read_or_kept(store):
-    write_shards(store, 4, ranks=2, numel=99, attempt="dead")
+    write_shards(store, 4, ranks=2, numel=99, group_id="dead")
     store.folder(4).delete("shard-1-dead.safetensors")
     assert store.steps() == []
-    store.commit(write_shards(store, 4, ranks=1, attempt="retry"))
+    store.commit(write_shards(store, 4, ranks=1, group_id="retry"))
     assert torch.equal(read_back(store, 4), tensor_of(4, 11))
     assert store.folder(4).children() == ["manifest.json", "shard-0-retry.safetensors"]
 

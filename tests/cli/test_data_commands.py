@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from rayft.cli.data import app
 from rayft.config.loading import config_from_arguments
 from rayft.data.feeding.feed import LocalFeed
+from rayft.models.opened import OpenedModel
 from rayft.run.vocabulary import vocabulary_for
 from tests.data.samples import prepared_for, vocabulary, write
 
@@ -32,7 +33,9 @@ def test_preview_json_is_exactly_what_training_reads(settings, tmp_path):
     result = run("preview", *settings, "--json")
     assert not (tmp_path / "runs").exists()
     config = config_from_arguments([*settings, "data.shuffle=false"], None)
-    (share,) = LocalFeed(prepared_for(config, vocabulary_for(config)), config, 0, 1).train_shares(1, 1)
+    (share,) = LocalFeed(
+        prepared_for(config, vocabulary_for(OpenedModel(config.model))), config, 0, 1
+    ).train_shares(1, 1)
     expected = [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in share.examples]
     assert [json.loads(line) for line in result.stdout.splitlines()] == expected
     assert "5 rows of" in result.stderr and "question/answer" in result.stderr
@@ -64,6 +67,6 @@ def test_a_bad_row_exits_2_with_its_place(settings, tmp_path, command):
 
 def test_prepare_starts_no_cluster_when_the_cache_is_whole(settings, monkeypatch):
     config = config_from_arguments(settings, None)
-    prepared_for(config, vocabulary_for(config))
-    monkeypatch.setattr("rayft.launch.cluster.connection.connected", None)
+    prepared_for(config, vocabulary_for(OpenedModel(config.model)))
+    monkeypatch.setattr("rayft.launch.cluster.connection.Connection", None)
     assert "Already prepared" in run("prepare", *settings).stdout

@@ -8,9 +8,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from rayft.config.validation import validated
+from rayft.data.encoding.recipe import Vocabulary
 from rayft.data.feeding.feed import LocalFeed
-from rayft.data.preparing.prepare import Vocabulary, prepare
+from rayft.data.preparing.prepare import prepare
 from rayft.data.preparing.preview import training_examples
+from rayft.framing import EncoderDecoder, Framing
 
 SPECIALS = [
     *("<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>"),
@@ -68,7 +70,7 @@ def vocabulary(template=CHATML, frame="<s> $A", encoder_decoder=False):
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )
-    return Vocabulary(tokenizer, len(pieces), encoder_decoder)
+    return Vocabulary(tokenizer, len(pieces), EncoderDecoder() if encoder_decoder else Framing())
 
 
 def seq2seq():

@@ -10,10 +10,10 @@ import pytest
 from rayft.doctor.checks import storage_access
 from rayft.doctor.checks.all_reduce import efa_devices, efa_use
 from rayft.doctor.checks.devices import without_accelerator
-from rayft.doctor.isolation import IsolatedCheck, run_isolated
 from rayft.doctor.checks.model_access import check_model
-from rayft.environment.nvidia import Gpu, nvidia_gpus
 from rayft.doctor.checks.space import scratch_disk, shared_memory
+from rayft.doctor.isolation import IsolatedCheck, run_isolated
+from rayft.environment.nvidia import Gpu, nvidia_gpus
 
 GIB = 2**30
 REPOSITORIES = {
@@ -74,10 +74,11 @@ def server(tmp_path, monkeypatch):
 
 def ask_hub(*names):
     function = "rayft.doctor.checks.model_access:check_model"
-    probes = [
-        IsolatedCheck("model", "", function, {"name": name, "revision": None, "pretrained": True}) for name in names
+    checks = [
+        IsolatedCheck("model", "", function, {"name": name, "revision": None, "pretrained": True})
+        for name in names
     ]
-    return run_isolated(probes)
+    return run_isolated(checks)
 
 
 def test_each_way_that_a_hub_model_is_out_of_reach_has_its_own_message(server):

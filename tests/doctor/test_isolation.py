@@ -31,29 +31,29 @@ def _checks(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-def probe(name, **fields):
+def check(name, **fields):
     return IsolatedCheck(name, name, f"some_checks:{name}", **fields)
 
 
 @pytest.mark.parametrize(
     ("failing", "message"),
     [
-        (probe("crash"), "crash crashed the process (Killed). Its last output: Illegal thing"),
-        (probe("leave"), "leave crashed the process (exit code 0)."),
-        (probe("hang", timeout_s=0.5), "hang gave no answer in 0.5 s."),
-        (probe("wrapped"), "wrapped failed: AttributeError: no register_fake"),
+        (check("crash"), "crash crashed the process (Killed). Its last output: Illegal thing"),
+        (check("leave"), "leave crashed the process (exit code 0)."),
+        (check("hang", timeout_s=0.5), "hang gave no answer in 0.5 s."),
+        (check("wrapped"), "wrapped failed: AttributeError: no register_fake"),
     ],
 )
-def test_a_failure_is_a_finding_and_later_probes_still_run(failing, message):
-    findings = run_isolated([failing, probe("fine")])
+def test_a_failure_is_a_finding_and_later_checks_still_run(failing, message):
+    findings = run_isolated([failing, check("fine")])
     assert [(item.level, item.message) for item in findings] == [("error", message), ("ok", "Fine.")]
 
 
-def test_probes_that_need_a_failed_one_are_skipped_even_through_another():
-    probes = [
-        probe("fine"),
-        probe("wrapped"),
-        probe("crash", needs=("wrapped",)),
-        probe("leave", needs=("crash",)),
+def test_checks_that_need_a_failed_one_are_skipped_even_through_another():
+    checks = [
+        check("fine"),
+        check("wrapped"),
+        check("crash", needs=("wrapped",)),
+        check("leave", needs=("crash",)),
     ]
-    assert [item.level for item in run_isolated(probes)] == ["ok", "error", "skipped", "skipped"]
+    assert [item.level for item in run_isolated(checks)] == ["ok", "error", "skipped", "skipped"]

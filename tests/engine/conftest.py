@@ -1,11 +1,6 @@
 import pytest
 
-from tests.support.tiny import save_model, token_rows
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+from tests.support.tiny import token_rows
 
 
 @pytest.fixture

@@ -10,10 +10,9 @@ from torch import nn
 
 from rayft.errors import ConfigError, SetupError
 from rayft.models.forward.fused.projections import project
-from rayft.run.model_checks import check_model
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
 from tests.support.ranks import on_ranks, run_engine, train_bare
-from tests.support.tiny import save_model, tiny_config, token_rows
+from tests.support.tiny import checked_model, save_model, tiny_config, token_rows
 
 
 def import_torchao():
@@ -62,7 +61,7 @@ def test_a_run_follows_the_plain_loop_loosely_and_differs_from_bf16(tmp_path):
 
 def test_what_cannot_run_in_fp8_is_refused_before_weights_load(llama, tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="without DoRA"):
-        check_model(tiny_config(llama, tmp_path, "model.precision=fp8", "lora.dora=true"))
+        checked_model(tiny_config(llama, tmp_path, "model.precision=fp8", "lora.dora=true"))
     monkeypatch.setitem(sys.modules, "torchao", None)
     with pytest.raises(SetupError, match="pip install 'torchao"):
-        check_model(tiny_config(llama, tmp_path, "model.precision=fp8"))
+        checked_model(tiny_config(llama, tmp_path, "model.precision=fp8"))

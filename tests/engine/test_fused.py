@@ -13,8 +13,8 @@ from torch import nn
 from rayft.batch import Example
 from rayft.models.forward import widening
 from rayft.models.forward.fused.projections import project
-from rayft.models.forward.wrapper import ForwardPath, ModelWrapper
 from rayft.models.forward.prefixes import distinct_tokens
+from rayft.models.forward.wrapper import ForwardPath, ModelWrapper
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import run_engine, train_bare
 from tests.support.tiny import rows_that_begin_alike, save_model, tiny_config, token_rows

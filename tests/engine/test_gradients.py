@@ -1,16 +1,18 @@
 """Faults in gradients that other trainers have had. Most raise no error."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
+from rayft.checkpoint.shards import CheckpointReader
 from rayft.config.sections import OptimizerConfig
 from rayft.errors import NotFiniteError
 from rayft.sharding.backend import Placement
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import RankError, on_ranks, train_bare
-from tests.support.shards import ShardReader
 from tests.support.tiny import save_model, tiny_config, token_rows
 
 ONE_AND_NINE_TARGETS = [
@@ -22,8 +24,11 @@ ONE_AND_NINE_TARGETS = [
 def saved(run, kind):
     step = run.store.steps()[-1]
     manifest = run.store.checked(step)
-    with ShardReader(run.store.folder(step), manifest) as reader:
-        return {name: reader.whole(name, kind) for name in manifest.parameters}
+    with CheckpointReader(run.store.folder(step), manifest) as reader:
+        return {
+            name: reader.read(name, 0, math.prod(shape), kind).view(shape)
+            for name, shape in reader.shapes.items()
+        }
 
 
 @pytest.mark.parametrize(("workers", "tokens"), [(1, 100), (1, 10), (2, 100), (3, 100)])

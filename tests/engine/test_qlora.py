@@ -11,19 +11,20 @@ from torch import nn
 from rayft.engine.assembly import assemble
 from rayft.engine.ranks import Ranks
 from rayft.errors import ConfigError, ModelError, SetupError
-from rayft.models.weights.initial import InitialWeights
 from rayft.models.names import named_weights
+from rayft.models.opened import OpenedModel
+from rayft.models.precision import DTYPES
 from rayft.models.quantized import quantizer
-from rayft.models.skeleton import DTYPES, build_skeleton, pretrained_files
-from rayft.models.weights.stored import TensorFiles
-from rayft.run.model_checks import check_model
+from rayft.models.skeleton import build_skeleton
+from rayft.models.tensor_files import TensorFiles
+from rayft.models.weights.initial import InitialWeights
 from rayft.sharding.backend import allocate
 from tests.engine.test_tuning import starting_values, with_values
-from tests.support.runs import T5
 from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
 from tests.support.ranks import on_ranks, train_bare
-from tests.support.tiny import save_model, tiny_config
+from tests.support.runs import T5
+from tests.support.tiny import checked_model, save_model, tiny_config
 
 NF4 = "lora.quantize_base=nf4"
 DOWN = "model.layers.0.mlp.down_proj"
@@ -41,7 +42,7 @@ def with_rounded_weights(model, spared=("lm_head",)):
 
 
 def skeleton_of(config, dtype=torch.float32):
-    skeleton = build_skeleton(config, pretrained_files(config.model), dtype)
+    skeleton = build_skeleton(OpenedModel(config.model), config.lora, dtype, with_files=True)
     return skeleton, InitialWeights(config, skeleton)
 
 
@@ -146,7 +147,7 @@ def test_a_layer_keeps_no_dense_weight_for_the_backward_pass(llama, tmp_path):
 
 
 def library_after_building(send, config):
-    build_skeleton(config)
+    build_skeleton(OpenedModel(config.model), config.lora)
     return "bitsandbytes" in sys.modules
 
 
@@ -157,11 +158,11 @@ def test_a_run_without_it_does_not_import_the_library(llama, tmp_path):
 def test_what_cannot_be_done_is_refused_before_any_weight_loads(llama, tmp_path, monkeypatch):
     gpt2 = save_model(tmp_path / "gpt2", "gpt2")
     with pytest.raises(ConfigError, match=r"gpt2 model have no frozen torch\.nn\.Linear"):
-        check_model(tiny_config(gpt2, tmp_path, NF4))
+        checked_model(tiny_config(gpt2, tmp_path, NF4))
     with pytest.raises(ModelError, match=r"gate_proj\.weight is \[44, 32\]"):
-        check_model(tiny_config(llama, tmp_path, NF4, "model.overrides.intermediate_size=48"))
+        checked_model(tiny_config(llama, tmp_path, NF4, "model.overrides.intermediate_size=48"))
     with pytest.raises(ConfigError, match="fp8"):
         tiny_config(llama, tmp_path, NF4, "model.precision=fp8")
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(SetupError, match="pip install 'bitsandbytes"):
-        check_model(tiny_config(llama, tmp_path, NF4))
+        checked_model(tiny_config(llama, tmp_path, NF4))

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import rayft
-from rayft.errors import SetupError
 from rayft.environment.checks import check_same_environment, check_this_machine, environment
 from rayft.environment.versions import bystander_conflicts, version_faults
+from rayft.errors import SetupError
 from tests.support.stand_ins import install
 
 TORCH = metadata.version("torch").partition("+")[0]

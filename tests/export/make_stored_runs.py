@@ -16,9 +16,10 @@ from pathlib import Path
 from rayft.config.loading import load_config
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
+from rayft.models.opened import OpenedModel
 from rayft.run.vocabulary import vocabulary_for
-from tests.support.runs import as_rows
 from tests.support.plain_loop import load_model, train_plainly, with_adapter
+from tests.support.runs import as_rows
 from tests.support.tiny import save_model, write_rows
 
 ROOT = "/stored"  # takes the place of the folder that the runs were made in
@@ -49,7 +50,7 @@ def make_inputs(root):
 def expected(root, name):
     """From the plain loop, on the examples of each step in this version's order."""
     config = load_config(None, settings(root, name))
-    data = prepare(config, vocabulary_for(config), on_cluster=False, notice=print)
+    data = prepare(config, vocabulary_for(OpenedModel(config.model)), on_cluster=False, notice=print)
     feed, model = LocalFeed(data, config, 0, 1), load_model(root / "model")
     if config.lora:
         model = with_adapter(model, root / "unused", r=2)

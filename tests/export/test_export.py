@@ -13,8 +13,8 @@ from rayft.errors import ConfigError, ModelError, SetupError
 from rayft.export.exporting import export_run
 from rayft.inference.generation import generate
 from rayft.storage.location import open_folder
-from tests.support.runs import command, contents, load_stock
 from tests.support.plain_loop import mean_loss
+from tests.support.runs import command, contents, load_stock
 from tests.support.tiny import save_model
 
 

@@ -7,9 +7,9 @@ from huggingface_hub import ModelCard
 from rayft.export.exporting import export_run
 from rayft.inference.generation import generate
 from tests.engine.test_qlora import NF4, with_rounded_weights
-from tests.support.runs import load_stock, make_run, stock_answer
 from tests.inference.test_eval import losses_on_bare_ranks
 from tests.support.plain_loop import load_model, mean_loss, summed_loss
+from tests.support.runs import load_stock, make_run, stock_answer
 from tests.support.tiny import save_model
 
 

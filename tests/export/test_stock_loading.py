@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from rayft.export import full_model
 from rayft.export.exporting import export_run
-from tests.support.runs import T5, load_stock, make_run
 from tests.support.plain_loop import load_model, mean_loss, with_adapter
+from tests.support.runs import T5, load_stock, make_run
 from tests.support.tiny import VOCABULARY, save_model, token_rows
 
 GPT2 = {"vocab_size": 263, "n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}

@@ -10,14 +10,15 @@ from rayft.config.loading import load_config
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
 from rayft.export.exporting import export_run
+from rayft.models.opened import OpenedModel
 from rayft.run.live.opening import Opening
 from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.location import open_folder
 from rayft.tracking.log.runlog import RunLog
 from tests.export.make_stored_runs import ROOT, replace_in_text_files
-from tests.support.runs import as_rows, command, contents, load_stock
 from tests.support.plain_loop import assert_same_steps, mean_loss
 from tests.support.ranks import train_bare
+from tests.support.runs import as_rows, command, contents, load_stock
 
 STORED = Path(__file__).parent / "stored"
 RUNS = sorted(path.parent.relative_to(STORED).as_posix() for path in STORED.glob("*/storage/*/config.yaml"))
@@ -43,8 +44,8 @@ def test_there_is_a_stored_run_of_each_backend():
 def test_a_stored_run_resumes_to_the_plain_loops_losses(name, tmp_path):
     folder, expected = placed(name, tmp_path)
     config = load_config(folder / "config.yaml", ["train.stop_after_step=null"])
-    data = prepare(config, vocabulary_for(config), on_cluster=False, notice=print)
-    record, _ = Opening(config, open_folder(str(folder))).record(data, {})  # refuses any changed digest
+    data = prepare(config, vocabulary_for(OpenedModel(config.model)), on_cluster=False, notice=print)
+    record, _ = Opening(config).record(data, {})  # refuses any changed digest
     assert record.resolved.run_id in (folder / "config.yaml").read_text()
     rows = as_rows(LocalFeed(data, config, 0, 1).train_shares(1, config.train.max_steps))
     resumed = train_bare(record.config, rows).steps

@@ -140,11 +140,11 @@ def test_a_four_bit_base_gives_the_plain_loop_on_its_dequantized_weights(tmp_pat
 def with_little_memory(send, job, feed):
     """The plan sees all of the device, and the allocator may take 600 MiB of it."""
     torch.cuda.set_per_process_memory_fraction((600 << 20) / torch.cuda.mem_get_info()[1])
-    return run_engine(send, dataclasses.replace(job, retreats=int(job.config.name)), feed)
+    return run_engine(send, dataclasses.replace(job, backoffs=int(job.config.name)), feed)
 
 
 @needs_cuda
-def test_retreats_get_a_run_out_of_running_out_of_memory(tmp_path):
+def test_backoffs_get_a_run_out_of_running_out_of_memory(tmp_path):
     sizes = SHAPE | {"intermediate_size": 2048, "num_hidden_layers": 8}
     config, rows = set_up(tmp_path, "fp32", sizes=sizes).config, token_rows(600, longest=64)
     config = dataclasses.replace(config, train=rayft.TrainConfig(batch_size=600))

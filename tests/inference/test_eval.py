@@ -12,9 +12,9 @@ from rayft.data.feeding.feed import LocalFeed
 from rayft.inference.eval_inputs import EvalData, eval_config
 from rayft.inference.scoring import score
 from rayft.run.stored.stored_run import open_run
-from tests.support.runs import command, contents, load_stock, make_run, stock_answer
 from tests.support.plain_loop import load_model, mean_loss, with_adapter
 from tests.support.ranks import on_ranks
+from tests.support.runs import command, contents, load_stock, make_run, stock_answer
 from tests.support.tiny import token_rows, write_rows
 
 
@@ -22,13 +22,13 @@ def score_on_rank(send, config, snapshot, data):
     import torch.distributed as dist
 
     feed = LocalFeed(data, config, dist.get_rank(), dist.get_world_size())
-    return score(config, snapshot, feed, data.longest, dist.get_world_size())
+    return score(config, snapshot, feed, data.longest, (dist.get_world_size(),), lambda: None)
 
 
 def losses_on_bare_ranks(folder, workers, *overrides, step=None):
     run = open_run(folder)
     config = eval_config(run, overrides)
-    data = EvalData(config).prepare(print, on_cluster=False)
+    data = EvalData(config, run.model).prepare(print, on_cluster=False)
     return on_ranks(workers, score_on_rank, config, run.snapshot(step, print), data)[0]
 
 
@@ -77,7 +77,7 @@ def test_a_held_out_fraction_is_the_one_that_training_evaluated(tmp_path, llama)
 )
 def test_bad_input_is_refused_before_a_cluster_starts(lora_run, monkeypatch, words, message):
     monkeypatch.chdir(lora_run.path)
-    monkeypatch.setattr("rayft.launch.evaluation.connected", None)
+    monkeypatch.setattr("rayft.launch.cluster.connection.Connection.open", None)
     result = command("eval", ".", *words)
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
 

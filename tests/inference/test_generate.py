@@ -6,8 +6,8 @@ import transformers
 
 from rayft.errors import DataError
 from rayft.inference.generation import generate
-from tests.support.runs import T5, command, load_stock, make_run, stock_answer
 from tests.support.plain_loop import load_model
+from tests.support.runs import T5, command, load_stock, make_run, stock_answer
 from tests.support.tiny import save_model
 
 QUESTION = [{"role": "system", "content": "s"}, {"role": "user", "content": "hello"}]

@@ -6,6 +6,7 @@ from rayft.config.loading import load_config
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
 from rayft.engine import loop
+from rayft.models.opened import OpenedModel
 from rayft.run.vocabulary import vocabulary_for
 from tests.support.ranks import QueueReporter, train_bare
 from tests.support.tiny import save_model, token_rows, write_rows
@@ -27,7 +28,9 @@ def inputs(tmp_path_factory):
 def run_on_prepared_data(send, job, _):
     import torch.distributed as dist
 
-    data = prepare(job.config, vocabulary_for(job.config), on_cluster=False, notice=lambda _: None)
+    data = prepare(
+        job.config, vocabulary_for(OpenedModel(job.config.model)), on_cluster=False, notice=lambda _: None
+    )
     return loop.run(
         job, LocalFeed(data, job.config, dist.get_rank(), dist.get_world_size()), QueueReporter(send)
     )

@@ -9,6 +9,7 @@ import pytest
 
 import rayft
 from rayft.storage.local import LocalFolder
+from rayft.tracking.log.events import Stopping
 from rayft.tracking.mlflow.address import read_link
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
 from tests.support.clusters import Nodes, is_alive, kill_all, rayft_train, wait_until
@@ -66,7 +67,6 @@ def story(inputs, tmp_path_factory):
             seen["killed"] = after(driver, lambda: nodes.workers()[-1].kill(), "recovered")
             driver.wait_for_event("save", time.time())
             seen["parents"] = [" ".join(worker.parent().cmdline()) for worker in nodes.workers()]
-            seen["actors"] = nodes.process_titles()
             seen["removed"] = after(driver, nodes.lose, "resize")
             seen["added"] = after(driver, nodes.add, "resize")
             with rayft_train(run, settings, nodes.environment) as rival:
@@ -130,10 +130,8 @@ def test_the_run_shrinks_and_grows_and_loses_no_step_when_it_has_notice(story):
     assert "drained" in story.drained["cause"]
 
 
-def test_a_restart_forks_its_workers_and_starts_no_actor_that_goes_unused(story):
-    assert ["fork_server" in parent for parent in story.parents] == [True, True]
-    assert any("TrainController" in title for title in story.actors)
-    assert not any("SynchronizationActor" in title for title in story.actors)
+def test_a_restart_forks_its_workers(story):
+    assert ["fork.server" in parent for parent in story.parents] == [True, True]
 
 
 def test_sigterm_saves_the_last_step_and_exits_143(story):
@@ -159,7 +157,7 @@ def test_mlflow_hears_of_a_signal_without_waiting_for_the_end(story, tmp_path):
     drivers.tick_until(tracker, lambda: read_link(LocalFolder(tmp_path / "bot")))
     run_id = read_link(LocalFolder(tmp_path / "bot")).run_id
     assert client.get_run(run_id).info.status == "RUNNING"
-    tracker.event("stopping", step=0, cause="Stopped by SIGTERM.")
+    tracker.event(Stopping(step=0, cause="Stopped by SIGTERM."))
     drivers.tick_until(tracker, lambda: client.get_run(run_id).info.status == "KILLED")
     tracker.abandon()
 

@@ -9,6 +9,7 @@ import runpy
 import shlex
 import signal
 import sys
+import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,16 +21,18 @@ import torch
 import transformers
 from ray.experimental.internal_kv import _internal_kv_get
 from ray.job_submission import JobSubmissionClient
+from ray.train.torch import TorchTrainer
 
 import rayft
+from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.launch.cluster.node_agent import NodeAgent
-from rayft.launch.policy.memory_backoff import remembered_retreats
+from rayft.launch.policy.memory_backoff import remembered_backoffs
 from rayft.storage.local import LocalFolder
+from rayft.tracking.log.runlog import RunLog
 from tests.support.clusters import BIN, Driver, Nodes, read_lines, wait_until
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import load_model, mean_loss
-from tests.support.shards import ShardReader
 from tests.support.tiny import save_model, tiny_settings, token_rows, write_rows
 
 pytestmark = pytest.mark.cluster
@@ -211,6 +214,58 @@ def test_an_elastic_run_asks_the_autoscaler_for_its_most_and_saves_on_ctrl_c(clu
     assert CheckpointStore(LocalFolder(tmp_path / "tiny")).steps()[-1] == last
 
 
+def plain_trainers_metrics(storage):
+    def work():
+        import os
+
+        from ray import train
+
+        interval = os.environ.get("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S")
+        checkpoint = train.Checkpoint.from_directory(storage / "empty")
+        train.report({"workers": train.get_context().get_world_size(), "interval": interval}, checkpoint)
+
+    (storage / "empty").mkdir(parents=True)
+    run_config = ray.train.RunConfig(storage_path=str(storage))
+    return TorchTrainer(work, run_config=run_config).fit().metrics
+
+
+def test_ray_train_lists_the_run_and_works_as_usual_during_it_and_afterwards(
+    cluster, inputs, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RAY_TRAIN_ENABLE_STATE_TRACKING", "1")
+    found = []
+
+    def train_beside(metrics):
+        if metrics["step"] == 1:
+            found.append(plain_trainers_metrics(tmp_path / "during"))
+
+    settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "name=listed"]
+    rayft.train(rayft.load_config(None, settings), on_step=train_beside)
+    assert [*found, plain_trainers_metrics(tmp_path / "after")] == [{"workers": 1, "interval": None}] * 2
+    with urllib.request.urlopen(f"{cluster.dashboard_url}/api/train/v2/runs/v1") as answer:
+        [run] = [run for run in json.load(answer)["train_runs"] if run["name"] == "listed"]
+    assert (run["status"], len(run["attempts"])) == ("FINISHED", 1)
+
+
+def test_a_driver_that_is_killed_inside_a_longer_job_frees_its_workers_cpus(cluster, inputs, tmp_path):
+    """As a Ray Tune trial is: Ray itself frees a reservation only when the whole job ends."""
+
+    @ray.remote(num_cpus=0)
+    class Trial:
+        def train(self, settings):
+            rayft.train(rayft.load_config(None, settings))
+
+    trial = Trial.remote()
+    training = trial.train.remote([*endless(inputs, tmp_path), "parallel.workers=2"])
+    wait_until(
+        lambda: read_lines(tmp_path / "tiny" / "metrics.jsonl") or ray.wait([training], timeout=0)[0],
+        "a step",
+    )
+    assert not ray.available_resources().get("CPU")
+    ray.kill(trial)
+    wait_until(lambda: ray.available_resources().get("CPU") == 2, "the CPUs", patience_s=30)
+
+
 def test_ray_job_stop_loses_no_step(cluster, inputs, tmp_path):
     client, run = JobSubmissionClient(cluster.dashboard_url), tmp_path / "tiny"
     command = [str(BIN / "rayft"), "train", *endless(inputs, tmp_path), "parallel.workers=2"]
@@ -258,7 +313,7 @@ def shortages(cluster, inputs, tmp_path_factory):
 def test_out_of_memory_the_run_goes_on_with_a_smaller_budget_and_remembers_it(shortages):
     before, after = (event["micro_batch_tokens"] for event in shortages.events("workers"))
     assert after < before
-    assert remembered_retreats(shortages.config, read_lines(shortages.run / "events.jsonl")) == 1
+    assert remembered_backoffs(shortages.config, RunLog(LocalFolder(shortages.run)).events()) == 1
 
 
 def test_a_full_disk_is_one_clear_error_and_leaves_the_last_checkpoint_whole(shortages):
@@ -266,8 +321,8 @@ def test_a_full_disk_is_one_clear_error_and_leaves_the_last_checkpoint_whole(sho
     assert re.search(r"(?s)The disk is full.*Free some space", str(shortages.error))
     store = CheckpointStore(LocalFolder(shortages.run))
     manifest = store.checked(store.steps()[-1])
-    with ShardReader(store.folder(manifest.step), manifest) as reader:
-        assert all(reader.whole(name, "exp_avg").isfinite().all() for name in manifest.parameters)
+    with CheckpointReader(store.folder(manifest.step), manifest) as reader:
+        assert all(reader.whole(name).isfinite().all() for name in manifest.parameters)
     assert manifest.step >= 20
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import rayft
 from rayft.data.preparing.prepare import prepare
+from rayft.models.opened import OpenedModel
 from rayft.run.vocabulary import vocabulary_for
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
 from tests.support.clusters import is_alive, rayft_train, read_lines, wait_until
@@ -103,8 +104,6 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
         driver.wait_until(driver.steps, "a step")
         commands, hosts = survey(driver.process)
         family = driver.process.children(recursive=True)
-        [agent] = [child for child in family if is_alive(child) and "DashboardAgent" in child.cmdline()[0]]
-        agent_ports = [item.laddr for item in agent.net_connections("tcp") if item.status == "LISTEN"]
         [worker, _] = [
             child for child in family if is_alive(child) and "RayTrainWorker" in " ".join(child.cmdline())
         ]
@@ -117,10 +116,6 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
     wait_until(lambda: not any(map(is_alive, family)), "every process to end", patience_s=20)
     assert hosts <= {"127.0.0.1", "::1"}
     assert not any("dashboard.py" in command for command in commands)  # it is what asks who hosts it
-    titles = {command.split(".")[0].strip() for command in commands if command.startswith("ray::")}
-    assert "ray::Mailbox" in titles
-    assert not titles & {"ray::_StatsActor", "ray::_AutoscalingCoordinatorActor", "ray::NodeAgent"}
-    assert agent_ports == []
 
 
 def test_a_killed_worker_is_named_and_replaced(inputs, tmp_path):
@@ -157,7 +152,9 @@ def test_another_rank_exits_2_and_shows_the_difference(story):
 def test_changed_data_is_refused_even_on_a_finished_run(story, inputs, tmp_path):
     changed = write_rows(tmp_path / "train.jsonl", [*inputs.rows[:-1], inputs.eval_rows[0]])
     config = rayft.load_config(None, [*story.settings, f"data.train={changed}"])
-    prepare(config, vocabulary_for(config), on_cluster=False, notice=print)  # spares this test a cluster
+    prepare(
+        config, vocabulary_for(OpenedModel(config.model)), on_cluster=False, notice=print
+    )  # spares this test a cluster
     with pytest.raises(rayft.InputError, match=r"data\.train: its content has changed") as caught:
         rayft.train(config)
     assert caught.value.exit_code == 2

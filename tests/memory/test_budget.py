@@ -10,9 +10,8 @@ from benchmarks.architectures import LLAMA_8B
 from rayft.config.sections import ParallelConfig
 from rayft.memory.budget import Budget, choose_budget
 from rayft.memory.sizes import sizes_of
-from rayft.models.skeleton import build_skeleton
 from rayft.sharding.backend import Placement
-from tests.support.tiny import tiny_config
+from tests.support.tiny import skeleton_of, tiny_config
 
 GIB = 2**30
 LONGEST = 4096
@@ -22,10 +21,10 @@ LONGEST = 4096
 def choose(tmp_path_factory):
     folder = tmp_path_factory.mktemp("8b")
     transformers.LlamaConfig.from_dict(LLAMA_8B).save_pretrained(folder)
-    sizes = sizes_of(build_skeleton(tiny_config(folder, folder)))
+    sizes = sizes_of(skeleton_of(tiny_config(folder, folder)))
     placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 8, 8, offload=False)
-    return lambda free_gib, retreats=0, share=10**6, **settings: choose_budget(
-        ParallelConfig(**settings), sizes, placement, LONGEST, free_gib * GIB, retreats, share
+    return lambda free_gib, backoffs=0, share=10**6, **settings: choose_budget(
+        ParallelConfig(**settings), sizes, placement, LONGEST, free_gib * GIB, backoffs, share
     )
 
 
@@ -42,22 +41,22 @@ def test_less_memory_costs_first_tokens_then_whole_weights_then_some_blocks_then
     assert every == Budget(LONGEST, 32, reshard=True)
 
 
-def test_each_retreat_gives_something_up_until_nothing_is_left(choose):
+def test_each_backoff_gives_something_up_until_nothing_is_left(choose):
     budgets = []
-    for retreats in range(20):
-        budget, can_retreat = choose(80, retreats)
+    for backoffs in range(20):
+        budget, can_back_off = choose(80, backoffs)
         budgets.append(budget)
-        if not can_retreat:
+        if not can_back_off:
             break
     assert budgets[-1] == Budget(LONGEST, 32, reshard=True) and 3 <= len(budgets) <= 6
     assert all(before != after for before, after in itertools.pairwise(budgets))
     assert budgets[1].micro_batch_tokens <= budgets[0].micro_batch_tokens / 2
 
 
-def test_a_retreat_goes_below_what_a_step_really_had(choose):
-    assert choose(140, retreats=1, share=6000)[0].micro_batch_tokens < 6000
+def test_a_backoff_goes_below_what_a_step_really_had(choose):
+    assert choose(140, backoffs=1, share=6000)[0].micro_batch_tokens < 6000
 
 
 def test_settings_that_the_user_fixed_are_never_given_up(choose):
     fixed = {"micro_batch_tokens": 9000, "activation_checkpointing": False, "reshard": False}
-    assert choose(4, retreats=2, **fixed) == (Budget(9000, 0, reshard=False), False)
+    assert choose(4, backoffs=2, **fixed) == (Budget(9000, 0, reshard=False), False)

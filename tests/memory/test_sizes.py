@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from rayft.batch import Example
+from rayft.memory.sizes import sizes_of
 from rayft.models.forward.collate import collate
 from rayft.models.forward.fused.block import can_fuse
 from rayft.models.forward.wrapper import ForwardPath, ModelWrapper
-from rayft.memory.sizes import sizes_of
-from rayft.models.skeleton import build_skeleton
 from rayft.sharding.backend import allocate
-from tests.support.tiny import SIZES, save_model, tiny_config
+from tests.support.tiny import SIZES, save_model, skeleton_of, tiny_config
 
 TOKENS = 64
 SHAPE = SIZES | {"hidden_size": 128, "intermediate_size": 448}
@@ -58,7 +57,7 @@ def kept_by_second_block(skeleton, dtype):
     ],
 )
 def test_a_blocks_activations_are_known_to_a_fifth(tmp_path, kind, settings, tuning, dtype):
-    skeleton = build_skeleton(
+    skeleton = skeleton_of(
         tiny_config(save_model(tmp_path, kind, SHAPE, **settings), tmp_path, tuning), dtype=dtype
     )
     estimate = TOKENS * sizes_of(skeleton).kept[1].bytes(dtype.itemsize, TOKENS, on_cpu=True)

@@ -9,9 +9,10 @@ from typer.testing import CliRunner
 from rayft.cli.app import app
 from rayft.config.loading import load_config
 from rayft.data.preparing.prepare import prepare
-from rayft.memory.budget import choose_budget
 from rayft.errors import ConfigError
+from rayft.memory.budget import choose_budget
 from rayft.memory.sizes import sizes_of
+from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from rayft.plan import data_size
 from rayft.plan.hardware import named_cluster
@@ -102,7 +103,11 @@ def test_auto_recomputes_only_when_memory_is_short_and_a_run_chooses_as_planned(
     config = load_config(None, [llama_8b, "data.train=x"])
     placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 1, 1, False)
     budget, _ = choose_budget(
-        config.parallel, sizes_of(build_skeleton(config)), placement, 2048, layout["available_bytes"]
+        config.parallel,
+        sizes_of(build_skeleton(OpenedModel(config.model), config.lora)),
+        placement,
+        2048,
+        layout["available_bytes"],
     )
     assert vars(budget).items() <= layout.items()
 
@@ -142,7 +147,7 @@ def test_large_data_is_estimated_from_its_beginning_until_it_is_prepared(tiny, t
     assert (estimate["basis"], estimate["longest"]) == ("sampled", 2048)
     assert estimate["examples"] == pytest.approx(4000, rel=0.15)
     config = load_config(None, [tiny, f"data.train={name}"])
-    prepare(config, vocabulary_for(config), on_cluster=False, notice=print)
+    prepare(config, vocabulary_for(OpenedModel(config.model)), on_cluster=False, notice=print)
     exact = {"basis": "counted", "examples": 4000, "tokens": 800_000, "longest": 200}
     assert plan(tiny, f"data.train={name}")["data"] == exact
 

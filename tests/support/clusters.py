@@ -163,14 +163,6 @@ class Nodes:
                 found += [process] * ("RayTrainWorker" in " ".join(process.cmdline()))
         return found
 
-    def process_titles(self):
-        """Of the head's processes too."""
-        titles = []
-        for process in (process for node in self._cluster.list_all_nodes() for process in self._family(node)):
-            with contextlib.suppress(psutil.Error):
-                titles.append(" ".join(process.cmdline()[:1]))
-        return titles
-
     @staticmethod
     def _sizes(cpus):
         return {"num_cpus": cpus, "object_store_memory": 200_000_000}

@@ -170,7 +170,7 @@ def train_bare(
         longest=max(len(row["input_ids"]) for row in [*rows, *eval_rows]),
         has_eval=bool(eval_rows),
         resume_step=max(run.store.steps(), default=0),
-        attempt=secrets.token_hex(4),
+        group_id=secrets.token_hex(4),
         node_sizes=node_sizes or (workers,),
     )
     feed = ListFeed(list(rows), list(eval_rows), config.train.batch_size)

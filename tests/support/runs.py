@@ -17,9 +17,11 @@ from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
 from rayft.engine.job import total_steps
 from rayft.export.final import write_final
+from rayft.models.opened import OpenedModel
 from rayft.run.live.opening import Opening
 from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.location import open_folder
+from rayft.tracking.log.events import End
 from rayft.tracking.log.runlog import RunLog
 from tests.support.plain_loop import load_model
 from tests.support.ranks import train_bare
@@ -64,8 +66,10 @@ def make_run(folder, model, *overrides, rows=None, eval_rows=None, workers=1):
     settings = [f"data.eval={evaluation}", "data.shuffle=false", "train.max_steps=3", "lora.r=4", *overrides]
     config = load_config(None, [*tiny_settings(model, folder / "runs", train), *settings])
     place = open_folder(config.storage) / config.name
-    data = prepare(config, vocabulary_for(config), on_cluster=False, notice=lambda text: None)
-    record, _ = Opening(config, place).record(data, {})
+    data = prepare(
+        config, vocabulary_for(OpenedModel(config.model)), on_cluster=False, notice=lambda text: None
+    )
+    record, _ = (opening := Opening(config)).record(data, {})
     record.write(place)
     feed = LocalFeed(data, config, 0, 1)
     held_out = as_rows(feed.eval_shares())
@@ -76,8 +80,8 @@ def make_run(folder, model, *overrides, rows=None, eval_rows=None, workers=1):
         for metrics in run.steps:
             log.add_step(metrics)
         if (last := run.steps[-1]["step"]) == total_steps(config, record.resolved.steps_per_epoch):
-            write_final(record, run.store, run.store.checked(last), place / "final")
-            log.add_event("end", state="finished", step=last)
+            write_final(record, opening.model, run.store, run.store.checked(last), place / "final")
+            log.add_event(End(state="finished", step=last))
     return Run(place.uri, model, run.steps, held_out)
 
 

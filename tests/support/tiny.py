@@ -8,6 +8,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from rayft.models.opened import OpenedModel
+from rayft.models.skeleton import build_skeleton
+
 VOCABULARY = 263  # odd, like the other sizes, so that no world size divides it
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
@@ -103,3 +106,13 @@ def tiny_config(model, storage, *overrides):
     from rayft.config.loading import load_config  # it needs pydantic, which the GPU tests do without
 
     return load_config(None, [*tiny_settings(model, storage), "parallel.reshard=true", *overrides])
+
+
+def skeleton_of(config):
+    return build_skeleton(OpenedModel(config.model), config.lora)
+
+
+def checked_model(config):
+    from rayft.run.model_checks import check_model
+
+    return check_model(config, OpenedModel(config.model))

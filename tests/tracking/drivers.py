@@ -6,6 +6,7 @@ from rayft.config.data import DataConfig
 from rayft.config.sections import Config, MlflowConfig, ModelConfig
 from rayft.storage.location import open_folder
 from rayft.tracking.console.terminal import Console
+from rayft.tracking.log.events import End, Saved, Start
 from rayft.tracking.tracker import Tracker
 
 
@@ -35,18 +36,18 @@ def metrics(step, loss=None, **more):
 
 def start(tracker, step=0):
     tracker.cut_back(step)
-    tracker.event("start", step=step, total_steps=6, host="head", cause="asked")
+    tracker.event(Start(step=step, total_steps=6, host="head", cause="asked"))
 
 
 def save(tracker, folder, step):
     checkpoint = folder / f"checkpoints/step-{step:06d}"
     tracker.flush()
     checkpoint.write("manifest.json", b'{"step": %d}' % step)
-    tracker.event("save", step=step, uri=checkpoint.uri, seconds=0.2, bytes=3_000_000, cause="interval")
+    tracker.event(Saved(step=step, uri=checkpoint.uri, seconds=0.2, bytes=3_000_000, cause="interval"))
 
 
 def end(tracker, state, step, final=None):
-    tracker.event("end", state=state, step=step, cause="", goodput=0.75, final=final)
+    tracker.event(End(state=state, step=step, cause="", goodput=0.75, final=final))
 
 
 def tick_until(tracker, condition):

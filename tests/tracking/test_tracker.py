@@ -11,6 +11,7 @@ import pytest
 from rayft.errors import ConfigError
 from rayft.storage.local import LocalFolder
 from rayft.tracking.console.terminal import Console
+from rayft.tracking.log.events import Failed
 from tests.tracking.drivers import end, metrics, new_tracker, save, start
 from tests.tracking.object_store import Store
 
@@ -115,9 +116,7 @@ def test_the_next_command_can_be_pasted_into_a_shell(tracker, tmp_path, capsys):
 def test_a_failure_is_one_line_that_a_terminal_does_not_obey(tracker, capsys):
     driver = tracker()
     capsys.readouterr()
-    driver.event(
-        "failure", step=3, cause="[b]lost\x1b[2J\nTraceback", ranks=[0, 2], nodes=["a"], steps_redone=1
-    )
+    driver.event(Failed(step=3, cause="[b]lost\x1b[2J\nTraceback", ranks=[0, 2], nodes=["a"], steps_redone=1))
     assert capsys.readouterr().err == "warning: Failure at step 3 (ranks 0, 2): [b]lost\\x1b[2J.\n"
 
 

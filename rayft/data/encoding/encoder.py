@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -9,12 +10,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from rayft.batch import IGNORED
-from rayft.config.sections import Config
 from rayft.data.encoding.conversation import Conversation, as_list, as_text, conversation_from, is_missing
-from rayft.data.reading.rows import BadRow, shown
-from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
+from rayft.data.encoding.recipe import Recipe
 from rayft.data.encoding.template import PLAIN_TEMPLATE, ChatTemplate
-from rayft.errors import DataError, ModelError
+from rayft.data.reading.rows import BadRow, shown
+from rayft.errors import ModelError
 
 _RARE_CHARACTER = "\U00013000"
 _MARGIN_TOKENS = 1024
@@ -30,6 +30,8 @@ class Encoded:
 
 
 class Encoder:
+    """For a causal model."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._tokenizer = tokenizer = Tokenizer.from_str(recipe.tokenizer)
@@ -52,21 +54,12 @@ class Encoder:
         """`cells` holds a row's values by the part that they play."""
         if "input_ids" in cells:
             return self._pre_tokenized(cells)
-        if "text" in cells:
-            encoded = self._text(cells)
-        elif self.recipe.encoder_decoder:
-            encoded = self._pair(conversation_from(cells))
-        else:
-            encoded = self._conversation(conversation_from(cells))
+        encoded = self._text(cells) if "text" in cells else self._conversation(conversation_from(cells))
         self._check_ids(encoded.ids, "it")
-        if self.recipe.encoder_decoder and encoded.labels:
-            self._check_ids(encoded.labels, "it")
         return encoded
 
     def prompt_ids(self, text: str, format_name: str, system: str | None = None) -> list[int]:
         joined = f"{system}\n\n{text}" if system else text
-        if self.recipe.encoder_decoder:
-            return self._framed(self.recipe.prefix + joined, self.recipe.max_length)[0]
         if format_name == "text" or (format_name == "pre-tokenized" and not self.recipe.templates):
             return self._with_head(self._tokens(joined).ids)
         opening = [{"role": "system", "content": system}] if system else []
@@ -75,7 +68,7 @@ class Encoder:
         return ids if self.recipe.templates else self._with_head(ids)
 
     def end_of_turn_ids(self, conversations: bool) -> tuple[int, ...]:
-        closings = self.template.closings if conversations and not self.recipe.encoder_decoder else []
+        closings = self.template.closings if conversations else []
         ends = [number for closing in closings for number in self._tokens(closing).ids[-1:]]
         return tuple(dict.fromkeys([number for number in ends if number in self._added] + self._eos))
 
@@ -160,50 +153,28 @@ class Encoder:
             ids += self._eos
         return Encoded(ids, None) if joined else Encoded(ids[:limit], None, len(ids) > limit)
 
-    def _pair(self, conversation: Conversation) -> Encoded:
-        *context, answer = conversation.messages
-        roles = [message["role"] for message in context]
-        if roles not in (["user"], ["system", "user"]) or conversation.tools or "tool_calls" in answer:
-            raise BadRow("an encoder-decoder model takes one prompt and one answer, without tools. Split it")
-        source = self.recipe.prefix + "\n\n".join(message["content"] for message in context)
-        ids, source_cut = self._framed(source, self.recipe.max_length)
-        labels, target_cut = self._framed(answer["content"], self.recipe.max_target_length)
-        if not conversation.answers:
-            return Encoded([], None)
-        return Encoded(ids, labels, source_cut or target_cut, not answer["content"].strip())
-
-    def _framed(self, text: str, limit: int) -> tuple[list[int], bool]:
-        """As the tokenizer truncates: the special tokens at both ends stay."""
-        tail = self._tail or self._eos
-        ids = self._with_head(self._first_tokens(text, limit).ids)
-        if tail and ids[-len(tail) :] == tail:
-            ids = ids[: -len(tail)]
-        room = max(limit - len(tail), 0)
-        return (ids[:room] + tail)[:limit], len(ids) > room
-
     def _pre_tokenized(self, cells: dict[str, Any]) -> Encoded:
-        recipe = self.recipe
         ids = _whole_numbers(cells["input_ids"], "input_ids")
         labels = None if is_missing(cells.get("labels")) else _whole_numbers(cells["labels"], "labels")
-        if labels is None and (recipe.encoder_decoder or "labels" in cells):
+        if labels is None and "labels" in cells:
             raise BadRow("it has no labels. Add them")
-        if labels is not None and not recipe.encoder_decoder and len(labels) != len(ids):
-            raise BadRow(f"it has {len(ids)} input_ids and {len(labels)} labels. Give one label for each id")
-        if not is_missing(cells.get("mask")) and 0 in (
-            mask := _whole_numbers(cells["mask"], "attention_mask")
-        ):
-            if len(mask) != len(ids):
-                raise BadRow(f"it has {len(ids)} input_ids and an attention_mask of {len(mask)}. Correct it")
-            ids = [number for number, kept in zip(ids, mask, strict=True) if kept]
-            if labels is not None and not recipe.encoder_decoder:
-                labels = [number for number, kept in zip(labels, mask, strict=True) if kept]
+        mask = [] if is_missing(cells.get("mask")) else _whole_numbers(cells["mask"], "attention_mask")
+        if 0 in mask and len(mask) != len(ids):
+            raise BadRow(f"it has {len(ids)} input_ids and an attention_mask of {len(mask)}. Correct it")
+        kept = list(map(bool, mask)) if 0 in mask else [True] * len(ids)
+        ids, (labels, limit) = list(itertools.compress(ids, kept)), self._given_labels(labels, kept)
         self._check_ids(ids, "input_ids")
         self._check_ids([label for label in labels or () if label != IGNORED], "labels")
-        if recipe.join_text:
+        if self.recipe.join_text:
             return Encoded(ids, None)
-        limit = recipe.max_target_length if recipe.encoder_decoder else recipe.max_length
-        cut = len(ids) > recipe.max_length or len(labels or ()) > limit
-        return Encoded(ids[: recipe.max_length], None if labels is None else labels[:limit], cut)
+        cut = len(ids) > self.recipe.max_length or len(labels or ()) > limit
+        return Encoded(ids[: self.recipe.max_length], None if labels is None else labels[:limit], cut)
+
+    def _given_labels(self, labels: list[int] | None, kept: list[bool]) -> tuple[list[int] | None, int]:
+        """The labels that go with the ids that are kept, and how many there may be."""
+        if labels is not None and len(labels) != len(kept):
+            raise BadRow(f"it has {len(kept)} input_ids and {len(labels)} labels. Give one label for each id")
+        return labels and list(itertools.compress(labels, kept)), self.recipe.max_length
 
     def _check_ids(self, ids: list[int], what: str) -> None:
         size = self.recipe.vocabulary_size
@@ -223,27 +194,3 @@ def _whole_numbers(value: Any, what: str) -> list[int]:
         if type(number) is not int and not (isinstance(number, float) and number.is_integer()):
             raise BadRow(f"{what} holds {shown(number)}. It must be a flat list of whole numbers")
     return [int(number) for number in numbers]
-
-
-_encoders: dict[str, Encoder] = {}
-
-
-def encoder_for(recipe: Recipe) -> Encoder:
-    """Building one takes up to a second, so a process keeps its last."""
-    encoder = _encoders.get(recipe.digest) or Encoder(recipe)
-    _encoders.clear()
-    _encoders[recipe.digest] = encoder
-    return encoder
-
-
-def prompt_ids(
-    text: str, config: Config, vocabulary: Vocabulary, format_name: str, system: str | None = None
-) -> list[int]:
-    """A prompt framed as training framed rows of that format (`PreparedData.format`)."""
-    try:
-        return encoder_for(recipe_for(config.data, vocabulary)).prompt_ids(
-            text, format_name.split(", ")[0], system
-        )
-    except BadRow as fault:
-        advice = " If the template takes no system message, leave out --system." if system else ""
-        raise DataError(f"The prompt cannot be used: {fault}.{advice}") from None

@@ -3,18 +3,21 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from rayft.config.data import DataConfig
+from rayft.data.reading.row_format import CONVERSATIONS
 from rayft.errors import ConfigError, ModelError
+from rayft.framing import Framing
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Any
     size: int  # rows of the model's embedding
-    encoder_decoder: bool
+    framing: Framing
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Recipe:
     special_tokens: dict[str, str]
     templates: dict[str, str]  # "default" and perhaps "tool_use"; none for a base model
     vocabulary_size: int
-    encoder_decoder: bool
+    framing: Framing
     train_on: str
     max_length: int
     max_target_length: int
@@ -33,9 +36,12 @@ class Recipe:
     skip_bad_rows: bool
     digest: str = ""
 
+    def uses_template(self, formats: Iterable[str]) -> bool:
+        return self.framing.is_causal and not CONVERSATIONS.isdisjoint(formats)
+
 
 def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
-    _check_settings(data, vocabulary.encoder_decoder)
+    _check_settings(data, vocabulary.framing.is_causal)
     tokenizer = vocabulary.tokenizer
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(
@@ -59,7 +65,7 @@ def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
         },
         templates=templates,
         vocabulary_size=vocabulary.size,
-        encoder_decoder=vocabulary.encoder_decoder,
+        framing=vocabulary.framing,
         train_on=data.train_on,
         max_length=data.max_length,
         max_target_length=data.max_target_length,
@@ -67,20 +73,22 @@ def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
         join_text=data.join_text,
         skip_bad_rows=data.skip_bad_rows,
     )
-    digest = hashlib.sha256(json.dumps(vars(recipe), sort_keys=True).encode()).hexdigest()
+    fields = dict(vars(recipe))  # stored shards are found by this digest, so its keys keep their names
+    fields["encoder_decoder"] = not fields.pop("framing").is_causal
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
     return dataclasses.replace(recipe, digest=digest)
 
 
-def _check_settings(data: DataConfig, encoder_decoder: bool) -> None:
-    if encoder_decoder and data.join_text:
+def _check_settings(data: DataConfig, is_causal: bool) -> None:
+    if not is_causal and data.join_text:
         raise ConfigError("data.join_text is for causal models, and this is an encoder-decoder. Remove it.")
-    if encoder_decoder and data.train_on == "all":
+    if not is_causal and data.train_on == "all":
         raise ConfigError(
             "data.train_on=all is for causal models, and this is an encoder-decoder. Remove it."
         )
-    if not encoder_decoder and data.prefix:
+    if is_causal and data.prefix:
         raise ConfigError(
             "data.prefix is for encoder-decoder models. Remove it, and put the text in a system message."
         )
-    if not encoder_decoder and data.max_length < 2:
+    if is_causal and data.max_length < 2:
         raise ConfigError("data.max_length is 1, but one token predicts nothing. Raise it.")

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rayft.batch import IGNORED
-from rayft.data.encoding.encoder import Encoded, encoder_for
-from rayft.data.store.examples import TOKEN, Examples
+from rayft.data.encoding.encoder import Encoded
+from rayft.data.encoding.encoders import encoder_for
+from rayft.data.encoding.recipe import Recipe
 from rayft.data.reading.chunks import Chunk
 from rayft.data.reading.row_format import RowFormat
 from rayft.data.reading.rows import BadRow, shown
-from rayft.data.encoding.recipe import Recipe
+from rayft.data.store.examples import TOKEN, Examples
 
 _NEEDED = ("input_ids", "messages", "prompt", "completion", "text")
 
@@ -38,7 +38,7 @@ def tokenize(chunk: Chunk, recipe: Recipe) -> Tokenized:
     for position, row in chunk.rows():
         rows += 1
         try:
-            encoded = encoder.encode(_cells(row, chunk.layout))
+            encoded = encoder.encode(_cells(row, chunk.row_format))
         except BadRow as fault:
             bad_rows.append((position, str(fault)))
             if recipe.skip_bad_rows:
@@ -51,7 +51,7 @@ def tokenize(chunk: Chunk, recipe: Recipe) -> Tokenized:
             remarks.setdefault("cut", []).append(position)
         if encoded.empty_answer:
             remarks.setdefault("empty_answer", []).append(position)
-        own_labels = encoded.labels is None or (encoded.labels == encoded.ids and not recipe.encoder_decoder)
+        own_labels = encoded.labels is None or (encoded.labels == encoded.ids and recipe.framing.is_causal)
         stored = np.array(encoded.ids if own_labels else encoded.ids + (encoded.labels or []), TOKEN)
         if encoder.unknown_id is not None and encoder.unknown_id in stored:
             remarks.setdefault("unknown", []).append(position)
@@ -59,16 +59,16 @@ def tokenize(chunk: Chunk, recipe: Recipe) -> Tokenized:
     return Tokenized(chunk.file, chunk.progress, Examples.of(kept), rows, remarks, bad_rows)
 
 
-def _cells(row: dict[str, Any] | BadRow, layout: RowFormat) -> dict[str, Any]:
+def _cells(row: dict[str, Any] | BadRow, row_format: RowFormat) -> dict[str, Any]:
     if isinstance(row, BadRow):
         raise row
-    cells = {part: row.get(name) for part, name in layout.columns.items()}
+    cells = {part: row.get(name) for part, name in row_format.columns.items()}
     for part in _NEEDED:
         if part in cells and cells[part] is None:
-            name = layout.columns[part]
+            name = row_format.columns[part]
             lack = "no value for" if name in row else "no column"
-            raise BadRow(f"it has {lack} {shown(name)}, which {layout.format} rows need. Add it")
-    for part, names in layout.optional.items():
+            raise BadRow(f"it has {lack} {shown(name)}, which {row_format.name} rows need. Add it")
+    for part, names in row_format.optional.items():
         for name in names:
             if name in row:
                 cells.setdefault(part, row[name])
@@ -79,7 +79,4 @@ def _has_target(encoded: Encoded, recipe: Recipe) -> bool:
     if recipe.join_text or not encoded.ids:
         return bool(encoded.ids)
     labels = encoded.ids if encoded.labels is None else encoded.labels
-    counted = (
-        labels if recipe.encoder_decoder else labels[1:]
-    )  # nothing predicts a causal model's first token
-    return counted.count(IGNORED) < len(counted)
+    return bool(len(recipe.framing.targets(np.array(labels))))

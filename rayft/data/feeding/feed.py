@@ -8,11 +8,12 @@ import numpy as np
 
 from rayft.batch import Share
 from rayft.config.sections import Config
+from rayft.data.reading.rows import place
 from rayft.data.store.examples import TOKEN, as_example
 from rayft.data.store.order import Order, spread
 from rayft.data.store.prepared import PreparedData, ShardSet
-from rayft.data.reading.rows import place
 from rayft.data.store.shards import IndexEntry, ShardReader
+from rayft.framing import Framing
 
 _READ_TOKENS = 2**19  # of one rank, in one read
 _READ_EXAMPLES = 2**13  # of all ranks, since each rank works out the whole spread
@@ -29,7 +30,7 @@ class Schedule:
     quotas: tuple[int, ...]
     batch_size: int
     seed: int | None
-    encoder_decoder: bool
+    framing: Framing
     rank: int
     world_size: int
 
@@ -55,9 +56,7 @@ class Schedule:
 
 def train_schedule(prepared: PreparedData, config: Config, rank: int, world_size: int) -> Schedule:
     seed, batch_size = config.seed if config.data.shuffle else None, config.train.batch_size
-    return Schedule(
-        prepared.train, prepared.quotas, batch_size, seed, prepared.encoder_decoder, rank, world_size
-    )
+    return Schedule(prepared.train, prepared.quotas, batch_size, seed, prepared.framing, rank, world_size)
 
 
 def eval_schedule(prepared: PreparedData, config: Config, rank: int, world_size: int) -> Schedule:
@@ -65,7 +64,7 @@ def eval_schedule(prepared: PreparedData, config: Config, rank: int, world_size:
         tuple(item.examples for item in prepared.eval),
         max(config.train.batch_size, world_size),
     )
-    return Schedule(prepared.eval, sizes, batch_size, None, prepared.encoder_decoder, rank, world_size)
+    return Schedule(prepared.eval, sizes, batch_size, None, prepared.framing, rank, world_size)
 
 
 class ShareReader:
@@ -84,7 +83,7 @@ class ShareReader:
         schedule, batches = self._schedule, self.entries(steps)
         places = []
         for batch in batches:
-            lengths = [entry.inputs + entry.labels * schedule.encoder_decoder for _, entry in batch]
+            lengths = [schedule.framing.tokens(entry.inputs, entry.labels) for _, entry in batch]
             places.append(spread(lengths, schedule.world_size)[schedule.rank])
         own = [[batch[index] for index in mine] for batch, mine in zip(batches, places, strict=True)]
         tokens = self._from_each(ShardReader.tokens, own)

@@ -23,8 +23,8 @@ import ray
 from rayft.batch import Share
 from rayft.config.sections import Config
 from rayft.data.feeding.feed import Schedule, ShareReader, as_share, eval_schedule, train_schedule
-from rayft.data.store.prepared import PreparedData
 from rayft.data.ray_data import stream_rows
+from rayft.data.store.prepared import PreparedData
 
 _READS_PER_STRETCH = 8
 # Ray kills the process of an abandoned task, so a closed stream lets its stretch run on for about as long as

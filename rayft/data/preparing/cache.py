@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from rayft.data.preparing.pipeline import Corpus, Tokenize, checked, chunks_of, nothing_left, split_examples
-from rayft.data.reading.sources import SourceFile, find_files
 from rayft.data.encoding.recipe import Recipe
-from rayft.data.store.shards import MANIFEST, ShardWriter, Written, expected_files
-from rayft.data.preparing.tally import Tally
 from rayft.data.encoding.tokenizing import Tokenized
+from rayft.data.preparing.pipeline import Corpus, Tokenize, checked, chunks_of, nothing_left, split_examples
+from rayft.data.preparing.tally import Tally
+from rayft.data.reading.sources import SourceFile, find_files
+from rayft.data.store.shards import MANIFEST, ShardWriter, Written, expected_files
 from rayft.errors import DataError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
@@ -60,8 +60,7 @@ def build(
     tally = Tally()
     with contextlib.ExitStack() as stack:
         kept, held = (
-            stack.enter_context(ShardWriter(folder / name, recipe.encoder_decoder))
-            for name in (KEPT, HELD_OUT)
+            stack.enter_context(ShardWriter(folder / name, recipe.framing)) for name in (KEPT, HELD_OUT)
         )
         results = checked(tokenize(chunks_of(corpus, recipe, tally), recipe), corpus, recipe, tally)
         results = _with_progress(_with_report(results, corpus, folder), corpus, advance)

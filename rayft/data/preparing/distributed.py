@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from rayft.data.store.examples import ENTRY, TOKEN, Examples
+from rayft.data.encoding.recipe import Recipe
+from rayft.data.encoding.tokenizing import Tokenized, tokenize
 from rayft.data.ray_data import map_blocks
 from rayft.data.reading.chunks import Chunk
 from rayft.data.reading.row_format import RowFormat
-from rayft.data.encoding.recipe import Recipe
-from rayft.data.encoding.tokenizing import Tokenized, tokenize
+from rayft.data.store.examples import ENTRY, TOKEN, Examples
 from rayft.errors import DataError
 
 _CHUNKS_PER_TASK_SLOT = 48
@@ -52,16 +52,16 @@ def _chunk_block(chunk: Chunk) -> pa.Table:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, chunk.table.schema) as writer:
         writer.write_table(chunk.table)
-    facts = json.dumps([chunk.file, vars(chunk.layout), chunk.first_row, chunk.progress])
+    facts = json.dumps([chunk.file, vars(chunk.row_format), chunk.first_row, chunk.progress])
     return pa.table({"facts": [facts], "rows": pa.array([sink.getvalue().to_pybytes()], pa.large_binary())})
 
 
 def _tokenize_block(recipe: Recipe, block: pa.Table) -> pa.Table:
     results = []
     for row in block.to_pylist():
-        file, layout, first_row, progress = json.loads(row["facts"])
+        file, row_format, first_row, progress = json.loads(row["facts"])
         table = pa.ipc.open_stream(row["rows"]).read_all()
-        result = tokenize(Chunk(file, RowFormat(**layout), table, first_row, progress), recipe)
+        result = tokenize(Chunk(file, RowFormat(**row_format), table, first_row, progress), recipe)
         facts = {name: value for name, value in vars(result).items() if name != "examples"}
         entries, tokens = result.examples.entries.tobytes(), result.examples.tokens.tobytes()
         results.append({"facts": json.dumps(facts), "entries": entries, "tokens": tokens})

@@ -9,16 +9,16 @@ import numpy as np
 
 from rayft.config.data import Source, listed
 from rayft.config.sections import Config
-from rayft.data.encoding.encoder import encoder_for
-from rayft.data.store.examples import TOKEN, Examples
-from rayft.data.store.order import random_numbers
+from rayft.data.encoding.encoders import encoder_for
+from rayft.data.encoding.recipe import Recipe
+from rayft.data.encoding.tokenizing import Tokenized
+from rayft.data.preparing.tally import Tally
 from rayft.data.reading.chunks import CHUNK_BYTES, Chunk, read_chunks
-from rayft.data.reading.row_format import RowFormat
+from rayft.data.reading.row_format import CONVERSATIONS, RowFormat
 from rayft.data.reading.rows import place
 from rayft.data.reading.sources import SourceFile, find_files
-from rayft.data.encoding.recipe import Recipe
-from rayft.data.preparing.tally import CONVERSATIONS, Tally
-from rayft.data.encoding.tokenizing import Tokenized
+from rayft.data.store.examples import TOKEN, Examples
+from rayft.data.store.order import random_numbers
 from rayft.errors import ConfigError, DataError
 
 Tokenize = Callable[[Iterable[Chunk], Recipe], Iterator[Tokenized]]
@@ -64,23 +64,23 @@ def chunks_of(corpus: Corpus, recipe: Recipe, tally: Tally, size: int = CHUNK_BY
     for number, file in enumerate(corpus.files):
         for index, chunk in enumerate(read_chunks(file, number, recipe.join_text, size)):
             if index == 0:
-                _check_layout(chunk.layout, file, recipe)
-                tally.add_layout(chunk.layout)
+                _check_format(chunk.row_format, file, recipe)
+                tally.add_format(chunk.row_format)
             yield chunk
 
 
-def _check_layout(layout: RowFormat, file: SourceFile, recipe: Recipe) -> None:
-    if recipe.join_text and (layout.format in CONVERSATIONS or "labels" in layout.columns):
+def _check_format(row_format: RowFormat, file: SourceFile, recipe: Recipe) -> None:
+    if recipe.join_text and (row_format.name in CONVERSATIONS or "labels" in row_format.columns):
         raise DataError(
-            f"{file.name}: data.join_text joins plain text, but these are {layout.format} rows with labels. "
-            "Remove data.join_text, or name a column in data.columns.text."
+            f"{file.name}: data.join_text joins plain text, but these are {row_format.name} rows with "
+            "labels. Remove data.join_text, or name a column in data.columns.text."
         )
-    if recipe.encoder_decoder and layout.format == "text":
+    if not recipe.framing.is_causal and row_format.name == "text":
         raise DataError(
             f"{file.name}: an encoder-decoder model needs a source and a target, but these rows are "
             "plain text. Name them in data.columns.prompt and data.columns.completion."
         )
-    if layout.format in CONVERSATIONS and not recipe.encoder_decoder:
+    if recipe.uses_template([row_format.name]):
         _ = encoder_for(recipe).template  # a broken template fails here, and not in every task
 
 

@@ -9,34 +9,24 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rayft.config.sections import Config
-from rayft.data.preparing import cache
-from rayft.data.encoding.encoder import encoder_for
-from rayft.data.store.order import quotas_for
-from rayft.data.preparing.pipeline import Corpus, checked, chunks_of, find_corpora, nothing_left
-from rayft.data.store.prepared import LOCATION_KEYS, PreparedData, ShardSet
-from rayft.data.reading.sources import with_absolute_sources
+from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
-from rayft.data.store.shards import MANIFEST, ShardReader
-from rayft.data.preparing.tally import CONVERSATIONS, Tally, counted
 from rayft.data.encoding.tokenizing import tokenize_here
+from rayft.data.preparing import cache
+from rayft.data.preparing.pipeline import Corpus, checked, chunks_of, find_corpora, nothing_left
+from rayft.data.preparing.tally import Tally
+from rayft.data.store.order import quotas_for
+from rayft.data.store.prepared import PreparedData, ShardSet
+from rayft.data.store.shards import MANIFEST, ShardReader
 from rayft.errors import DataError, SetupError
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
-
-__all__ = [
-    "LOCATION_KEYS",
-    "PreparedData",
-    "Vocabulary",
-    "check_sources",
-    "is_prepared",
-    "prepare",
-    "with_absolute_sources",
-]
+from rayft.words import counted
 
 _CHECKED_FILES = 8
 _CHECKED_BYTES = 2**15
 
-_Cached = tuple[Corpus, Folder, cache.Manifest]
+_Cached = tuple[Corpus, Folder, cache.CacheManifest]
 
 
 def check_sources(config: Config, vocabulary: Vocabulary) -> None:
@@ -148,12 +138,12 @@ def _prepared(cached: list[_Cached], recipe: Recipe) -> PreparedData:
         train=tuple(sets[True]),
         quotas=quotas,
         eval=tuple(sets[False]),
-        encoder_decoder=recipe.encoder_decoder,
+        framing=recipe.framing,
         format=", ".join(formats),
         longest=max(written.longest for _, _, manifest in cached for written in manifest.sets.values()),
         train_digest=_digest([*digests[True], *map(str, quotas)]),
         eval_digest=_digest(digests[False]) if sets[False] else None,
-        end_of_turn_ids=encoder_for(recipe).end_of_turn_ids(bool(CONVERSATIONS & set(formats))),
+        end_of_turn_ids=encoder_for(recipe).end_of_turn_ids(recipe.uses_template(formats)),
     )
 
 
@@ -174,7 +164,7 @@ def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> I
         yield f"{corpus.key}: {manifest.tally.description(corpus.names, recipe)}: {text}."
         for warning in manifest.tally.warnings(corpus.names, recipe, f"{folder}/{cache.REPORT}"):
             yield f"{corpus.key}: {warning}."
-    conversations = CONVERSATIONS & set(prepared.format.split(", ")) and not recipe.encoder_decoder
+    conversations = recipe.uses_template(prepared.format.split(", "))
     if conversations and not "".join(encoder_for(recipe).template.closings).strip():
         yield "The chat template ends an answer with no token, so the model will not learn to stop."
     if shared := _shared_examples(prepared):

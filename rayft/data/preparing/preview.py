@@ -9,11 +9,11 @@ import numpy as np
 
 from rayft.batch import IGNORED, Example
 from rayft.config.sections import Config
-from rayft.data.preparing.pipeline import checked, chunks_of, find_corpora, nothing_left, split_examples
-from rayft.data.reading.rows import place
 from rayft.data.encoding.recipe import Vocabulary, recipe_for
-from rayft.data.preparing.tally import Tally
 from rayft.data.encoding.tokenizing import tokenize_here
+from rayft.data.preparing.pipeline import checked, chunks_of, find_corpora, nothing_left, split_examples
+from rayft.data.preparing.tally import Tally
+from rayft.data.reading.rows import place
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,8 @@ def training_examples(
         )
         for example, (file, position) in itertools.islice(rows, most):
             count += 1
-            counted = example.labels if recipe.encoder_decoder else example.labels[1:]
-            tokens = len(example.input_ids) + len(example.labels) * recipe.encoder_decoder
-            where = place(corpus.files[file].name, position)
-            yield Previewed(example, where, tokens, int((counted != IGNORED).sum()))
+            tokens, targets = recipe.framing.fed(example), recipe.framing.targets(example.labels)
+            yield Previewed(example, place(corpus.files[file].name, position), len(tokens), len(targets))
         if not count:
             raise nothing_left(corpus, recipe, tally)
         extent = "the first " if next(rows, None) else ""
@@ -56,8 +54,8 @@ def training_examples(
 def stretches(example: Example, vocabulary: Vocabulary) -> list[tuple[str, bool]]:
     """The example's text in pieces, each with whether it is learned."""
     tokenizer = vocabulary.tokenizer
-    if vocabulary.encoder_decoder:
-        target = example.labels[example.labels != IGNORED]
+    if not vocabulary.framing.is_causal:
+        target = vocabulary.framing.targets(example.labels)
         return [(_decoded(tokenizer, example.input_ids) + "\n", False), (_decoded(tokenizer, target), True)]
     learned = example.labels != IGNORED
     learned[0] = False

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rayft.data.reading.row_format import RowFormat
-from rayft.data.reading.rows import place, shown
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.encoding.tokenizing import Tokenized
-
-CONVERSATIONS = {"messages", "ShareGPT", "prompt/completion", "Alpaca", "question/answer"}
+from rayft.data.reading.row_format import RowFormat
+from rayft.data.reading.rows import place, shown
+from rayft.words import counted
 
 
 @dataclass
@@ -16,14 +15,12 @@ class Tally:
     rows: int = 0
     formats: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
-    remarks: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # a count, and the first one's file and position
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # a count, the first's file and position
     leftover_tokens: int = 0
 
-    def add_layout(self, layout: RowFormat) -> None:
-        self.formats = list(dict.fromkeys([*self.formats, layout.format]))
-        self.unused_columns = list(dict.fromkeys([*self.unused_columns, *layout.unused]))[:12]
+    def add_format(self, row_format: RowFormat) -> None:
+        self.formats = list(dict.fromkeys([*self.formats, row_format.name]))
+        self.unused_columns = list(dict.fromkeys([*self.unused_columns, *row_format.unused]))[:12]
 
     def add(self, tokenized: Tokenized) -> None:
         self.rows += tokenized.rows
@@ -39,7 +36,7 @@ class Tally:
             ", ".join(names) if len(names) <= 3 else f"{len(names):,} files from {names[0]} to {names[-1]}"
         )
         text = f"{counted(self.rows, 'row')} of {files}, read as {' and '.join(self.formats)}"
-        if CONVERSATIONS & set(self.formats) and not recipe.encoder_decoder:
+        if recipe.uses_template(self.formats):
             plain = "in the plain User:/Assistant: format, as the tokenizer has no chat template"
             text += ", through the chat template" if recipe.templates else f", {plain}"
         if self.unused_columns:
@@ -48,7 +45,7 @@ class Tally:
 
     def warnings(self, names: list[str], recipe: Recipe, report: str | None) -> Iterator[str]:
         limit = f"data.max_length={recipe.max_length}"
-        if recipe.encoder_decoder:
+        if not recipe.framing.is_causal:
             limit += f" or data.max_target_length={recipe.max_target_length}"
         wording = {
             "cut": f"cut to {limit}",
@@ -64,7 +61,3 @@ class Tally:
                 yield f"{counted(count, 'row')} {words} (first: {place(names[file], position)})"
         if self.leftover_tokens:
             yield f"the last {counted(self.leftover_tokens, 'token')} left out: no full block of {limit}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -46,7 +46,7 @@ _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException
 @dataclass(frozen=True)
 class Chunk:
     file: int  # the file's number among those that are read together
-    layout: RowFormat
+    row_format: RowFormat
     table: pa.Table
     first_row: int  # from 1, if the table has the file's own columns; 0 if it holds records
     progress: float  # how much of the file is read, roughly
@@ -95,13 +95,13 @@ def _file_chunks(
             yield from _arrow_chunks(file, number, _arrow_batches(content, head, file), size, progress)
         return
     text = as_text(content, head)
-    records, layout = _records(file, text, _head_text(head), join_text)
+    records, row_format = _records(file, text, _head_text(head), join_text)
     tables = _record_tables(records, size)
     first = list(itertools.islice(tables, 1))
     if first:
-        layout = layout or _detect_from_rows(file, first[0])
+        row_format = row_format or _detect_from_rows(file, first[0])
         for table in itertools.chain(first, tables):
-            yield Chunk(number, layout, table, 0, progress())
+            yield Chunk(number, row_format, table, 0, progress())
 
 
 def _head_text(head: bytes) -> str:
@@ -174,8 +174,8 @@ def _detect_from_rows(file: SourceFile, table: pa.Table) -> RowFormat:
     rows = list(_record_rows(table.slice(0, _ROWS_TO_DETECT)))
     readable = [(position, row) for position, row in rows if isinstance(row, dict)]
     for _, row in readable:
-        if layout := detect(row, file.columns):
-            return layout
+        if row_format := detect(row, file.columns):
+            return row_format
     if not readable:
         raise DataError(f"{place(file.name, rows[0][0])}: {rows[0][1]}.")
     position, row = readable[0]
@@ -207,10 +207,10 @@ def _arrow_chunks(
     batches = (batch for batch in batches if batch.num_rows)
     if (first := next(batches, None)) is None:
         return
-    layout = detect(first.schema.names, file.columns)
-    if layout is None:
+    row_format = detect(first.schema.names, file.columns)
+    if row_format is None:
         raise DataError(f"{file.name}: {why_nothing_fits(first.schema.names, file.columns)}")
-    used = [first.schema.names.index(name) for name in layout.columns.values()]
+    used = [first.schema.names.index(name) for name in row_format.columns.values()]
     group, total, row = [], 0, 1
     for batch in itertools.chain([first], batches, [None]):
         if batch is not None:
@@ -218,7 +218,7 @@ def _arrow_chunks(
             total += group[-1].nbytes
         if group and (batch is None or total >= size):
             table = pa.Table.from_batches(group)
-            yield Chunk(number, layout, table, row, progress())
+            yield Chunk(number, row_format, table, row, progress())
             group, total, row = [], 0, row + table.num_rows
 
 

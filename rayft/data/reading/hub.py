@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from rayft.config.data import Source
-from rayft.data.reading.sources import choose_split
+from rayft.data.reading.splits import choose_split
 from rayft.errors import DataError, RayftError
 
 

@@ -33,10 +33,12 @@ _FORMATS: tuple[tuple[str, _Names, _Names], ...] = (
     ("text", {"text": ("text",)}, {}),
 )
 
+CONVERSATIONS = {"messages", "ShareGPT", "prompt/completion", "Alpaca", "question/answer"}
+
 
 @dataclass(frozen=True)
 class RowFormat:
-    format: str
+    name: str
     columns: dict[str, str]  # the column that plays each part
     unused: list[str]
     optional: dict[str, list[str]]  # names for parts that the first row lacks and later ones may have

@@ -12,6 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from rayft.config.data import Columns, DataConfig, Source, Sources
+from rayft.data.reading.hub import hub_table
+from rayft.data.reading.splits import choose_split
 from rayft.errors import ConfigError, DataError
 
 KINDS = {
@@ -76,8 +78,6 @@ def find_files(source: Source, columns: Columns, key: str) -> list[SourceFile]:
     try:
         files = _s3_files(path, columns) if path.startswith("s3://") else _local_files(path, columns)
         if files is None and _HUB_ID.fullmatch(path) and suffix_of(path) not in KINDS:
-            from rayft.data.reading.hub import hub_table
-
             table = hub_table(source, key)
             return [SourceFile(path, table.nbytes, (0,), columns, table)]
         if files is None:
@@ -90,17 +90,6 @@ def find_files(source: Source, columns: Columns, key: str) -> list[SourceFile]:
         raise DataError(
             f"{key}: cannot read {path}: {error}. Check the path and your access to it."
         ) from None
-
-
-def choose_split(splits: list[str], source: Source, key: str) -> str:
-    usual = ["train"] if key == "data.train" else ["validation", "valid", "dev", "eval", "test"]
-    for name in [source.split] if source.split else [*usual, *(splits if len(splits) == 1 else [])]:
-        if name in splits:
-            return name
-    raise DataError(
-        f"{key}: {source.path} has the splits {', '.join(splits)}. "
-        f"Choose one: {key}={{path: {source.path}, split: NAME}}"
-    )
 
 
 def _data_files(files: dict[str, SourceFile], source: Source, key: str) -> list[SourceFile]:

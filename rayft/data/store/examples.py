@@ -29,6 +29,10 @@ def sizes(entries: np.ndarray) -> np.ndarray:
     return entries["inputs"].astype(np.int64) + entries["labels"]
 
 
+def longest_sequence(entries: np.ndarray) -> int:
+    return int(max(entries["inputs"].max(initial=0), entries["labels"].max(initial=0)))
+
+
 def as_example(stored: np.ndarray, inputs: int) -> Example:
     return Example(stored[:inputs], stored[inputs:] if len(stored) > inputs else stored.copy())
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rayft.data.store.order import ORDER_VERSION
+from rayft.framing import Framing
 
 # Keys that only say where and how files are read. On a resume they, and any keys below them, are judged
 # by the digests and not by their values.
@@ -25,9 +26,9 @@ class PreparedData:
     train: tuple[ShardSet, ...]
     quotas: tuple[int, ...]  # how many of an epoch's examples come from each of `train`
     eval: tuple[ShardSet, ...]
-    encoder_decoder: bool
+    framing: Framing
     format: str  # several are joined by ", "
-    longest: int
+    longest: int  # tokens in the longest sequence: an example, a source or a target
     train_digest: str
     eval_digest: str | None
     end_of_turn_ids: tuple[int, ...]

@@ -16,10 +16,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rayft.data.store.examples import ENTRY, TOKEN, Examples, checksum, sizes
+from rayft.data.store.examples import ENTRY, TOKEN, Examples, checksum, longest_sequence, sizes
 from rayft.data.store.order import BLOCK_ROWS, WINDOW_BLOCKS
 from rayft.data.store.prepared import ShardSet
 from rayft.errors import DataError
+from rayft.framing import Framing
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 
@@ -62,9 +63,9 @@ def expected_files(written: Written) -> Iterator[tuple[str, int]]:
 class ShardWriter(contextlib.ExitStack):
     """The same examples give the same bytes however they arrive, so two writers of one cache do no harm."""
 
-    def __init__(self, folder: Folder, encoder_decoder: bool) -> None:
+    def __init__(self, folder: Folder, framing: Framing) -> None:
         super().__init__()
-        self._folder, self._encoder_decoder = folder, encoder_decoder
+        self._folder, self._framing = folder, framing
         self._file: BinaryIO | None = None
         self._entries: list[np.ndarray] = []
         self._digest = hashlib.sha256()
@@ -107,8 +108,8 @@ class ShardWriter(contextlib.ExitStack):
         self._shard_bytes.append(offset)
         for field in ("inputs", "labels", "checksum"):
             self._digest.update(entries[field].tobytes())
-        self._tokens += int((sizes(entries) if self._encoder_decoder else entries["inputs"]).sum())
-        self._longest = max(self._longest, int(entries["inputs"].max()), int(entries["labels"].max()))
+        self._tokens += int(self._framing.tokens(entries["inputs"], entries["labels"]).sum())
+        self._longest = max(self._longest, longest_sequence(entries))
 
 
 @dataclass(frozen=True)

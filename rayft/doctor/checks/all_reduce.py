@@ -1,4 +1,4 @@
-"""One rank of an all-reduce over all devices, and the network that NCCL chose. This runs as a probe."""
+"""One rank of an all-reduce over all devices, and the network that NCCL chose. It runs isolated."""
 
 import datetime
 import os

@@ -1,4 +1,4 @@
-"""The accelerator, its driver, and whether a model can really take a step on it. These run as probes."""
+"""The accelerator, its driver, and whether a model can really take a step on it. These run isolated."""
 
 from collections.abc import Iterator
 
@@ -47,14 +47,13 @@ def check_step(precision: str) -> Iterator[Finding]:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     from rayft.engine.device import has_fast_bf16
-    from rayft.models.skeleton import DTYPES
+    from rayft.models.precision import DTYPES, resolved_precision
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator else 0
     devices = [torch.device(accelerator.type, index) for index in range(count)] if accelerator else []
     devices = devices or [torch.device("cpu")]
-    if precision == "auto":
-        precision = "bf16" if has_fast_bf16(devices[0]) else "fp32"
+    precision = resolved_precision(precision, has_fast_bf16(devices[0]))
     architecture = LlamaConfig(
         vocab_size=128, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2
     )

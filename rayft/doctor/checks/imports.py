@@ -2,9 +2,9 @@
 
 import importlib
 
+from rayft.doctor.isolation import IsolatedCheck
 from rayft.environment.findings import Finding
 from rayft.environment.installed import COMPANIONS, companion_remedy, installed
-from rayft.doctor.isolation import IsolatedCheck
 
 # Each package, in the order of import: the modules that exercise it, and the packages that it imports.
 _PACKAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -29,12 +29,12 @@ _PACKAGES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 
 def importing(*packages: str) -> tuple[str, ...]:
-    """The actions to name in the `needs` of a probe that uses these packages."""
+    """The actions to name in the `needs` of a check that uses these packages."""
     return tuple(f"import {package}" for package in packages)
 
 
-def import_probes(with_deepspeed: bool) -> list[IsolatedCheck]:
-    probes = []
+def import_checks(with_deepspeed: bool) -> list[IsolatedCheck]:
+    checks = []
     for name, (modules, uses) in _PACKAGES.items():
         package = installed(name)
         if (name in COMPANIONS and not package) or (name == "deepspeed" and not with_deepspeed):
@@ -46,10 +46,12 @@ def import_probes(with_deepspeed: bool) -> list[IsolatedCheck]:
         else:
             remedy = f"pip install {name}"
         function = f"{__name__}:import_modules"
-        probes.append(
-            IsolatedCheck("imports", importing(name)[0], function, {"modules": modules}, remedy, importing(*uses))
+        checks.append(
+            IsolatedCheck(
+                "imports", importing(name)[0], function, {"modules": modules}, remedy, importing(*uses)
+            )
         )
-    return probes
+    return checks
 
 
 def import_modules(modules: list[str]) -> list[Finding]:

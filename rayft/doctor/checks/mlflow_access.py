@@ -1,4 +1,4 @@
-"""Whether the MLflow server answers. Nothing is logged to it. This runs as a probe."""
+"""Whether the MLflow server answers. Nothing is logged to it. It runs isolated."""
 
 import os
 from collections.abc import Iterator

@@ -1,12 +1,12 @@
-"""Whether this machine can get the model's files. Nothing is downloaded. This runs as a probe."""
+"""Whether this machine can get the model's files. Nothing is downloaded. It runs isolated."""
 
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rayft.environment.findings import Finding, Level, shown_size
-from rayft.doctor.isolation import in_one_line
 from rayft.doctor.checks.space import free_bytes
+from rayft.environment.findings import Finding, Level, shown_size
+from rayft.words import in_one_line
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"

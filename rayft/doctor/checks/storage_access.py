@@ -1,4 +1,4 @@
-"""Whether all machines see one storage: each leaves a mark, then reads the others. These run as probes."""
+"""Whether all machines see one storage: each leaves a mark, then reads the others. These run isolated."""
 
 import contextlib
 import os
@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rayft.environment.findings import Finding, shown_size
 from rayft.doctor.checks.space import free_bytes
+from rayft.environment.findings import Finding, shown_size
 from rayft.storage.location import open_folder
 
 _NETWORK_DISK_LAG_S = 5  # an NFS client may remember for a while that a file was not there

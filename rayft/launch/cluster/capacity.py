@@ -1,28 +1,29 @@
 """Deciding, from the nodes that are there, when to start a group and when to replace it."""
 
 import time
+from collections.abc import Callable
 
 from rayft.config.sections import Config
 from rayft.errors import SetupError, TrainingError
-from rayft.launch.train.group import Group
-from rayft.launch.cluster.local import drives_a_local_cluster
 from rayft.launch.cluster.nodes import Node, NodePool
 from rayft.launch.policy.sizing import choose_nodes, growth_repays, probation_s, worker_range
-from rayft.tracking.tracker import Tracker
-from rayft.tracking.console.wording import counted
+from rayft.tracking.log.events import Event, Notice, Waiting
+from rayft.words import counted
 
 _REFRESH_S = 0.5
 _WAIT_FOR_STRAGGLERS_S = 60.0  # at the first start, for nodes that are still fetching the model
-_STEADY_AFTER_S = 5.0
+STEADY_AFTER_S = 5.0
 
 
 class Capacity:
-    def __init__(self, config: Config, pool: NodePool, tracker: Tracker) -> None:
+    def __init__(self, config: Config, pool: NodePool, tell: Callable[[Event], None]) -> None:
         self.pool = pool
         self.range = worker_range(config)
+        # `auto` takes what is there, and asks the autoscaler for nothing more.
+        self.wanted = 1 if config.parallel.workers == "auto" else self.range.most
         self._config = config
-        self._tracker = tracker
-        self._refreshed = 0.0
+        self._tell = tell
+        self._refreshed = self._others_noted = 0.0
         self._short_since: float | None = None
         self._enough_since: float | None = None
         self._waiting_for: str | None = None
@@ -43,24 +44,31 @@ class Capacity:
             )
         if (idle := self.range.least - self._config.train.batch_size) > 0:
             batch = f"train.batch_size is {self._config.train.batch_size}"
-            self._tracker.event(
-                "notice", cause=f"{batch}, so {idle} of {self.range.least} workers will be idle."
-            )
+            self._tell(Notice(cause=f"{batch}, so {idle} of {self.range.least} workers will be idle."))
 
-    def refresh(self, group: Group | None) -> None:
-        if group and (drives_a_local_cluster() or time.monotonic() - self._refreshed < _REFRESH_S):
-            return  # a local cluster's one node neither drains nor gets company
+    def refresh(self, chosen: dict[str, int], *, replacing: bool = False) -> None:
+        """`chosen` are the workers of the group that is running, by node."""
+        if chosen and time.monotonic() - self._refreshed < _REFRESH_S:
+            return
         self._refreshed = time.monotonic()
-        full = group is not None and group.size >= self.range.most and not group.stop_cause
+        full = sum(chosen.values()) >= self.range.most and not replacing
         for node in self.pool.refresh(recruit=not full):
             assert node.fault is not None
             if not self._started:
                 raise node.fault
             self._tell_once(f"A new node is not used. {node.fault}")
-        spare = [node for node in self.pool.nodes.values() if not group or node.id not in group.chosen]
+        spare = [node for node in self.pool.nodes.values() if node.id not in chosen]
         self.pool.dismiss(node for node in spare if full or not node.wanted)
-        if group and group.stepping_since and time.monotonic() - group.stepping_since > _STEADY_AFTER_S:
-            self.pool.note_other_jobs(group.chosen)
+
+    def note_other_jobs(self, chosen: dict[str, int]) -> None:
+        """Only while the group is steady, since Ray's view lags behind a restart."""
+        if self._others_noted < self._refreshed:
+            self._others_noted = self._refreshed
+            self.pool.note_other_jobs(chosen)
+
+    def seconds_short(self) -> float:
+        """For how long there have been too few workers to start."""
+        return time.monotonic() - self._short_since if self._short_since else 0.0
 
     def nodes_to_start(self) -> dict[str, int]:
         """Empty while it is better, or necessary, to wait."""
@@ -84,28 +92,24 @@ class Capacity:
             )
         return chosen
 
-    def could_not_place(self, group: Group) -> None:
+    def could_not_place(self, chosen: dict[str, int]) -> None:
         """Either a node has gone, or another job has taken its resources."""
         self._reserved = {}
-        self.pool.dead_workers(group.chosen)
+        self.pool.dead_workers(chosen)
         self.pool.note_other_jobs({})
 
-    def draining_node(self, group: Group) -> str | None:
+    def draining_node(self, chosen: dict[str, int]) -> str | None:
         return next(
-            (node.name for node in self.pool.nodes.values() if node.id in group.chosen and node.draining),
+            (node.name for node in self.pool.nodes.values() if node.id in chosen and node.draining),
             None,
         )
 
-    def reason_to_grow(self, group: Group, steps_left: int, restart_s: float) -> str | None:
+    def reason_to_grow(self, chosen: dict[str, int], seconds_left: float, restart_s: float) -> str | None:
         nodes = self.pool.nodes.values()
-        if group.step_s is None:
-            return None
         proven_before = time.monotonic() - probation_s(restart_s, self.pool.recent_flaps())
-        proven = [
-            node for node in nodes if node.usable and (node.id in group.chosen or node.seen < proven_before)
-        ]
+        proven = [node for node in nodes if node.usable and (node.id in chosen or node.seen < proven_before)]
         larger = sum(self._choose(proven).values())
-        grow = growth_repays(group.size, larger, steps_left * group.step_s, restart_s)
+        grow = growth_repays(sum(chosen.values()), larger, seconds_left, restart_s)
         return f"there is room for {larger} workers" if grow else None
 
     def spare_nodes(self) -> dict[str, Node]:
@@ -119,7 +123,7 @@ class Capacity:
     def _tell_once(self, notice: str) -> None:
         if notice not in self._told:
             self._told.add(notice)
-            self._tracker.event("notice", cause=notice)
+            self._tell(Notice(cause=notice))
 
     def _choose(self, nodes: list[Node]) -> dict[str, int]:
         return choose_nodes(self.pool.slots(nodes), self.range)
@@ -129,7 +133,7 @@ class Capacity:
         self._short_since = self._short_since or now
         for node in self.pool.nodes.values():
             node.banned_until = 0.0  # a doubtful node is better than none
-        if now - self._short_since > _STEADY_AFTER_S:
+        if now - self._short_since > STEADY_AFTER_S:
             self.pool.note_other_jobs(self._reserved)
         lack = f"the run needs {counted(self.range.least, self.pool.resource)} and has {free}"
         if now - self._short_since > limit:
@@ -139,4 +143,4 @@ class Capacity:
             )
         if lack != self._waiting_for:
             self._waiting_for = lack
-            self._tracker.event("waiting", cause=f"Waiting up to {limit:g} s for nodes: {lack}.")
+            self._tell(Waiting(cause=f"Waiting up to {limit:g} s for nodes: {lack}."))

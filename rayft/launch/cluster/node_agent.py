@@ -1,19 +1,17 @@
 """A small actor on each node: it makes the node ready to train, and is the driver's eyes and hands there."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
-import ray
 
 from rayft.config.sections import Config
+from rayft.environment.checks import check_same_environment, check_this_machine, environment
 from rayft.errors import RayftError, SetupError
 from rayft.launch.cluster.connection import usable_cores
+from rayft.launch.cluster.watched_workers import WatchedWorkers
 from rayft.launch.fork.starting import ForkServer
 from rayft.launch.messages import NodeReady
-from rayft.launch.cluster.watched_workers import WatchedWorkers
 from rayft.models.hub import fetch_model
-from rayft.environment.checks import check_same_environment, check_this_machine, environment
 from rayft.storage.location import open_folder
 
 
@@ -26,13 +24,18 @@ class NodeAgent(WatchedWorkers):
             self._server.import_ray()
 
     def prepare(
-        self, config: Config, name: str, driver_environment: dict[str, str], run_uri: str, lease_file: str
+        self,
+        config: Config,
+        name: str,
+        driver_environment: dict[str, str],
+        shared_file: tuple[str, str] | None,
     ) -> NodeReady | RayftError:
         """Check the node and fetch the model, once for all its ranks. A fault is returned, not raised."""
         try:
             check_same_environment(driver_environment, environment(), name)
             check_this_machine(config.parallel.strategy)
-            _check_storage_is_shared(run_uri, lease_file)
+            if shared_file:
+                _check_storage_is_shared(*shared_file)
             adapter = config.lora.init_from if config.lora else None
             for key, source in (("model.name", config.model.name), ("lora.init_from", adapter)):
                 if source and Path(source).is_absolute() and not Path(source).is_dir():
@@ -42,17 +45,6 @@ class NodeAgent(WatchedWorkers):
             return error if name in str(error) else type(error)(f"Node {name}: {error}")
         python = self._server.python if self._server and self._server.becomes_ready() else None
         return NodeReady(usable_cores(), python, forking_failed=bool(self._server and not python))
-
-
-class AgentInDriver:
-    """Takes over from a local cluster's agent once that is ready, to save a process. Called as an actor."""
-
-    def __init__(self) -> None:
-        self._workers = WatchedWorkers()
-
-    def __getattr__(self, name: str) -> SimpleNamespace:
-        method = getattr(self._workers, name)
-        return SimpleNamespace(remote=lambda *arguments: ray.put(method(*arguments)))
 
 
 def _check_storage_is_shared(run_uri: str, lease_file: str) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import ray
 
 from rayft.config.sections import Config
-from rayft.errors import RayftError, SetupError
-from rayft.launch.fork.starting import new_server_name
-from rayft.launch.cluster.local import drives_a_local_cluster
-from rayft.launch.messages import DeadWorker, NodeReady, Worker
-from rayft.launch.cluster.node_agent import AgentInDriver, NodeAgent
-from rayft.launch.policy.sizing import takes_one_worker_a_node, worker_resource
 from rayft.environment.checks import environment
+from rayft.errors import RayftError, SetupError
+from rayft.launch.cluster.node_agent import NodeAgent
+from rayft.launch.fork.starting import new_server_name
+from rayft.launch.messages import DeadWorker, NodeReady, Worker
+from rayft.launch.policy.sizing import takes_one_worker_a_node, worker_resource
+from rayft.launch.private_ray.core import autoscaler_limits, available_by_node, draining_node_ids
 
 # With one of these a job's runtime environment decides how its workers start. A local cluster's does.
 _OWN_WAYS_TO_START = ("py_executable", "container", "image_uri", "_nsight", "_rocprof_sys")
@@ -60,13 +60,14 @@ class Node:
 
 
 class NodePool:
-    def __init__(self, config: Config, run_uri: str, lease_file: str) -> None:
-        resources = most_resources()
+    def __init__(self, config: Config, shared_file: tuple[str, str] | None = None) -> None:
+        """`shared_file` is a folder and a file in it. A node that does not see it is unfit."""
+        resources = {**ray.cluster_resources(), **autoscaler_limits()}
         self.resource = worker_resource(resources)
         self.most = resources.get(self.resource, 0)
         self.nodes: dict[str, Node] = {}
         self._config = config
-        self._preparation = (environment(), run_uri, lease_file)
+        self._preparation = (environment(), shared_file)
         self._flaps: list[float] = []
         self._begun = False
         job_environment = ray.get_runtime_context().runtime_env
@@ -90,7 +91,7 @@ class NodePool:
                     node_id, name, entry["Resources"].get("CPU", 1), capacity, self._begun
                 )
         self._begun = True
-        draining = _draining_node_ids()
+        draining = draining_node_ids()
         for node in self.nodes.values():
             node.draining = node.id in draining
             if time.monotonic() - node.fault_found > _SECOND_CHANCE_S:  # a download may work next time
@@ -104,8 +105,7 @@ class NodePool:
         return {node_id: min(count, 1) if self._one_per_node else count for node_id, count in free.items()}
 
     def note_other_jobs(self, ours: dict[str, int]) -> None:
-        """Only while our own use is steady, since Ray's view lags behind a restart."""
-        available = _available_by_node()
+        available = available_by_node()
         for node in self.nodes.values():
             free = int(available.get(node.id, {}).get(self.resource, 0)) + ours.get(node.id, 0)
             node.taken_by_others = max(0, node.capacity - free)
@@ -150,16 +150,24 @@ class NodePool:
     def dismiss(self, nodes: Iterable[Node]) -> None:
         """An agent would keep a node from draining, or from being scaled down."""
         for node in nodes:
-            if isinstance(node.agent, ray.actor.ActorHandle):
+            if node.agent is not None:
                 with contextlib.suppress(ray.exceptions.RayError):
                     ray.kill(node.agent)
             node.agent, node.question, node.cores = None, None, 0
+
+    def close(self) -> None:
+        self.dismiss(self.nodes.values())
 
     def _with_agents(self, node_ids: Collection[str]) -> list[Node]:
         return [node for node in self.nodes.values() if node.id in node_ids and node.agent is not None]
 
     def _recruit(self, node: Node) -> None:
-        options = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node.id}}
+        # The strategy takes it out of a placement group that the driver is in, as a Ray Tune trial is.
+        options = {
+            "num_cpus": 0,
+            "label_selector": {"ray.io/node-id": node.id},
+            "scheduling_strategy": "DEFAULT",
+        }
         node.agent = ray.remote(**options)(NodeAgent).remote()
         if self._server_name:
             node.agent.start_importing.remote(self._server_name, self._config.parallel.strategy, node.id)
@@ -186,9 +194,6 @@ class NodePool:
         if isinstance(answer, RayftError):
             node.fault, node.fault_found = answer, time.monotonic()
         elif isinstance(answer, NodeReady):
-            if drives_a_local_cluster() and not answer.python:  # otherwise it keeps the fork server
-                self.dismiss([node])
-                node.agent = AgentInDriver()
             node.cores, node.python = answer.cores, answer.python
             node.forking_failed, node.agent_deaths = answer.forking_failed, 0
         return node.fault is not None
@@ -197,22 +202,3 @@ class NodePool:
 def _wait_for_answers(calls: list[Any]) -> None:
     if calls:
         ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_S)
-
-
-# Ray has no public call for these three.
-
-
-def _draining_node_ids() -> set[str]:
-    return set(ray._private.state.state.get_draining_nodes())
-
-
-def _available_by_node() -> dict[str, dict[str, float]]:
-    return dict(ray._private.state.available_resources_per_node())
-
-
-def most_resources() -> dict[str, float]:
-    """What the cluster has, or what its autoscaler may give it."""
-    return {
-        **ray.cluster_resources(),
-        **(ray._private.state.state.get_max_resources_from_cluster_config() or {}),
-    }

@@ -1,6 +1,6 @@
 """Stands in for `python` when Ray starts a worker: it has the node's fork server run the worker instead.
 
-Usage: python -I -S fork_client.py SERVER_NAME default_worker.py [ARGUMENT ...]
+Usage: python -I -S client.py SERVER_NAME default_worker.py [ARGUMENT ...]
 
 It stays for as long as the worker does. With no server to answer, it becomes the worker itself.
 Only the standard library is at hand.

@@ -1,4 +1,4 @@
-"""A process that imports the libraries once, and forks Ray's workers when `fork_client` asks.
+"""A process that imports the libraries once, and forks Ray's workers when `client` asks.
 
 Imports are most of what starting a worker costs. This process never joins Ray and never touches a device.
 """
@@ -21,7 +21,7 @@ from typing import NoReturn
 from rayft.launch.fork.client import peer
 
 _LIBRARIES = ("peft", "transformers.modeling_layers", "rayft.engine.loop", "rayft.sharding.fsdp")
-_RAY_MODULES = ("ray.train.torch", "rayft.data.feeding.stream", "rayft.launch.train.worker", "rayft.tracking.console.quiet")
+_RAY_MODULES = ("rayft.launch.train.process_group", "rayft.launch.train.tasks")
 _CUDA_NOT_INITIALISED = 3
 
 

@@ -9,9 +9,9 @@ import shlex
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
-from rayft.launch.fork import client as fork_client
+from rayft.children import python_running
+from rayft.launch.fork import client
 from rayft.tracking.console.quiet import is_verbose
 
 _IMPORTS_LIMIT_S = 180
@@ -19,11 +19,6 @@ _SETTINGS = {
     "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork. Workers set their own count.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not initialise CUDA
 }
-# This process's module path, so that the server finds the same rayft.
-_MAIN = (
-    "import sys; sys.path[:] = sys.argv[3:]; from rayft.launch.fork.server import main; "
-    "main(int(sys.argv[1]), sys.argv[2])"
-)
 
 
 def new_server_name() -> str:
@@ -35,17 +30,16 @@ class ForkServer:
 
     def __init__(self, name: str, strategy: str, node_id: str = "") -> None:
         # For the `py_executable` of a runtime environment.
-        self.python = shlex.join([sys.executable, "-I", "-S", fork_client.__file__, name])
+        self.python = shlex.join([sys.executable, "-I", "-S", client.__file__, name])
         # Ray hides the devices from an actor that asked for none, and a library might remember that.
         environment = {
             key: value for key, value in os.environ.items() if value or not key.endswith("_VISIBLE_DEVICES")
         }
-        path = [*filter(None, map(str, sys.path)), str(Path(__file__).parents[2])]
         with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(fork_client.address(name, node_id))
+            listener.bind(client.address(name, node_id))
             listener.listen(socket.SOMAXCONN)
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, str(listener.fileno()), strategy, *path],
+                python_running("rayft.launch.fork.server", listener.fileno(), strategy),
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Mapping
 
-from rayft.launch.policy.failures import Failure
 from rayft.launch.messages import Pulse
+from rayft.launch.policy.failures import Failure
 
 _LEAST_SILENCE_S, _MOST_SILENCE_S = 8.0, 120.0
 _LEAST_SILENCE_WHILE_LOADING_S = 30.0  # an import can hold the interpreter, and with it the heartbeat

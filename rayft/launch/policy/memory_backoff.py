@@ -6,33 +6,30 @@ from typing import Any
 from rayft.config.sections import Config
 from rayft.config.validation import plain
 from rayft.engine.job import Planned
-from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.log.events import Event, MemoryBackoff, Start
 
 _UNRELATED_TO_MEMORY = ("max_failures", "max_wait_s")
 
 
-def retreat_event(config: Config, retreats: int, too_much: Planned) -> LogLine:
-    """The fields of the event that raises the count of retreats to `retreats`."""
+def backoff_event(config: Config, step: int, count: int, too_much: Planned) -> MemoryBackoff:
     recomputing = "with" if too_much.recomputed_blocks else "without"
-    return {
-        "retreats": retreats,
-        "parallel": _layout(config),
-        "cause": f"Memory ran out at {too_much.micro_batch_tokens:,} tokens a micro-batch, {recomputing} "
-        "activation checkpointing. The workers restart with a smaller budget.",
-    }
+    cause = (
+        f"Memory ran out at {too_much.micro_batch_tokens:,} tokens a micro-batch, {recomputing} "
+        "activation checkpointing. The workers restart with a smaller budget."
+    )
+    return MemoryBackoff(step=step, retreats=count, parallel=_settings(config), cause=cause)
 
 
-def remembered_retreats(config: Config, events: Sequence[LogLine]) -> int:
+def remembered_backoffs(config: Config, events: Sequence[Event]) -> int:
     """None outlive a change to `parallel`, or a run that was begun anew, perhaps with another model."""
     for event in reversed(events):
-        if event["event"] == "start" and event.get("cause") == "new run":
+        if isinstance(event, Start) and event.is_new_run:
             break
-        if event["event"] == "retreat":
-            now = _layout(config)  # may have keys that are newer than the event
-            unchanged = all(now.get(key) == value for key, value in event["parallel"].items())
-            return int(event["retreats"]) if unchanged else 0
+        if isinstance(event, MemoryBackoff):
+            now = _settings(config)  # may have keys that are newer than the event
+            return event.retreats if all(now.get(key) == was for key, was in event.parallel.items()) else 0
     return 0
 
 
-def _layout(config: Config) -> dict[str, Any]:
+def _settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in plain(config)["parallel"].items() if key not in _UNRELATED_TO_MEMORY}

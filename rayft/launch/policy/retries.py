@@ -15,7 +15,7 @@ class Verdict:
     retry: bool
     reason: str = ""
     avoid_node: str | None = None
-    retreat: bool = False  # try again with a smaller memory budget
+    back_off: bool = False  # try again with a smaller memory budget
 
 
 class Retries:
@@ -33,14 +33,14 @@ class Retries:
         """The group has worked for much longer than a restart takes, so its nodes are worth having."""
         self._strikes.clear()
 
-    def after(self, cause: Cause, spare_nodes: set[str], can_retreat: bool = False) -> Verdict:
-        """`spare_nodes` are those that the run could each do without. `can_retreat` says that a smaller
+    def after(self, cause: Cause, spare_nodes: set[str], can_back_off: bool = False) -> Verdict:
+        """`spare_nodes` are those that the run could each do without. `can_back_off` says that a smaller
         budget is left and could help."""
         first = cause.first
         if first.kind in _NEVER_RETRIED:
             return Verdict(retry=False)
-        if first.kind == "memory" and can_retreat:  # retreats run out by themselves
-            return Verdict(retry=True, retreat=True)
+        if first.kind == "memory" and can_back_off:  # smaller budgets run out by themselves
+            return Verdict(retry=True, back_off=True)
         self._failures += 1
         if self._failures > self._max_failures:
             count = f"{self._failures} failures in a row" if self._max_failures else "one failure"

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 
 from rayft.checkpoint.parts import PartCollector
 from rayft.engine.job import Planned
+from rayft.launch.messages import DeadWorker, GroupBroke, Worker
 from rayft.launch.policy.failures import Failure, failure_of_dead_worker
 from rayft.launch.policy.hangs import HangWatch
-from rayft.launch.messages import DeadWorker, GroupBroke, Worker
-
-_POLLS_PER_STEP, LONGEST_PAUSE_S = 5, 2.0
 
 
 @dataclass
@@ -23,9 +21,10 @@ class Group:
     stepping_since: float | None = None
     step_s: float | None = None  # a running mean
     workers: list[Worker] = field(default_factory=list)
-    ended: dict[int, str] = field(default_factory=dict)  # outcomes by rank
+    ended: dict[int, object] = field(default_factory=dict)  # outcomes by rank
     stop_cause: str | None = None
     failures: list[Failure] = field(default_factory=list)
+    hung: list[Failure] = field(default_factory=list)
     broke: GroupBroke | None = None
     parts: PartCollector = field(default_factory=PartCollector)
 
@@ -34,14 +33,12 @@ class Group:
         return sum(self.chosen.values())
 
     @property
-    def outcome(self) -> str | None:
+    def outcome(self) -> object:
         return self.ended[0] if len(self.ended) == self.size else None
 
     @property
-    def pause_s(self) -> float:
-        """Between two polls, while all is well. On a CPU each of them takes time from training."""
-        is_calm = not (self.stop_cause or self.failures or self.broke or self.ended)
-        return min((self.step_s or 0) / _POLLS_PER_STEP, LONGEST_PAUSE_S) if is_calm else 0.0
+    def is_unplaced(self) -> bool:
+        return self.broke is not None and self.broke.unplaced
 
     def node_of_rank(self) -> dict[int, str]:
         return {worker.rank: self.names[worker.node_id] for worker in self.workers}
@@ -53,7 +50,7 @@ class Group:
 
     def diagnosed(self, dead: dict[str, dict[int, DeadWorker]]) -> list[Failure]:
         """What the workers reported, and what the nodes say of those that could not. Never empty."""
-        step, found = self.step + 1, list(self.failures)
+        step, found = self.step + 1, [*self.failures, *self.hung]
         report = self.broke.text if self.broke else ""
         for worker in self.workers:
             if worker.node_id not in dead:

@@ -1,44 +1,37 @@
 """What runs in each Ray Train worker. It keeps its imports light, since the controller imports it too."""
 
-import dataclasses
 import gc
 import itertools
-import os
-import socket
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
-import psutil
 import ray
 from ray import cloudpickle
 
+from rayft.launch.messages import Ended, GroupOrder, Worker
 from rayft.launch.policy.failures import failure_from
 from rayft.launch.train.mailbox import HURRY, STOP
-from rayft.launch.messages import GroupOrder, Ended, Worker
 
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the last resort: the driver finds hangs long before
 _BEAT_S = 0.25
-_LONGEST_BEAT_S = 0.5  # orders come with a beat, and `ray job stop` leaves three seconds to save
 _BEATS_PER_S_OVER_ALL = 400
 
 # Ray Train hands every group the same arguments, so what differs between groups arrives beforehand.
 _introduction: tuple[Any, GroupOrder, list[Worker], str]
 
 
-def introduce(mailbox: Any, attempt: GroupOrder, workers: list[Worker], first_host: str) -> None:
+def introduce(mailbox: Any, order: GroupOrder, workers: list[Worker], first_host: str) -> None:
     global _introduction
-    _introduction = mailbox, attempt, workers, first_host
+    _introduction = mailbox, order, workers, first_host
 
 
 def main() -> None:
-    mailbox, attempt, workers, first_host = _introduction
+    mailbox, order, workers, first_host = _introduction
     rank = ray.train.get_context().get_world_rank()
-    reporter = MailboxReporter(mailbox, attempt.number, rank, len(workers))
+    reporter = MailboxReporter(mailbox, order.number, rank, len(workers))
     try:
-        outcome = _train(reporter, attempt, workers, first_host)
+        outcome = _work(reporter, order, workers, first_host)
     except BaseException as error:
         reporter.send_and_wait(failure_from(error, rank, reporter.step))
         raise
@@ -76,69 +69,25 @@ class MailboxReporter:
 
     def _beat(self, interval_s: float) -> None:
         while True:
-            began = time.monotonic()
-            idle_s = began - self._advanced
-            orders, pause_s = ray.get(
-                self._mailbox.beat.remote(self._number, self.rank, idle_s, self.step, self._activity)
-            )
-            for order, event in ((STOP, self.stop), (HURRY, self.hurry)):
-                if order in orders:
-                    event.set()
-            due = began + max(interval_s, min(pause_s / 3, _LONGEST_BEAT_S))
-            time.sleep(max(0.0, due - time.monotonic()))
+            idle_s = time.monotonic() - self._advanced
+            beat = self._mailbox.beat.remote(self._number, self.rank, idle_s, self.step, self._activity)
+            for request in ray.get(beat):
+                {STOP: self.stop, HURRY: self.hurry}[request].set()
+            time.sleep(interval_s)
 
 
-def _train(reporter: MailboxReporter, attempt: GroupOrder, workers: list[Worker], first_host: str) -> str:
+def _work(reporter: MailboxReporter, order: GroupOrder, workers: list[Worker], first_host: str) -> object:
     gc.disable()  # importing makes millions of objects that stay: collecting them is wasted
     import torch
 
-    from rayft.data.feeding.stream import RayFeed
-    from rayft.data.unattended import unattended_datasets
-    from rayft.engine import loop
-    from rayft.tracking.console.quiet import quiet_libraries
+    from rayft.launch.train.process_group import join_process_group
 
-    job, prepared = cloudpickle.loads(attempt.task)
+    task: Task = cloudpickle.loads(order.task)
     node_sizes = tuple(len(list(group)) for _, group in itertools.groupby(one.node_id for one in workers))
-    torch.set_num_threads(attempt.threads[workers[reporter.rank].node_id])
+    torch.set_num_threads(order.threads[workers[reporter.rank].node_id])
     join_process_group(reporter.rank, len(workers), first_host, reporter.meeting_port)
-    with quiet_libraries(), unattended_datasets():
-        feed = RayFeed(prepared, job.config, reporter.rank, len(workers))
-        return loop.run(dataclasses.replace(job, node_sizes=node_sizes), feed, reporter)
+    return task(reporter, node_sizes)
 
 
-def join_process_group(
-    rank: int, world_size: int, first_host: str, share_port: Callable[[int | None], int]
-) -> None:
-    """All sockets go on the address that Ray uses for this node, which on a laptop is loopback."""
-    import torch
-    import torch.distributed as dist
-    from ray.train.torch import get_device
-
-    device = get_device()
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device.index)
-    else:
-        os.environ["DS_ACCELERATOR"] = "cpu"
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_RANK=str(device.index or 0))
-    own_host = ray.util.get_node_ip_address()
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(address.address == own_host for address in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    descriptor = port = None
-    if rank == 0:
-        listener = socket.create_server(
-            (own_host, 0), family=socket.AF_INET6 if ":" in own_host else socket.AF_INET
-        )
-        port, descriptor = listener.getsockname()[1], listener.detach()
-    store = dist.TCPStore(
-        first_host,
-        share_port(port),
-        world_size,
-        is_master=rank == 0,
-        timeout=_COLLECTIVE_TIMEOUT,
-        master_listen_fd=descriptor,
-    )
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=world_size, timeout=_COLLECTIVE_TIMEOUT
-    )
+# What a group is to do. Each rank calls it with its reporter and the number of ranks on each node.
+Task = Callable[[MailboxReporter, tuple[int, ...]], object]

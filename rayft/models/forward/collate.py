@@ -22,18 +22,14 @@ class MicroBatch:
     targets: torch.Tensor
 
 
-def target_count(example: Example, encoder_decoder: bool) -> int:
-    return int(np.count_nonzero(example.labels[0 if encoder_decoder else 1 :] != IGNORED))
-
-
 def collate(
     examples: Sequence[Example],
-    layout: Arrangement,
+    arrangement: Arrangement,
     model: Any,
     device: torch.device,
     share_prefixes: bool = False,
 ) -> MicroBatch:
-    if layout == "packed":
+    if arrangement == "packed":
         return _packed(examples, device, share_prefixes)
     if model.config.is_encoder_decoder:
         inputs, labels = _encoder_decoder(examples, model)

@@ -16,7 +16,7 @@ _BATCH_DEPENDENT_SETTINGS = ("expert_capacity",)
 
 
 def fastest_arrangement(model: Any, longest: int) -> tuple[Arrangement, str]:
-    """The fastest layout that could be right for examples up to that length, and why no faster one is."""
+    """The fastest that could be right for examples up to that length, and why no faster one is."""
     text = model.config.get_text_config()
     if setting := _first_set(text, _BATCH_DEPENDENT_SETTINGS):
         return "single", f"{setting} makes its results depend on the batch"

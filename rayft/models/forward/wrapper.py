@@ -21,14 +21,14 @@ from rayft.models.forward.lanes import Lanes, side_by_side
 
 @dataclass(frozen=True)
 class ForwardPath:
-    layout: Arrangement
+    arrangement: Arrangement
     head: LogitTransform | None  # None: the model computes all its logits itself
     fused: bool = False
     shares_prefixes: bool = False
     fp8: bool = False
 
     def __str__(self) -> str:
-        return f"{self.layout}, {'loss on targets only' if self.head else 'full logits'}"
+        return f"{self.arrangement}, {'loss on targets only' if self.head else 'full logits'}"
 
 
 OWN_PATH = ForwardPath("single", None)
@@ -49,7 +49,7 @@ class ModelWrapper(nn.Module):
     def take(self, path: ForwardPath) -> None:
         attention.register()
         _select_attention(
-            self.model, attention.IMPLEMENTATION if path.layout == "packed" else self._own_attention
+            self.model, attention.IMPLEMENTATION if path.arrangement == "packed" else self._own_attention
         )
         for index, (block, own) in enumerate(self._own_forwards.items()):
             forward = functools.partial(fused_forward, block, path.fp8) if path.fused else own
@@ -60,8 +60,8 @@ class ModelWrapper(nn.Module):
         self.path = path
 
     def batch(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
-        batch = collate(examples, self.path.layout, self.model, device, self.path.shares_prefixes)
-        if self.path.layout == "packed":
+        batch = collate(examples, self.path.arrangement, self.model, device, self.path.shares_prefixes)
+        if self.path.arrangement == "packed":
             # Without a mask, transformers waits for the device to look for packed examples.
             batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
         return batch

@@ -12,27 +12,28 @@ from rayft.config.sections import Config
 from rayft.errors import ModelError
 from rayft.models.lora import is_transposed
 from rayft.models.names import plain_name
-from rayft.models.weights.prior_adapter import PriorAdapter
 from rayft.models.quantized import PACKED_PARTS
 from rayft.models.skeleton import Skeleton, empty_model
+from rayft.models.weights.prior_adapter import PriorAdapter
+from rayft.storage.weight_source import WeightSource
 
 
 def derived_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
 
 
-class InitialWeights:
+class InitialWeights(WeightSource):
     """Building one checks that every weight can be had, without reading them."""
 
     def __init__(self, config: Config, skeleton: Skeleton) -> None:
         self._config = config
         self._skeleton = skeleton
+        self.shapes = skeleton.shapes
         lora = config.lora
         self.prior = PriorAdapter(lora, lora.init_from, skeleton) if lora and lora.init_from else None
         self._stored_names = self._find_stored() if skeleton.stored else {}
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """Elements of the flattened parameter, in whatever type they are stored."""
         stored = self._skeleton.stored
         if self.prior and name in self.prior:
             return self.prior.read(name, start, stop)
@@ -43,10 +44,6 @@ class InitialWeights:
             return stored.read(self._stored_names[name], start, stop)
         return self._computed(name).reshape(-1)[start:stop]
 
-    def whole(self, name: str) -> torch.Tensor:
-        shape = self._skeleton.shapes[name]
-        return self.read(name, 0, math.prod(shape)).view(shape)
-
     def dequantized(self, weight: str, dtype: torch.dtype) -> torch.Tensor:
         """A quantized layer's weight, as a run in that type computes with it."""
         assert self._skeleton.stored is not None
@@ -56,11 +53,7 @@ class InitialWeights:
     def load_buffers(self) -> None:
         stored = self._skeleton.stored
         for name, buffer in self._skeleton.model.named_buffers():
-            if (
-                stored
-                and plain_name(name) in stored
-                and stored.shape(plain_name(name)) in (None, buffer.shape)
-            ):
+            if stored and stored.shapes.get(plain_name(name)) == buffer.shape:
                 buffer.copy_(stored.whole(plain_name(name)))
 
     def _quantized_from(self, name: str) -> str | None:
@@ -87,11 +80,11 @@ class InitialWeights:
                     f"{model.name} has no weights for {name}. Check model.overrides and the model's "
                     "config.json, or set model.pretrained=false to start from random weights."
                 )
-            saved = stored.shape(alias)
+            saved = stored.shapes[alias]
             grown = saved and model.add_tokens and saved[1:] == needed[1:] and saved[0] < needed[0]
-            if saved not in (None, needed) and not grown:
+            if saved != needed and not grown:
                 raise ModelError(
-                    f"{name} is {list(saved or ())} in {model.name}, but the config needs {list(needed)}. "
+                    f"{name} is {list(saved)} in {model.name}, but the config needs {list(needed)}. "
                     "Sizes can be overridden only with model.pretrained=false."
                 )
             found[name] = alias
@@ -99,9 +92,7 @@ class InitialWeights:
 
     def _has_grown(self, name: str) -> bool:
         stored = self._skeleton.stored
-        return bool(
-            stored and stored.shape(self._stored_names[name]) not in (None, self._skeleton.shapes[name])
-        )
+        return bool(stored and stored.shapes[self._stored_names[name]] != self.shapes[name])
 
     def _computed(self, name: str) -> torch.Tensor:
         shape, stored = self._skeleton.shapes[name], self._skeleton.stored

@@ -10,13 +10,14 @@ from rayft.errors import ConfigError, ModelError
 from rayft.models.hub import repository_file
 from rayft.models.lora import ADAPTER_KEY_PREFIX
 from rayft.models.skeleton import Skeleton
-from rayft.models.weights.stored import TensorFiles
+from rayft.models.tensor_files import TensorFiles
+from rayft.storage.weight_source import Renamed
 
 _SETTINGS = {"r": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
 _UNSUPPORTED = ("rank_pattern", "alpha_pattern", "lora_bias", "target_parameters", "trainable_token_indices")
 
 
-class PriorAdapter:
+class PriorAdapter(Renamed):
     """Refuses an adapter that does not fit: PEFT would load what matches and say nothing."""
 
     def __init__(self, lora: LoraConfig, source: str, skeleton: Skeleton) -> None:
@@ -29,20 +30,15 @@ class PriorAdapter:
             for key in self.files.entries
             if ".base_layer." not in key
         }
-        self._keys: dict[str, str] = {}
+        taken: dict[str, str] = {}
         for name in skeleton.trainable:
             if found := [keys.pop(alias) for alias in skeleton.names[name] if alias in keys]:
-                self._keys[name] = found[0]
+                taken[name] = found[0]
                 self._check_tensor(name, found, skeleton.shapes[name])
-        missing = [name for name in skeleton.trainable if ".lora_" in name and name not in self._keys]
+        missing = [name for name in skeleton.trainable if ".lora_" in name and name not in taken]
         if missing or keys:
             raise ConfigError(self._other_modules(missing, list(keys)))
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._keys
-
-    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        return self.files.read(self._keys[name], start, stop)
+        super().__init__(self.files, taken)
 
     def _file(self, name: str) -> Path:
         try:

@@ -1,10 +1,10 @@
-"""One driver's turn at a run: from holding its lease to recording how the turn ended."""
+"""One command's work on a run, from its `start` event to its `end`."""
 
 import contextlib
 import dataclasses
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from rayft.config.sections import Config, Precision
@@ -17,6 +17,7 @@ from rayft.run.live.ledger import Ledger
 from rayft.run.record import RECORD, RunRecord
 from rayft.storage.folder import Folder
 from rayft.tracking.console.terminal import Console
+from rayft.tracking.log.events import End, EndState, Notice, Start
 from rayft.tracking.tracker import Tracker
 
 
@@ -55,7 +56,7 @@ class Attempt:
     def config(self) -> Config:
         return self.record.config
 
-    def begin(self) -> None:
+    def begin(self, notices: Iterable[str] = ()) -> None:
         self.lease.check()
         self.record.write(self.folder)
         logged = len(self.tracker.log.steps())
@@ -63,13 +64,16 @@ class Attempt:
         step = self.ledger.step
         cause = "resume" if step or logged else "new run"
         self.tracker.event(
-            "start",
-            step=step,
-            total_steps=self.total_steps,
-            host=socket.gethostname(),
-            cause=cause,
-            steps_redone=max(0, logged - step),
+            Start(
+                step=step,
+                total_steps=self.total_steps,
+                host=socket.gethostname(),
+                cause=cause,
+                steps_redone=max(0, logged - step),
+            )
         )
+        for notice in notices:
+            self.tracker.event(Notice(cause=notice))
 
     def is_complete(self, step: int, eval_loss: float | None) -> bool:
         return step >= self.total_steps or reaches_target(self.config, eval_loss)
@@ -97,16 +101,21 @@ class Attempt:
             return f"{self.folder}/{name}"
         return None
 
-    def end(self, state: str, cause: str, final: str | None = None) -> None:
+    def end(self, state: EndState, cause: str, final: str | None = None) -> None:
         self.lease.check()
-        extra: dict[str, Any] = {}
-        latest = self.ledger.latest
+        latest, to_target_s = self.ledger.latest, None
         if final and latest and reaches_target(self.config, latest.progress.eval_loss):
             steps = self.tracker.log.steps()
-            extra["time_to_target_s"] = steps[-1]["time"] - steps[0]["time"] + steps[0]["step_s"]
-        goodput = self.tracker.goodput()
+            to_target_s = steps[-1]["time"] - steps[0]["time"] + steps[0]["step_s"]
         self.tracker.event(
-            "end", state=state, step=self.ledger.step, cause=cause, goodput=goodput, final=final, **extra
+            End(
+                state=state,
+                step=self.ledger.step,
+                cause=cause,
+                goodput=self.tracker.goodput(),
+                final=final,
+                time_to_target_s=to_target_s,
+            )
         )
 
     def close(self, *, at_once: bool) -> None:

@@ -6,6 +6,7 @@ from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import CheckpointConfig
 from rayft.errors import DamagedCheckpointError
 from rayft.storage.folder import Folder
+from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, Saved
 from rayft.tracking.tracker import Tracker
 
 
@@ -33,7 +34,7 @@ class Ledger:
         self._tracker.cut_back(self.step)
 
     def discard(self, step: int, cause: str) -> None:
-        self._tracker.event("checkpoint_damaged", step=step, cause=cause)
+        self._tracker.event(CheckpointDamaged(step=step, cause=cause))
         self.store.remove(step)
 
     def commit(self, parts: list[ShardWritten]) -> None:
@@ -42,13 +43,14 @@ class Ledger:
         self.store.commit(manifest)
         self.latest = manifest
         self._tracker.event(
-            "save",
-            step=manifest.step,
-            uri=self.store.folder(manifest.step).uri,
-            seconds=max(part.blocked_s + part.write_s for part in parts),
-            blocked_s=max(part.blocked_s for part in parts),
-            bytes=sum(file.size for file in manifest.files),
-            cause=parts[0].cause,
+            Saved(
+                step=manifest.step,
+                uri=self.store.folder(manifest.step).uri,
+                seconds=max(part.blocked_s + part.write_s for part in parts),
+                blocked_s=max(part.blocked_s for part in parts),
+                bytes=sum(file.size for file in manifest.files),
+                cause=parts[0].cause,
+            )
         )
         for step in self.store.prune(self._settings):
-            self._tracker.event("checkpoint_removed", step=step, cause="retention")
+            self._tracker.event(CheckpointRemoved(step=step, cause="retention"))

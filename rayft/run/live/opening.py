@@ -9,14 +9,17 @@ from rayft.config.sections import Config
 from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
 from rayft.data.store.prepared import PreparedData
 from rayft.errors import ConfigError
-from rayft.models.hub import hub_commit
 from rayft.models.forward.limits import check_length
+from rayft.models.hub import hub_commit
+from rayft.models.opened import OpenedModel
 from rayft.models.tokenizer import chat_template_text
 from rayft.run.live.continuation import check_contents, check_settings, growth_notice, inheriting
 from rayft.run.model_checks import check_model
+from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
 from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.runlog import RunLog
 
@@ -30,8 +33,9 @@ def earlier_record(folder: Folder) -> RunRecord | None:
 
 
 class Opening:
-    def __init__(self, config: Config, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, config: Config) -> None:
+        config = with_absolute_paths(config)
+        self.folder = folder = open_folder(config.storage) / config.name
         self._requested_revision = config.model.revision
         if stored := earlier_record(folder):
             config = inheriting(config, stored)
@@ -41,9 +45,10 @@ class Opening:
         model = dataclasses.replace(config.model, revision=hub_commit(config.model), chat_template=template)
         self.config = dataclasses.replace(config, model=model)
         _check_evaluation(self.config)
-        self._vocabulary = vocabulary_for(self.config)
+        self.model = OpenedModel(model)
+        self._vocabulary = vocabulary_for(self.model)
         check_sources(self.config, self._vocabulary)
-        self._model = check_model(self.config)
+        self._checked = check_model(self.config, self.model)
 
     def needs_cluster(self) -> bool:
         return not is_prepared(self.config, self._vocabulary)
@@ -51,7 +56,7 @@ class Opening:
     def prepare_data(self, console: Console) -> PreparedData:
         progress = functools.partial(console.progress, "Tokenizing")
         data = prepare(self.config, self._vocabulary, on_cluster=True, notice=console.say, progress=progress)
-        check_length(self._model.skeleton.model, data.longest)
+        check_length(self._checked.skeleton.model, data.longest)
         return data
 
     def record(self, data: PreparedData, packages: dict[str, str]) -> tuple[RunRecord, list[str]]:
@@ -59,20 +64,24 @@ class Opening:
         resolved = Resolved(
             run_id=secrets.token_hex(16),
             requested_revision=self._requested_revision,
-            contents={**self._model.contents, "data.train": data.train_digest, "data.eval": data.eval_digest},
+            contents={
+                **self._checked.contents,
+                "data.train": data.train_digest,
+                "data.eval": data.eval_digest,
+            },
             order_version=data.order_version,
             steps_per_epoch=data.steps_per_epoch(self.config.train.batch_size),
             data_format=data.format,
             end_of_turn_ids=list(data.end_of_turn_ids),
             packages=packages,
         )
-        stored = earlier_record(self._folder)  # again: another driver may have been at it meanwhile
+        stored = earlier_record(self.folder)  # again: another driver may have been at it meanwhile
         if stored is None:
             return RunRecord(self.config, resolved), []
         kept = {"run_id": stored.resolved.run_id, "requested_revision": stored.resolved.requested_revision}
         record = RunRecord(inheriting(self.config, stored), dataclasses.replace(resolved, **kept))  # type: ignore[arg-type]
-        check_settings(record.config, stored, self._folder.uri)
-        check_contents(record, stored, self._folder.uri)
+        check_settings(record.config, stored, self.folder.uri)
+        check_contents(record, stored, self.folder.uri)
         before = stored.resolved.packages
         changed = [
             f"{name} {before[name]} -> {now}"

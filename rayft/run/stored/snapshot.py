@@ -8,7 +8,11 @@ from rayft.checkpoint.manifest import Manifest
 from rayft.checkpoint.store import CheckpointStore, best_step
 from rayft.errors import ConfigError, DamagedCheckpointError, SetupError
 from rayft.storage.folder import Folder
+from rayft.tracking.log.events import End
+from rayft.tracking.log.runlog import RunLog
 
+# Of a model's folder. Written last and removed first, so a folder that has one of these is whole.
+CONFIGS = ("adapter_config.json", "config.json")
 StepChoice = int | Literal["best"] | None
 
 
@@ -24,11 +28,22 @@ def checkpoint_snapshot(store: CheckpointStore, manifest: Manifest) -> Snapshot:
     return Snapshot(store.folder(manifest.step).uri, manifest.step, manifest.progress.eval_loss, manifest)
 
 
-def choose_snapshot(
-    run: Folder, final: Snapshot | None, step: StepChoice, notice: Callable[[str], None]
-) -> Snapshot:
+def is_whole(out: Folder) -> bool:
+    return any(out.exists(name) for name in CONFIGS)
+
+
+def final_snapshot(run: Folder) -> Snapshot | None:
+    log = RunLog(run)
+    ends = [event.step for event in log.events() if isinstance(event, End) and event.state == "finished"]
+    if not (ends and is_whole(run / "final")):
+        return None
+    eval_loss = next((line.get("eval_loss") for line in log.steps() if line["step"] == ends[-1]), None)
+    return Snapshot((run / "final").uri, ends[-1], eval_loss, None)
+
+
+def choose_snapshot(run: Folder, step: StepChoice, notice: Callable[[str], None]) -> Snapshot:
     """By default the latest. A checkpoint goes before `final/`, which may hold rounded weights."""
-    store, damaged = CheckpointStore(run), {}
+    store, final, damaged = CheckpointStore(run), final_snapshot(run), {}
     kept = {final.step: final} if final else {}
     for number in store.steps():
         try:

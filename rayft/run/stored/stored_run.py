@@ -8,12 +8,11 @@ from pathlib import Path
 
 from rayft.config.sections import Config
 from rayft.errors import ModelError, SetupError
-from rayft.run.stored.faults import storage_errors
-from rayft.export.final import final_snapshot
-from rayft.run.stored.snapshot import Snapshot, StepChoice, choose_snapshot
-from rayft.models.hub import load_architecture
+from rayft.models.opened import OpenedModel
 from rayft.run.model_checks import check_model
 from rayft.run.record import RECORD, RunRecord, read_record
+from rayft.run.stored.faults import storage_errors
+from rayft.run.stored.snapshot import Snapshot, StepChoice, choose_snapshot
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 
@@ -25,6 +24,7 @@ _TEMPLATE = "chat_template.jinja"
 class StoredRun:
     folder: Folder
     record: RunRecord
+    model: OpenedModel
 
     @property
     def config(self) -> Config:
@@ -36,18 +36,18 @@ class StoredRun:
 
     def snapshot(self, step: StepChoice, notice: Callable[[str], None]) -> Snapshot:
         with storage_errors(f"read {self.folder}"):
-            return choose_snapshot(self.folder, final_snapshot(self.folder), step, notice)
+            return choose_snapshot(self.folder, step, notice)
 
     def check_base(self) -> None:
         """An adapter on other weights than it was trained on gives wrong answers without an error."""
         name, trained_on = self.config.model.name, self.record.resolved.contents.get("model.name")
         if trained_on is None:  # a hub model, which the stored commit identifies
-            load_architecture(self.config.model)
+            _ = self.model.architecture
             return
         remedy = f"Put it back, or set model.name in {self.folder}/{RECORD} to where it is now."
         if not Path(name).is_dir():
             raise ModelError(f"The run was trained from the model in {name}, which is not there. {remedy}")
-        if check_model(self.config).contents["model.name"] != trained_on:
+        if check_model(self.config, self.model).contents["model.name"] != trained_on:
             raise ModelError(f"{name} no longer holds the model that the run was trained from. {remedy}")
 
 
@@ -57,7 +57,8 @@ def open_run(location: Location) -> StoredRun:
         record = read_record(folder)
         if record is None:
             raise SetupError(f"There is no run at {folder}. RUN is <storage>/<name>, such as runs/default.")
-        return StoredRun(folder, dataclasses.replace(record, config=_as_found(record.config, folder)))
+        config = _as_found(record.config, folder)
+    return StoredRun(folder, dataclasses.replace(record, config=config), OpenedModel(config.model))
 
 
 def _as_found(config: Config, folder: Folder) -> Config:

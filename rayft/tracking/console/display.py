@@ -6,14 +6,24 @@ import time
 from pathlib import Path
 
 from rayft.storage.folder import Folder
-from rayft.tracking.log import history
 from rayft.tracking.console import wording
 from rayft.tracking.console.terminal import PLAIN_INTERVAL_S, Console
+from rayft.tracking.log import history
+from rayft.tracking.log.events import (
+    CheckpointDamaged,
+    End,
+    Event,
+    Failed,
+    MemoryBackoff,
+    Saved,
+    Waiting,
+    Workers,
+)
 from rayft.tracking.log.runlog import LogLine
 
 _REDRAW_INTERVAL_S = 0.1
 _SAVE_LINE_INTERVAL_S = 60.0
-_WARNINGS = ("failure", "checkpoint_damaged", "retreat")
+_WARNINGS = (Failed, CheckpointDamaged, MemoryBackoff)
 
 
 class TrainingDisplay:
@@ -33,27 +43,27 @@ class TrainingDisplay:
         if self._console.is_terminal:
             self._show_step(always=False)
 
-    def event(self, event: LogLine) -> None:
-        kind, line = event["event"], wording.describe_event(event)
-        if kind == "workers":
+    def event(self, event: Event) -> None:
+        line = wording.describe_event(event)
+        if isinstance(event, Workers):
             self._step_shown_at = -math.inf
             self._step_unshown = False
         if line is None or line == self._last_waiting:
             return
-        if kind == "waiting":
+        if isinstance(event, Waiting):
             self._last_waiting = line
-        if kind == "save":
+        if isinstance(event, Saved):
             if time.monotonic() - self._save_shown_at < _SAVE_LINE_INTERVAL_S:
                 return
             self._save_shown_at = time.monotonic()
-        (self._console.warn if kind in _WARNINGS else self._console.say)(line)
+        (self._console.warn if isinstance(event, _WARNINGS) else self._console.say)(line)
 
-    def end(self, steps: list[LogLine], events: list[LogLine], mlflow: str | None) -> None:
+    def end(self, end: End, steps: list[LogLine], events: list[Event], mlflow: str | None) -> None:
         if not self._console.is_terminal:
             self._show_step(always=True)
         self._step_unshown = False
         self._console.close()
-        self._console.say("\n".join(["", *self._closing_lines(steps, events, mlflow)]))
+        self._console.say("\n".join(["", *self._closing_lines(end, steps, events, mlflow)]))
 
     def _show_step(self, *, always: bool) -> None:
         interval = _REDRAW_INTERVAL_S if self._console.is_terminal else PLAIN_INTERVAL_S
@@ -71,32 +81,34 @@ class TrainingDisplay:
             self._console.say("  ".join([label, *parts]))
         self._console.bar(label, metrics["step"] / max(self._total_steps, 1), "  ".join(parts))
 
-    def _closing_lines(self, steps: list[LogLine], events: list[LogLine], mlflow: str | None) -> list[str]:
-        end, run = events[-1], shlex.quote(_short_location(self._folder.uri))
-        headline = f"{end['state'].capitalize()} at step {end.get('step') or 0} of {self._total_steps}"
+    def _closing_lines(
+        self, end: End, steps: list[LogLine], events: list[Event], mlflow: str | None
+    ) -> list[str]:
+        run = shlex.quote(_short_location(self._folder.uri))
+        headline = f"{end.state.capitalize()} at step {end.step} of {self._total_steps}"
         # The cause of a failure or an interruption follows in full, as the error.
-        cause = "" if end["state"] in ("failed", "interrupted") else wording.first_line(end.get("cause"))
+        cause = "" if end.state in ("failed", "interrupted") else wording.first_line(end.cause)
         rows = []
         if steps:
             rows.append(("Loss", _loss_summary(steps)))
-        if end.get("time_to_target_s") is not None:
-            rows.append(("Target", f"reached in {wording.duration(end['time_to_target_s'])}"))
-        if end.get("goodput") is not None:
-            rows.append(("Goodput", f"{end['goodput']:.0%} of the time went into steps that stand"))
+        if end.time_to_target_s is not None:
+            rows.append(("Target", f"reached in {wording.duration(end.time_to_target_s)}"))
+        if end.goodput is not None:
+            rows.append(("Goodput", f"{end.goodput:.0%} of the time went into steps that stand"))
         kept = history.kept_checkpoints(events)
-        if end.get("final"):
-            rows.append(("Result", _short_location(end["final"])))
+        if end.final:
+            rows.append(("Result", _short_location(end.final)))
         elif kept:
             rows.append(("Saved", _short_location(kept[-1].uri)))
         if mlflow:
             rows.append(("MLflow", mlflow))
-        if end["state"] == "finished":
+        if end.state == "finished":
             rows += [
                 ("Next", f"rayft generate {run} --prompt 'Your text'"),
                 ("", f"rayft export {run} merged-model --merge"),
             ]
         else:
-            rows += [("Next", wording.HOW_TO_CONTINUE[end["state"]]), ("", f"rayft status {run}")]
+            rows += [("Next", wording.HOW_TO_CONTINUE[end.state]), ("", f"rayft status {run}")]
         return [f"{headline}: {cause}." if cause else f"{headline}.", *(f"  {k:<9}{v}" for k, v in rows)]
 
 

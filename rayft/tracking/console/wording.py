@@ -1,6 +1,19 @@
 """Numbers and events in words, for the console and for `rayft status`."""
 
-from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.log.events import (
+    CheckpointDamaged,
+    Event,
+    Failed,
+    MemoryBackoff,
+    Notice,
+    Recovered,
+    Resized,
+    Saved,
+    Start,
+    Waiting,
+    Workers,
+)
+from rayft.words import counted
 
 HOW_TO_CONTINUE = {
     "paused": "to continue, run the same training command with train.stop_after_step=null",
@@ -27,10 +40,6 @@ def size(byte_count: float) -> str:
     return f"{byte_count / 1e3:.0f} kB"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def loss(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
 
@@ -39,39 +48,35 @@ def first_line(text: object) -> str:
     return str(text or "").strip().partition("\n")[0].rstrip(".")
 
 
-def describe_event(event: LogLine) -> str | None:
+def describe_event(event: Event) -> str | None:
     """One line, or None for an event that is not worth one."""
-    step, cause = event.get("step"), first_line(event.get("cause"))
-    because = f": {cause}" if cause else ""
-    match event["event"]:
-        case "start" if step:
-            return f"Continuing after step {step}."
-        case "workers":
-            nodes = event.get("nodes") or 1
-            nodes = nodes if isinstance(nodes, int) else len(set(nodes))
-            where = f" on {nodes} nodes" if nodes > 1 else ""
-            how = ", ".join(str(event[key]) for key in ("precision", "path") if event.get(key))
-            return f"Training with {counted(event['workers'], 'worker')}{where}{f' ({how})' if how else ''}."
-        case "failure":
-            ranks = event.get("ranks") or []
+    because = f": {cause}" if (cause := first_line(event.cause)) else ""
+    match event:
+        case Start() if event.step:
+            return f"Continuing after step {event.step}."
+        case Workers():
+            where = f" on {nodes} nodes" if (nodes := len(set(event.nodes))) > 1 else ""
+            how = ", ".join(filter(None, (event.precision, event.path)))
+            return f"Training with {counted(event.workers, 'worker')}{where}{f' ({how})' if how else ''}."
+        case Failed(ranks=ranks):
             who = f" (rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))})" if ranks else ""
-            return f"Failure at step {step}{who}{because}."
-        case "recovered":
-            return f"Recovered{_cost(event)}."
-        case "resize":
-            change = f"from {event['from_workers']} to {counted(event['to_workers'], 'worker')}"
-            return f"Resized {change} at step {step}{_cost(event)}{because}."
-        case "save":
-            return f"Saved step {step} ({size(event.get('bytes') or 0)}){_cost(event)}."
-        case "checkpoint_damaged":
-            return f"The checkpoint of step {step} is damaged and will not be used{because}."
-        case "waiting" | "notice" | "retreat":
-            return str(event.get("cause") or "") or None
+            return f"Failure at step {event.step}{who}{because}."
+        case Recovered():
+            return f"Recovered{_cost(event.seconds, event.steps_redone)}."
+        case Resized():
+            change = f"from {event.from_workers} to {counted(event.to_workers, 'worker')}"
+            return (
+                f"Resized {change} at step {event.step}{_cost(event.seconds, event.steps_redone)}{because}."
+            )
+        case Saved():
+            return f"Saved step {event.step} ({size(event.bytes or 0)}){_cost(event.seconds)}."
+        case CheckpointDamaged():
+            return f"The checkpoint of step {event.step} is damaged and will not be used{because}."
+        case Waiting() | Notice() | MemoryBackoff():
+            return event.cause or None
     return None
 
 
-def _cost(event: LogLine) -> str:
-    seconds, redone = event.get("seconds"), event.get("steps_redone")
-    return ("" if seconds is None else f" in {duration(seconds)}") + (
-        f", {counted(redone, 'step')} redone" if redone else ""
-    )
+def _cost(seconds: float | None, redone: int = 0) -> str:
+    took = "" if seconds is None else f" in {duration(seconds)}"
+    return f"{took}, {counted(redone, 'step')} redone" if redone else took

@@ -1,12 +1,15 @@
 """What follows from a run's steps and events. Pure functions."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
+from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, End, Event, Saved, Start, Stopping
 from rayft.tracking.log.runlog import LogLine
 
 RECENT_STEPS = 50
+_Kind = TypeVar("_Kind", bound=Event)
 
 
 @dataclass(frozen=True)
@@ -17,38 +20,39 @@ class SavedCheckpoint:
     state: Literal["kept", "deleted", "damaged"]
 
 
-def checkpoint_records(events: Sequence[LogLine]) -> dict[int, SavedCheckpoint]:
+def saved_checkpoints(events: Sequence[Event]) -> dict[int, SavedCheckpoint]:
     """Every checkpoint that was saved, by step, with what became of it."""
-    records: dict[int, SavedCheckpoint] = {}
+    saved: dict[int, SavedCheckpoint] = {}
     for event in events:
-        kind, step = event["event"], event.get("step", 0)
-        if kind == "save":
-            records[step] = SavedCheckpoint(step, event["uri"], event.get("bytes"), "kept")
-        elif kind in ("checkpoint_removed", "checkpoint_damaged") and (old := records.get(step)):
-            state: Literal["deleted", "damaged"] = "deleted" if kind == "checkpoint_removed" else "damaged"
-            records[step] = SavedCheckpoint(step, old.uri, old.bytes, state)
-    return dict(sorted(records.items()))
+        match event:
+            case Saved():
+                saved[event.step] = SavedCheckpoint(event.step, event.uri, event.bytes, "kept")
+            case CheckpointRemoved() if event.step in saved:
+                saved[event.step] = dataclasses.replace(saved[event.step], state="deleted")
+            case CheckpointDamaged() if event.step in saved:
+                saved[event.step] = dataclasses.replace(saved[event.step], state="damaged")
+    return dict(sorted(saved.items()))
 
 
-def kept_checkpoints(events: Sequence[LogLine]) -> list[SavedCheckpoint]:
+def kept_checkpoints(events: Sequence[Event]) -> list[SavedCheckpoint]:
     """Oldest first."""
-    return [record for record in checkpoint_records(events).values() if record.state == "kept"]
+    return [saved for saved in saved_checkpoints(events).values() if saved.state == "kept"]
 
 
-def last_event(events: Sequence[LogLine], *kinds: str) -> LogLine | None:
-    return next((event for event in reversed(events) if event["event"] in kinds), None)
+def last_event(events: Sequence[Event], *kinds: type[_Kind]) -> _Kind | None:
+    return next((event for event in reversed(events) if isinstance(event, kinds)), None)
 
 
-def ending(events: Sequence[LogLine]) -> LogLine | None:
-    """The `end` event of the latest attempt, if it has one."""
-    event = last_event(events, "start", "end")
-    return event if event and event["event"] == "end" else None
+def ending(events: Sequence[Event]) -> End | None:
+    """The end of the latest attempt, if it has one."""
+    event = last_event(events, Start, End)
+    return event if isinstance(event, End) else None
 
 
-def stopping(events: Sequence[LogLine]) -> LogLine | None:
+def stopping(events: Sequence[Event]) -> Stopping | None:
     """The signal that the latest attempt is obeying, or was until it was killed."""
-    event = last_event(events, "start", "stopping", "end")
-    return event if event and event["event"] == "stopping" else None
+    event = last_event(events, Start, Stopping, End)
+    return event if isinstance(event, Stopping) else None
 
 
 def recent_steps(steps: Sequence[LogLine]) -> list[LogLine]:

@@ -10,6 +10,7 @@ from typing import Any
 from rayft.errors import RayftError, SetupError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
+from rayft.tracking.log.events import Event, event_from
 from rayft.tracking.log.journal import Journal, open_journal, read_lines
 
 METRICS = "metrics.jsonl"
@@ -35,9 +36,9 @@ class RunLog:
         self._drop_steps_after(metrics["step"] - 1)
         return self._add(METRICS, metrics)
 
-    def add_event(self, kind: str, **fields: Any) -> LogLine:
+    def add_event(self, event: Event) -> Event:
         """Returns the event as stored."""
-        return self._add(EVENTS, {"event": kind, "time": time.time(), **fields})
+        return event_from(self._add(EVENTS, event.as_line()))
 
     def cut_back(self, step: int) -> None:
         """Drop the metrics of the steps after this one."""
@@ -66,12 +67,12 @@ class RunLog:
         self._journal(EVENTS)
 
     def steps(self) -> list[LogLine]:
-        return self._records(METRICS)
+        return self._lines(METRICS)
 
-    def events(self) -> list[LogLine]:
-        return self._records(EVENTS)
+    def events(self) -> list[Event]:
+        return [event_from(line) for line in self._lines(EVENTS)]
 
-    def _records(self, name: str) -> list[LogLine]:
+    def _lines(self, name: str) -> list[LogLine]:
         lines = self._journals[name].lines if name in self._journals else read_lines(self._folder, name)
         return [json.loads(line) for line in lines]
 
@@ -80,8 +81,8 @@ class RunLog:
             self._journals[name] = open_journal(self._folder, name)
         return self._journals[name]
 
-    def _add(self, name: str, record: LogLine) -> LogLine:
-        stored = _storable(record)
+    def _add(self, name: str, line: LogLine) -> LogLine:
+        stored = _storable(line)
         self._journal(name).append(json.dumps(stored, allow_nan=False).encode() + b"\n")
         self._write_if_on_disk(name)
         return stored

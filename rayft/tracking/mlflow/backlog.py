@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from rayft.tracking.log.events import Event, event_from
 from rayft.tracking.log.runlog import LogLine
 
 
@@ -25,7 +26,7 @@ class Backlog:
 
     steps: list[LogLine] = field(default_factory=list)
     manifests: dict[int, str] = field(default_factory=dict)
-    events: list[LogLine] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     config_text: str | None = None
     training: bool = False
     """Whether this driver has begun an attempt, and is not only delivering what is missing."""
@@ -37,7 +38,7 @@ class Backlog:
         if "manifest" in message:
             self.manifests[message["manifest"]["step"]] = message["manifest"]["text"]
         self.steps += message.get("steps", [])
-        self.events += message.get("events", [])
+        self.events += map(event_from, message.get("events", []))
         self.config_text = message.get("config_text") or self.config_text
         self.training = message.get("training", self.training)
         self.closing = "close" in message

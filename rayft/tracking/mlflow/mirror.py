@@ -1,4 +1,4 @@
-"""The driver's side of MLflow: it feeds the run's logs to a process of their own (`mlflow_process`).
+"""The driver's side of MLflow: it feeds the run's logs to a process of their own (`process`).
 
 In a thread, MLflow would change this process's logging and environment, hold the interpreter for seconds
 while it imports, and could not be stopped in the middle of a request.
@@ -9,21 +9,21 @@ import json
 import os
 import queue
 import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 from typing import IO
 
+from rayft.children import python_running
 from rayft.config.sections import Config
 from rayft.errors import RayftError
 from rayft.redaction import without_secrets
 from rayft.storage.checkpoint_paths import manifest_name
 from rayft.storage.folder import Folder
-from rayft.tracking.log import history
 from rayft.tracking.console.terminal import Console
-from rayft.tracking.mlflow.address import MlflowLink, is_server, read_link, tracking_uri, write_link
+from rayft.tracking.log import history
+from rayft.tracking.log.events import End, Event, Saved, Start, Workers
 from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.mlflow.address import MlflowLink, is_server, read_link, tracking_uri, write_link
 
 CLOSE_WAIT_S = 60.0
 INTERRUPTED_CLOSE_WAIT_S = 15.0
@@ -35,8 +35,6 @@ _SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the process retries, after it has looked at what arrived
 }
 _DEFAULT_SETTINGS = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
-# The driver's module path, so that the process finds the same rayft, and nothing in the working directory.
-_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from rayft.tracking.mlflow.process import main; main()"
 
 
 class MlflowMirror:
@@ -81,15 +79,15 @@ class MlflowMirror:
     def step(self, metrics: LogLine) -> None:
         self._send({"steps": [metrics]})
 
-    def event(self, event: LogLine) -> None:
-        if event["event"] == "save":  # now, because retention may remove it before MLflow is reachable
-            self._send_manifest(event["step"])
-        if event["event"] in ("start", "workers"):  # each follows a rewrite of the file
+    def event(self, event: Event) -> None:
+        if isinstance(event, Saved):  # now, because retention may remove it before MLflow is reachable
+            self._send_manifest(event.step)
+        if isinstance(event, Start | Workers):  # each follows a rewrite of the file
             self._send_config()
-        if event["event"] == "end" and event["state"] == "interrupted":
+        if isinstance(event, End) and event.state == "interrupted":
             self._close_wait_s = INTERRUPTED_CLOSE_WAIT_S
-        self._attempt_began |= event["event"] == "start"
-        self._send({"events": [event], "training": self._attempt_began})
+        self._attempt_began |= isinstance(event, Start)
+        self._send({"events": [event.as_line()], "training": self._attempt_began})
 
     def cut_back(self, step: int) -> None:
         self._send({"cut_back": step})
@@ -131,7 +129,8 @@ class MlflowMirror:
         self._send_config()
         for record in history.kept_checkpoints(events):
             self._send_manifest(record.step)
-        self._send({"steps": self._log.steps(), "events": events, "training": self._attempt_began})
+        lines = [event.as_line() for event in events]
+        self._send({"steps": self._log.steps(), "events": lines, "training": self._attempt_began})
 
     def _send(self, message: LogLine) -> None:
         if self._process:
@@ -206,7 +205,7 @@ class _Process:
         self._messages: queue.SimpleQueue[LogLine | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[LogLine | None] = queue.SimpleQueue()
         self._child = subprocess.Popen(
-            [sys.executable, "-c", _MAIN, *filter(None, map(str, sys.path)), str(Path(__file__).parents[2])],
+            python_running("rayft.tracking.mlflow.process"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

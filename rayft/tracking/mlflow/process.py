@@ -16,8 +16,8 @@ from typing import NoReturn
 
 from rayft.redaction import without_secrets
 from rayft.tracking.log import history
-from rayft.tracking.mlflow.backlog import Backlog, Target
 from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.mlflow.backlog import Backlog, Target
 
 _DELIVERY_INTERVAL_S = 2.0
 _RETRY_INTERVAL_S = 5.0
@@ -80,7 +80,7 @@ def _take(messages: queue.SimpleQueue[LogLine], backlog: Backlog, wait_s: float)
         except queue.Empty:
             return
         backlog.add(message)
-        if history.stopping(message.get("events", [])):
+        if "events" in message and history.stopping(backlog.events):
             deadline = 0  # SIGKILL may follow within seconds
 
 

@@ -10,14 +10,15 @@ from mlflow import MlflowException
 from mlflow.entities import Param, RunTag
 
 from rayft.storage.checkpoint_paths import checkpoint_name, manifest_name
-from rayft.tracking.log import history
-from rayft.tracking.mlflow import model as mlflow_model
-from rayft.tracking.mlflow import store as mlflow_store
 from rayft.tracking.console import wording
+from rayft.tracking.log import history
+from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, End, Event, Failed, Saved, Workers
+from rayft.tracking.log.runlog import EVENTS
 from rayft.tracking.mlflow.backlog import Backlog, Target
 from rayft.tracking.mlflow.datasets import dataset_inputs
 from rayft.tracking.mlflow.metrics import MetricWriter
-from rayft.tracking.log.runlog import EVENTS, LogLine
+from rayft.tracking.mlflow.model import link_model, register_model
+from rayft.tracking.mlflow.store import find_or_create_run, open_client
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "paused": "KILLED"}
 _DELIVERED_TAG = "rayft.events_until"
@@ -30,15 +31,15 @@ class MlflowRun:
 
     def __init__(self, target: Target, warn: Callable[[str], None]) -> None:
         self._target, self._warn = target, warn
-        self._client = mlflow_store.open_client(target)
-        self._run = mlflow_store.find_or_create_run(self._client, target)
+        self._client = open_client(target)
+        self._run = find_or_create_run(self._client, target)
         self.experiment_id, self.run_id = self._run.info.experiment_id, self._run.info.run_id
         self._tags = dict(self._run.data.tags)
         self._status: tuple[str, int | None] = (self._run.info.status, self._run.info.end_time)
         self._metrics = MetricWriter(self._client, self._run)
         self._described = False
         self._config_text: str | None = None
-        self._linked: LogLine | None = None
+        self._linked: End | None = None
         self._refused: set[str] = set()
 
     def deliver(self, backlog: Backlog) -> None:
@@ -49,8 +50,8 @@ class MlflowRun:
         self._metrics.write_steps(backlog.steps)
         backlog.steps.clear()
         if end:
-            figures = {key: end.get(key) for key in ("goodput", "time_to_target_s")}
-            self._metrics.write_steps([{"step": end.get("step") or 0, "time": end["time"], **figures}])
+            figures = {"goodput": end.goodput, "time_to_target_s": end.time_to_target_s}
+            self._metrics.write_steps([{"step": end.step, "time": end.time, **figures}])
         elif backlog.training:
             self._metrics.sample_system()
         self._write_state(backlog.events, end)
@@ -63,8 +64,8 @@ class MlflowRun:
             with self._unless_refused("the run's datasets"):
                 self._client.log_inputs(self.run_id, datasets)  # MLflow skips those that it has
         self._described = True
-        if end and end.get("final") and end is not self._linked:
-            self._write_model(end["final"], end["step"])
+        if end and end.final and end is not self._linked:
+            self._write_model(end.final, end.step)
             self._linked = end
 
     def _write_parameters(self) -> None:
@@ -80,21 +81,21 @@ class MlflowRun:
             self._client.log_batch(self.run_id, params=list({param.key: param for param in new}.values()))
         self._write_tags(tags)
 
-    def _write_state(self, events: list[LogLine], end: LogLine | None) -> None:
+    def _write_state(self, events: list[Event], end: End | None) -> None:
         if signalled := history.stopping(events):  # `ray job stop` may leave no time for an end
-            end = {**signalled, "state": "interrupted"}
-        failures = [event for event in events if event["event"] == "failure"]
-        tags = {"rayft.state": end["state"] if end else "running", "rayft.failures": str(len(failures))}
+            end = End(time=signalled.time, state="interrupted", step=signalled.step)
+        failures = [event for event in events if isinstance(event, Failed)]
+        tags = {"rayft.state": end.state if end else "running", "rayft.failures": str(len(failures))}
         if failures:
             tags["rayft.last_failure"] = wording.describe_event(failures[-1]) or ""
-        if (workers := history.last_event(events, "workers")) and workers.get("precision"):
-            tags["rayft.precision"] = workers["precision"]
+        if (workers := history.last_event(events, Workers)) and workers.precision:
+            tags["rayft.precision"] = workers.precision
         if kept := history.kept_checkpoints(events):
             tags["rayft.checkpoint"] = kept[-1].uri
-        if end and end.get("final"):
-            tags["rayft.final"] = end["final"]
+        if end and end.final:
+            tags["rayft.final"] = end.final
         self._write_tags(tags)
-        state = (_STATUS[end["state"]], int(end["time"] * 1000)) if end else ("RUNNING", None)
+        state = (_STATUS[end.state], int(end.time * 1000)) if end else ("RUNNING", None)
         if state != self._status:
             if end:
                 self._client.set_terminated(self.run_id, *state)
@@ -103,29 +104,32 @@ class MlflowRun:
             self._status = state
 
     def _write_event_files(self, backlog: Backlog) -> None:
-        times = [repr(event["time"]) for event in backlog.events]
+        times = [repr(event.time) for event in backlog.events]
         delivered = self._tags.get(_DELIVERED_TAG, "")
         news = backlog.events[times.index(delivered) + 1 :] if delivered in times else backlog.events
         if not news:
             return
-        touched = {event.get("step") for event in news if event["event"].startswith(("save", "checkpoint_"))}
-        for step, record in history.checkpoint_records(backlog.events).items():
+        touched = {
+            event.step for event in news if isinstance(event, Saved | CheckpointRemoved | CheckpointDamaged)
+        }
+        for step, record in history.saved_checkpoints(backlog.events).items():
             if step in touched:
                 name = checkpoint_name(step)
                 if step in backlog.manifests:
                     self._client.log_text(self.run_id, backlog.manifests[step], manifest_name(step))
                     del backlog.manifests[step]
                 self._client.log_dict(self.run_id, dataclasses.asdict(record), f"{name}/location.json")
-        self._client.log_text(self.run_id, "".join(json.dumps(e) + "\n" for e in backlog.events), EVENTS)
+        text = "".join(json.dumps(event.as_line()) + "\n" for event in backlog.events)
+        self._client.log_text(self.run_id, text, EVENTS)
         self._write_tags({_DELIVERED_TAG: times[-1]})
 
     def _write_model(self, uri: str, step: int) -> None:
         model_id = None
         with self._unless_refused("the link to the final model"):
-            model_id = mlflow_model.link_model(self._client, self._run, uri, step)
+            model_id = link_model(self._client, self._run, uri, step)
         if self._target.register_as:
             with self._unless_refused(f"the registered model {self._target.register_as!r}"):
-                mlflow_model.register_model(self._client, self._run, self._target, uri, step, model_id)
+                register_model(self._client, self._run, self._target, uri, step, model_id)
 
     def _write_tags(self, tags: dict[str, str]) -> None:
         tags = {key: value[:_LONGEST_VALUE] for key, value in tags.items()}

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from rayft.storage.checkpoint_paths import checkpoint_name, committed_steps
 from rayft.storage.folder import Folder
 from rayft.tracking.log import history
-from rayft.tracking.mlflow.address import read_link
+from rayft.tracking.log.events import Event, Failed, Recovered, Start, Waiting, Workers
 from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.mlflow.address import read_link
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,12 @@ class RunSummary:
 
 
 def summarise(
-    folder: Folder, steps: Sequence[LogLine], events: Sequence[LogLine], *, driver: str | None, now: float
+    folder: Folder, steps: Sequence[LogLine], events: Sequence[Event], *, driver: str | None, now: float
 ) -> RunSummary:
-    start, end = history.last_event(events, "start"), history.ending(events)
+    start, end = history.last_event(events, Start), history.ending(events)
     state, cause = _state(steps, events, live=driver is not None)
-    total_steps = start.get("total_steps") if start else None
-    updated = max((records[-1]["time"] for records in (steps, events) if records), default=None)
+    total_steps = start.total_steps if start else None
+    updated = max([step["time"] for step in steps[-1:]] + [event.time for event in events[-1:]], default=None)
     link = read_link(folder)
     return RunSummary(
         run=folder.uri,
@@ -80,37 +81,37 @@ def summarise(
         loss=steps[-1].get("loss") if steps else None,
         eval_loss=next((step["eval_loss"] for step in reversed(steps) if "eval_loss" in step), None),
         tokens_per_s=history.tokens_per_s(steps),
-        goodput=end.get("goodput") if end else _goodput(steps, start, now if driver else updated),
+        goodput=end.goodput if end else _goodput(steps, start, now if driver else updated),
         workers=_worker_spans(steps),
         failures=_failures(events),
         checkpoints=_kept_checkpoints(folder, events),
-        final=f"{folder}/final" if end and end.get("final") else None,
+        final=f"{folder}/final" if end and end.final else None,
         mlflow=link.where_to_look() if link else None,
     )
 
 
-def _state(steps: Sequence[LogLine], events: Sequence[LogLine], *, live: bool) -> tuple[str, str | None]:
+def _state(steps: Sequence[LogLine], events: Sequence[Event], *, live: bool) -> tuple[str, str | None]:
     if end := history.ending(events):
-        return end["state"], end.get("cause")
+        return end.state, end.cause
     if not live and (signalled := history.stopping(events)):
-        return "interrupted", signalled.get("cause")
+        return "interrupted", signalled.cause
     if not live:
         return "dead", "its driver is gone and recorded no end"
-    latest = history.last_event(events, "start", "waiting", "failure", "workers", "recovered")
+    latest = history.last_event(events, Start, Waiting, Failed, Workers, Recovered)
     if latest is None:
         return "starting", None
-    stepped_since = bool(steps) and steps[-1]["time"] > latest["time"]
-    if stepped_since or latest["event"] in ("workers", "recovered"):
+    stepped_since = bool(steps) and steps[-1]["time"] > latest.time
+    if stepped_since or isinstance(latest, Workers | Recovered):
         return "running", None
-    if latest["event"] == "start":
+    if isinstance(latest, Start):
         return "starting", None
-    return "waiting" if latest["event"] == "waiting" else "recovering", latest.get("cause")
+    return "waiting" if isinstance(latest, Waiting) else "recovering", latest.cause
 
 
-def _goodput(steps: Sequence[LogLine], start: LogLine | None, until: float | None) -> float | None:
+def _goodput(steps: Sequence[LogLine], start: Start | None, until: float | None) -> float | None:
     """Of an attempt that has not recorded its own."""
-    own = [step for step in steps if start and step["step"] > start.get("step", 0)]
-    own = [step for step in own if start and step["time"] >= start["time"] and "step_s" in step]
+    own = [step for step in steps if start and step["step"] > start.step]
+    own = [step for step in own if start and step["time"] >= start.time and "step_s" in step]
     if not own or until is None or (elapsed := until - (own[0]["time"] - own[0]["step_s"])) <= 0:
         return None
     return min(sum(step["step_s"] for step in own) / elapsed, 1.0)
@@ -121,30 +122,24 @@ def _worker_spans(steps: Sequence[LogLine]) -> list[WorkerSpan]:
     return [WorkerSpan(group[0]["step"], group[-1]["step"], group[0]["workers"]) for group in groups]
 
 
-def _failures(events: Sequence[LogLine]) -> list[PastFailure]:
+def _failures(events: Sequence[Event]) -> list[PastFailure]:
     failures: list[PastFailure] = []
-    recovery: LogLine = {}
+    seconds = None
     for event in reversed(events):
-        if event["event"] in ("recovered", "start"):
-            recovery = event if event["event"] == "recovered" else {}
-        elif event["event"] == "failure":
+        if isinstance(event, Recovered | Start):
+            seconds = event.seconds if isinstance(event, Recovered) else None
+        elif isinstance(event, Failed):
             failures.append(
                 PastFailure(
-                    time=event["time"],
-                    step=event.get("step"),
-                    cause=event.get("cause") or "",
-                    ranks=event.get("ranks") or [],
-                    nodes=event.get("nodes") or [],
-                    steps_redone=event.get("steps_redone"),
-                    seconds=recovery.get("seconds"),
+                    event.time, event.step, event.cause, event.ranks, event.nodes, event.steps_redone, seconds
                 )
             )
     return failures[::-1]
 
 
-def _kept_checkpoints(folder: Folder, events: Sequence[LogLine]) -> list[KeptCheckpoint]:
+def _kept_checkpoints(folder: Folder, events: Sequence[Event]) -> list[KeptCheckpoint]:
     """By what is in the folder: a killed driver may not have recorded its last save or removal."""
-    records, kept = history.checkpoint_records(events), []
+    records, kept = history.saved_checkpoints(events), []
     for step in committed_steps(folder):
         record = records.get(step)
         if record is None or record.state != "damaged":

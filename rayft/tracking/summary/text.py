@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from rayft.tracking.console import wording
-from rayft.tracking.summary.curve import draw_curve
 from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.summary.curve import draw_curve
 from rayft.tracking.summary.run_summary import PastFailure, RunSummary
+from rayft.words import counted
 
 _CURVE_HEIGHT = 8
 _LONGEST_LIST = 8
@@ -71,7 +72,7 @@ def _failure(failure: PastFailure, now: float) -> str:
     if failure.seconds is not None:
         notes.append(f"recovered in {wording.duration(failure.seconds)}")
     if failure.steps_redone:
-        notes.append(f"{wording.counted(failure.steps_redone, 'step')} redone")
+        notes.append(f"{counted(failure.steps_redone, 'step')} redone")
     return f"step {failure.step}: {wording.first_line(failure.cause)} ({', '.join(notes)})"
 
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from rayft.data.encoding.encoder import encoder_for, prompt_ids
-from rayft.data.preparing.prepare import Vocabulary
-from rayft.data.encoding.recipe import recipe_for
+from rayft.data.encoding.encoders import encoder_for, prompt_ids
+from rayft.data.encoding.recipe import Vocabulary, recipe_for
 from rayft.errors import ConfigError, DataError, ModelError
+from rayft.framing import EncoderDecoder, Framing
 from tests.data import samples
 from tests.data.samples import (
     chat,
@@ -314,7 +314,7 @@ def test_a_joined_text_file_is_one_document_however_long(tmp_path):
 def test_smollm2_has_assistant_labels_although_its_template_marks_none(file):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = chat("Größe?", "Zwölf 🙂", "<|im_start|>assistant\nno", json.dumps({"a": 1}))
-    (example,) = examples_of(file({"messages": messages}), Vocabulary(tokenizer, len(tokenizer), False))
+    (example,) = examples_of(file({"messages": messages}), Vocabulary(tokenizer, len(tokenizer), Framing()))
     assert example.input_ids.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
     assert tokenizer.decode(example.labels[example.labels >= 0]) == 'Zwölf 🙂<|im_end|>{"a": 1}<|im_end|>'
 
@@ -323,7 +323,7 @@ def test_smollm2_has_assistant_labels_although_its_template_marks_none(file):
 def test_flan_t5_rows_equal_the_tokenizers_own_truncation(file):
     tokenizer = AutoTokenizer.from_pretrained("google/flan-t5-small")
     source, target = "The quick brown fox jumps over the lazy dog.", "A fox jumps over a dog."
-    words = Vocabulary(tokenizer, 32128, True)
+    words = Vocabulary(tokenizer, 32128, EncoderDecoder())
     settings = {"prefix": "summarize: ", "max_length": 8, "max_target_length": 5}
     (example,) = examples_of(file({"prompt": source, "completion": target}), words, **settings)
     assert (
@@ -335,7 +335,10 @@ def test_flan_t5_rows_equal_the_tokenizers_own_truncation(file):
 
 @pytest.mark.hub
 def test_characters_that_flan_t5_cannot_spell_are_announced(file):
-    words, notices = Vocabulary(AutoTokenizer.from_pretrained("google/flan-t5-small"), 32128, True), []
+    words, notices = (
+        Vocabulary(AutoTokenizer.from_pretrained("google/flan-t5-small"), 32128, EncoderDecoder()),
+        [],
+    )
     examples_of(file({"prompt": "q", "completion": "a"}, {"prompt": "q", "completion": "{}"}), words, notices)
     assert "1 row with characters that the tokenizer lacks" in notices[-1]
     assert notices[-1].endswith("rows.jsonl:2).")

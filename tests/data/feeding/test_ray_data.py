@@ -12,9 +12,9 @@ import ray
 from pyarrow import parquet
 
 from rayft.data.feeding.feed import LocalFeed
+from rayft.data.feeding.stream import RayFeed
 from rayft.data.ray_data import stream_rows
 from rayft.data.store.shards import ShardReader
-from rayft.data.feeding.stream import RayFeed
 from rayft.errors import DataError
 from tests.data.samples import config_for, global_batches, number_of, numbered, prepared_for, steps, write
 

@@ -8,11 +8,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from rayft.data.preparing import cache
-from rayft.data.preparing import pipeline
-from rayft.data.store import shards
 from rayft.data.feeding.feed import LocalFeed, source_rows
+from rayft.data.preparing import cache, pipeline
 from rayft.data.preparing.prepare import is_prepared, prepare
+from rayft.data.store import shards
 from rayft.errors import DataError, SetupError
 from tests.data import samples
 from tests.data.samples import config_for, global_batches, numbered, prepared_for, steps, vocabulary, write

@@ -13,6 +13,7 @@ from rayft.cgroup import ControlGroup
 from rayft.config.loading import load_config
 from rayft.engine.job import Planned
 from rayft.errors import DataError, NotFiniteError
+from rayft.launch.messages import DeadWorker, Pulse
 from rayft.launch.policy.failures import (
     Failure,
     failure_from,
@@ -21,10 +22,10 @@ from rayft.launch.policy.failures import (
     smaller_passes_could_help,
 )
 from rayft.launch.policy.hangs import HangWatch
-from rayft.launch.messages import DeadWorker, Pulse
-from rayft.launch.policy.memory_backoff import remembered_retreats, retreat_event
+from rayft.launch.policy.memory_backoff import backoff_event, remembered_backoffs
 from rayft.launch.policy.retries import Retries
 from rayft.launch.policy.sizing import WorkerRange, choose_nodes, growth_repays, probation_s, worker_range
+from rayft.tracking.log.events import Start, event_from
 
 NODES = {rank: f"node-{rank // 4}" for rank in range(8)}
 ECHO = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4321")
@@ -209,14 +210,16 @@ def test_a_container_has_its_limit_less_what_it_cannot_give_back(
     assert 1e8 < ControlGroup(tmp_path / "cgroup", tmp_path).available_bytes() < 1e14
 
 
-def test_out_of_memory_it_retreats_for_as_long_as_it_can_and_then_tries_once_more():
+def test_out_of_memory_it_backs_off_for_as_long_as_it_can_and_then_tries_once_more():
     retries, short = Retries(max_failures=2), cause_of("memory")
-    verdicts = [retries.after(short, set(), can_retreat) for can_retreat in (True, True, True, False, False)]
-    assert [(one.retry, one.retreat) for one in verdicts] == [(True, True)] * 3 + [
+    verdicts = [
+        retries.after(short, set(), can_back_off) for can_back_off in (True, True, True, False, False)
+    ]
+    assert [(one.retry, one.back_off) for one in verdicts] == [(True, True)] * 3 + [
         (True, False),
         (False, False),
     ]
-    assert not retries.after(cause_of("killed"), set(), can_retreat=True).retreat
+    assert not retries.after(cause_of("killed"), set(), can_back_off=True).back_off
 
 
 def test_a_full_host_shrinks_the_passes_on_a_cpu_but_not_on_a_gpu():
@@ -229,7 +232,7 @@ def test_a_full_host_shrinks_the_passes_on_a_cpu_but_not_on_a_gpu():
 def test_out_of_memory_while_loading_is_tried_once_more_with_the_same_budget():
     retries, short = Retries(max_failures=9), cause_of("memory", step=0)
     verdicts = [retries.after(short, set()) for _ in range(2)]
-    assert [(one.retry, one.retreat) for one in verdicts] == [(True, False), (False, False)]
+    assert [(one.retry, one.back_off) for one in verdicts] == [(True, False), (False, False)]
 
 
 @pytest.mark.parametrize(
@@ -242,13 +245,11 @@ def test_out_of_memory_while_loading_is_tried_once_more_with_the_same_budget():
         ("checkpoint.keep=5", "new run", 0),
     ],
 )
-def test_retreats_are_remembered_until_the_layout_changes(change, next_start, expected):
+def test_backoffs_are_remembered_until_the_layout_changes(change, next_start, expected):
     settings = ["model.name=m", "data.train=d", "parallel.workers=[1,4]"]
     planned = Planned(768, 0, True)
-    events = [{"event": "start", "cause": "new run"}]
-    events += [
-        {"event": "retreat", **retreat_event(load_config(None, settings), count, planned)} for count in (1, 2)
-    ]
-    events += [{"event": "start", "cause": next_start}]
-    stored = json.loads(json.dumps(events))
-    assert remembered_retreats(load_config(None, [*settings, change]), stored) == expected
+    events = [Start(step=0, total_steps=9, cause="new run")]
+    events += [backoff_event(load_config(None, settings), 1, count, planned) for count in (1, 2)]
+    events += [Start(step=0, total_steps=9, cause=next_start)]
+    stored = [event_from(json.loads(json.dumps(event.as_line()))) for event in events]
+    assert remembered_backoffs(load_config(None, [*settings, change]), stored) == expected

@@ -5,8 +5,7 @@ import functools
 import pytest
 import torch
 
-from rayft.models.forward import compiled
-from rayft.models.forward import head
+from rayft.models.forward import compiled, head
 from rayft.models.forward.fused import pointwise
 
 

@@ -8,12 +8,12 @@ import torch
 import transformers
 
 from rayft.errors import InputError
-from rayft.models.weights.initial import InitialWeights
 from rayft.models.forward.limits import check_length
-from rayft.models.skeleton import build_skeleton, pretrained_files
-from rayft.run.model_checks import check_model
+from rayft.models.opened import OpenedModel
+from rayft.models.skeleton import build_skeleton
+from rayft.models.weights.initial import InitialWeights
 from tests.support.plain_loop import load_model, with_adapter
-from tests.support.tiny import SIZES, save_model, tiny_config
+from tests.support.tiny import SIZES, checked_model, save_model, skeleton_of, tiny_config
 
 T5 = {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1, "num_heads": 4, "vocab_size": 263}
 
@@ -25,7 +25,7 @@ def llama(tmp_path_factory):
 
 def initial_weights(folder, *settings):
     config = tiny_config(folder, "unused", *settings)
-    skeleton = build_skeleton(config, pretrained_files(config.model))
+    skeleton = build_skeleton(OpenedModel(config.model), config.lora, with_files=True)
     weights = InitialWeights(config, skeleton)
     return {name: weights.whole(name) for name in skeleton.shapes}
 
@@ -77,7 +77,7 @@ def test_a_random_weight_depends_on_seed_and_name_alone(llama):
 )
 def test_a_setting_that_does_not_fit_the_model_is_refused(llama, settings, message):
     with pytest.raises(InputError, match=message):
-        check_model(tiny_config(llama, "unused", *settings))
+        checked_model(tiny_config(llama, "unused", *settings))
 
 
 @pytest.mark.parametrize(
@@ -94,22 +94,22 @@ def test_an_adapter_that_does_not_fit_is_refused_with_the_settings_that_would(
 ):
     with_adapter(load_model(llama), tmp_path, **adapter)
     with pytest.raises(InputError, match=message):
-        check_model(tiny_config(llama, "unused", f"lora.init_from={tmp_path}", *settings))
+        checked_model(tiny_config(llama, "unused", f"lora.init_from={tmp_path}", *settings))
 
 
 def test_pickled_and_truncated_weights_are_refused(llama, tmp_path):
     weights = shutil.copytree(llama, tmp_path / "model") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])
     with pytest.raises(InputError, match="ends early"):
-        check_model(tiny_config(weights.parent, "unused"))
+        checked_model(tiny_config(weights.parent, "unused"))
     weights.rename(weights.with_name("pytorch_model.bin"))
     with pytest.raises(InputError, match="no pickled"):
-        check_model(tiny_config(weights.parent, "unused"))
+        checked_model(tiny_config(weights.parent, "unused"))
 
 
 def test_fp16_is_refused_for_a_model_known_to_overflow_in_it(tmp_path):
     with pytest.raises(InputError, match="wo layers overflow in fp16"):
-        check_model(tiny_config(save_model(tmp_path, "t5", T5), "unused", "model.precision=fp16"))
+        checked_model(tiny_config(save_model(tmp_path, "t5", T5), "unused", "model.precision=fp16"))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_fp16_is_refused_for_a_model_known_to_overflow_in_it(tmp_path):
     [("gpt2", {}), ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}})],
 )
 def test_examples_longer_than_the_model_can_take_are_refused(kind, settings, tmp_path):
-    model = build_skeleton(tiny_config(save_model(tmp_path, kind, **settings), "unused")).model
+    model = skeleton_of(tiny_config(save_model(tmp_path, kind, **settings), "unused")).model
     check_length(model, 256)
     with pytest.raises(InputError, match=r"Set data\.max_length=256"):
         check_length(model, 257)

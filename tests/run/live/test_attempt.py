@@ -5,18 +5,18 @@ import pytest
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.loading import load_config
 from rayft.errors import DamagedCheckpointError
-from rayft.launch import ending as turn
+from rayft.launch import ending
 from rayft.launch.signals import Signals
 from rayft.run import lease
-from rayft.run.record import Resolved, RunRecord
 from rayft.run.live.attempt import Attempt
+from rayft.run.record import Resolved, RunRecord
 from rayft.storage.local import LocalFolder
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.runlog import RunLog
 from tests.checkpoint.saves import write_shards
 from tests.tracking.drivers import metrics
 
-# With storage on S3, MLflow is off. The session is given a folder on a disk all the same.
+# With storage on S3, MLflow is off. The attempt is given a folder on a disk all the same.
 SETTINGS = ["model.name=org/model", "data.train=a.jsonl", "train.max_steps=1", "storage=s3://bucket"]
 
 
@@ -24,7 +24,7 @@ class Driver:
     def __init__(self, folder, held):
         self.folder, self._held, self._left = folder, held, None
 
-    def session(self):
+    def attempt(self):
         record = RunRecord(load_config(None, SETTINGS), Resolved("id", None, {}, 1, 10, "messages", [2]))
         return Attempt(self.folder, self._held, record, None, Console(), None)
 
@@ -59,27 +59,27 @@ def driver(tmp_path, monkeypatch):
         yield Driver(folder, held)
 
 
-def test_replaced_while_tokenizing_it_opens_no_session(driver):
+def test_replaced_while_tokenizing_it_opens_no_logs(driver):
     driver.replace()
-    driver.assert_stops_without_writing(driver.session)
+    driver.assert_stops_without_writing(driver.attempt)
 
 
 def test_replaced_before_it_begins_it_rewinds_nothing(driver):
-    session = driver.session()
+    attempt = driver.attempt()
     driver.replace()
-    driver.assert_stops_without_writing(session.begin)
+    driver.assert_stops_without_writing(attempt.begin)
 
 
 def test_replaced_while_training_it_records_no_end(driver):
-    (session := driver.session()).begin()
+    (attempt := driver.attempt()).begin()
     driver.replace()
-    driver.assert_stops_without_writing(lambda: session.end("failed", "a node was lost"))
+    driver.assert_stops_without_writing(lambda: attempt.end("failed", "a node was lost"))
 
 
 def test_replaced_after_its_last_step_it_writes_no_final_model(driver):
-    (session := driver.session()).begin()
+    (attempt := driver.attempt()).begin()
     driver.replace()
-    driver.assert_stops_without_writing(lambda: turn._conclusion(session, Signals()))
+    driver.assert_stops_without_writing(lambda: ending.conclusion(attempt, None, Signals()))
 
 
 def test_replaced_while_it_reads_its_last_checkpoint_it_discards_nothing(driver, monkeypatch):
@@ -87,6 +87,6 @@ def test_replaced_while_it_reads_its_last_checkpoint_it_discards_nothing(driver,
         driver.replace()
         raise DamagedCheckpointError("a shard is missing")
 
-    monkeypatch.setattr(turn, "write_final", write_final)
-    (session := driver.session()).begin()
-    driver.assert_stops_without_writing(lambda: turn._conclusion(session, Signals()))
+    monkeypatch.setattr(ending, "write_final", write_final)
+    (attempt := driver.attempt()).begin()
+    driver.assert_stops_without_writing(lambda: ending.conclusion(attempt, None, Signals()))

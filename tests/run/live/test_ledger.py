@@ -40,8 +40,8 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_run_falls_back(
     assert (folder / "checkpoints").children() == ["step-000002"]
     assert [line["step"] for line in RunLog(folder).steps()] == [1, 2]
     (event,) = RunLog(folder).events()
-    assert (event["event"], event["step"]) == ("checkpoint_damaged", 4)
-    assert f"{damaged} {fault}" in event["cause"]
+    assert (event.kind, event.step) == ("checkpoint_damaged", 4)
+    assert f"{damaged} {fault}" in event.cause
     (warning,) = capsys.readouterr().err.splitlines()
     assert warning.startswith("warning: The checkpoint of step 4 is damaged")
     assert f"{damaged} {fault}" in warning

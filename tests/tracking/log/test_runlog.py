@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from rayft.errors import SetupError
 from rayft.storage.local import LocalFolder
 from rayft.storage.location import open_folder
-from rayft.tracking.log import journal
-from rayft.tracking.log import runlog
+from rayft.tracking.log import journal, runlog
+from rayft.tracking.log.events import Event, Failed, Stopping
 from rayft.tracking.log.runlog import RunLog
 from tests.tracking.object_store import Store
 
@@ -55,9 +55,7 @@ def test_lines_are_strict_json_without_secrets(folder, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", 'quo"ted-value')
     log = RunLog(folder)
     log.add_step({"step": 1, "loss": math.nan, "grad_norm": math.inf})
-    log.add_event(
-        "failure", cause='bad quo"ted-value\n\udc80', nodes=("https://me:pw@host",), seconds=-math.inf
-    )
+    log.add_event(Failed(step=1, cause='bad quo"ted-value\n\udc80', nodes=["https://me:pw@host"]))
     log.close()
     assert stored(folder) == [{"step": 1, "loss": None, "grad_norm": None}]
     (event,) = stored(folder, "events.jsonl")
@@ -66,8 +64,20 @@ def test_lines_are_strict_json_without_secrets(folder, monkeypatch):
         "event": "failure",
         "cause": "bad ***\n\udc80",
         "nodes": ["https://***@host"],
-        "seconds": None,
+        "step": 1,
+        "ranks": [],
+        "steps_redone": 0,
+        "details": None,
     }
+
+
+def test_events_of_a_later_release_are_read_as_far_as_they_are_known(folder):
+    lines = [
+        {"event": "eclipse", "time": 1, "moons": 2},
+        {"event": "stopping", "time": 2, "step": 3, "by": "x"},
+    ]
+    folder.write("events.jsonl", "".join(json.dumps(line) + "\n" for line in lines).encode())
+    assert RunLog(folder).events() == [Event(time=1), Stopping(time=2, step=3)]
 
 
 def test_reading_writes_nothing(folder):

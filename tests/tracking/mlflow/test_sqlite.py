@@ -14,6 +14,7 @@ import pytest
 from mlflow import MlflowClient
 
 from rayft.storage.local import LocalFolder
+from rayft.tracking.log.events import CheckpointRemoved, Failed, Workers
 from rayft.tracking.mlflow.address import read_link
 from tests.tracking.drivers import end, history, metrics, new_tracker, only_run, save, start, tick_until
 
@@ -54,7 +55,7 @@ def resumed(tmp_path_factory):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init"], [*identity, "commit", "--allow-empty", "-m", "Begin"]):
         subprocess.run(["git", *arguments], cwd=work, check=True, capture_output=True)
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[3])}
     first = subprocess.Popen([sys.executable, "-c", FIRST_DRIVER, storage], cwd=work, env=environment)
     try:
         idle = SimpleNamespace(tick=lambda: first.poll() is None or pytest.fail("the driver ended"))
@@ -74,8 +75,8 @@ def resumed(tmp_path_factory):
         )
         start(tracker, 2)
         folder.write("config.yaml", b"precision: bf16")
-        tracker.event("workers", step=2, workers=3, precision="bf16")
-        tracker.event("failure", step=3, cause="a node was lost", ranks=[1], nodes=["n1"], steps_redone=1)
+        tracker.event(Workers(step=2, workers=3, precision="bf16"))
+        tracker.event(Failed(step=3, cause="a node was lost", ranks=[1], nodes=["n1"], steps_redone=1))
         for step in (3, 4, 5, 6):
             tracker.step(
                 metrics(step, 10.0 * step, workers=3, **({"eval_loss": 0.25} if step % 3 == 0 else {}))
@@ -83,7 +84,7 @@ def resumed(tmp_path_factory):
             if step % 2 == 0:
                 save(tracker, folder, step)
                 (folder / f"checkpoints/step-{step - 2:06d}").delete_all()
-                tracker.event("checkpoint_removed", step=step - 2, cause="retention")
+                tracker.event(CheckpointRemoved(step=step - 2, cause="retention"))
         folder.write("final/adapter_model.safetensors", b"weights")
         end(tracker, "finished", 6, final=f"{folder}/final")
         tracker.close()

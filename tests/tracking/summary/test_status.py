@@ -12,9 +12,10 @@ from rayft.config.loading import RECORD_KEY
 from rayft.run.lease import Lease
 from rayft.storage.local import LocalFolder
 from rayft.storage.location import open_folder
-from rayft.tracking.summary.curve import draw_curve
-from rayft.tracking.mlflow.address import MlflowLink, write_link
+from rayft.tracking.log.events import End, Failed, Recovered, Saved, Start, event_from
 from rayft.tracking.log.runlog import RunLog
+from rayft.tracking.mlflow.address import MlflowLink, write_link
+from rayft.tracking.summary.curve import draw_curve
 from rayft.tracking.summary.run_summary import summarise
 from tests.tracking.drivers import metrics
 
@@ -24,12 +25,12 @@ def folder(tmp_path):
     """Four steps of ten, of 2 s each, around a failure that took 12 s. No end is recorded."""
     folder = LocalFolder(tmp_path / "bot")
     log = RunLog(folder)
-    log.add_event("start", time=90, step=0, total_steps=10)
+    log.add_event(Start(time=90, step=0, total_steps=10))
     log.add_step(metrics(1, time=102))
     log.add_step(metrics(2, time=104, eval_loss=0.75))
-    log.add_event("save", time=104, step=2, uri=f"{folder}/checkpoints/step-000002", bytes=2_500_000)
-    log.add_event("failure", time=105, step=3, cause="lost\x1b[2J", ranks=[1], nodes=["n1"], steps_redone=0)
-    log.add_event("recovered", time=118, step=3, seconds=13.0)
+    log.add_event(Saved(time=104, step=2, uri=f"{folder}/checkpoints/step-000002", bytes=2_500_000))
+    log.add_event(Failed(time=105, step=3, cause="lost\x1b[2J", ranks=[1], nodes=["n1"], steps_redone=0))
+    log.add_event(Recovered(time=118, step=3, seconds=13.0))
     log.add_step(metrics(3, time=118, workers=1))
     log.add_step(metrics(4, time=120, workers=1))
     folder.write("checkpoints/step-000002/manifest.json", b"{}")
@@ -101,7 +102,19 @@ def test_a_live_run_has_time_left_and_a_stall_lowers_its_goodput(folder):
 )
 def test_the_state_follows_the_latest_events_and_the_driver(folder, events, driver, state):
     for kind in events:
-        RunLog(folder).add_event(kind, time=125, step=4, state="paused")
+        RunLog(folder).add_event(
+            event_from(
+                {
+                    "event": kind,
+                    "time": 125,
+                    "step": 4,
+                    "state": "paused",
+                    "total_steps": 10,
+                    "workers": 1,
+                    "seconds": 1.0,
+                }
+            )
+        )
     assert summary_of(folder, driver).state == state
 
 
@@ -142,7 +155,7 @@ def test_a_run_in_s3_is_read_while_it_is_live_and_after_it_has_ended(s3):
     folder = open_folder(uri)
     log = RunLog(folder)
     with Lease(folder):
-        log.add_event("start", step=0, total_steps=10)
+        log.add_event(Start(step=0, total_steps=10))
         log.add_step(metrics(1))
         log.add_step(metrics(2))
         folder.write("checkpoints/step-000001/manifest.json", b"{}")
@@ -150,7 +163,7 @@ def test_a_run_in_s3_is_read_while_it_is_live_and_after_it_has_ended(s3):
         log.flush()
         assert not folder.exists("metrics.jsonl")  # the steps are in segments only
         report = json.loads(status(uri, "--json").stdout)
-        log.add_event("end", state="paused", step=2)
+        log.add_event(End(state="paused", step=2))
         log.close()
     assert (report["run"], report["state"], report["step"], report["loss"]) == (uri, "running", 2, 0.5)
     assert report["checkpoints"] == [{"step": 1, "uri": f"{uri}/checkpoints/step-000001", "bytes": None}]

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from rayft.models.forward.fused.pointwise import gated, gated_backward
-from rayft.models.quantized import QuantizedLinear
 from rayft.models.forward.widening import widened
+from rayft.models.quantized import QuantizedLinear
 
 _WEIGHTS_PER_LAYER = 4
 

@@ -1,3 +1,5 @@
+"""A tiny model, and runs of it that several folders of tests look at."""
+
 import pytest
 
 from tests.support.runs import make_run

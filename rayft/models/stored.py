@@ -2,55 +2,16 @@
 
 import copy
 import functools
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from rayft.errors import ModelError
-from rayft.storage.tensor_file import TensorEntry, as_bytes, read_elements, read_header
+from rayft.models.tensor_files import TensorFiles
+from rayft.storage.weight_source import WeightSource
 
 _COMPARED_AT_ONCE = 1 << 22
-_SAMPLED_ELEMENTS = 4096
-
-
-class TensorFiles:
-    """The tensors in some safetensors files, by the names in those files."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._places: dict[str, tuple[Path, TensorEntry]] = {}
-        for path in paths:
-            try:
-                with path.open("rb") as file:
-                    header = read_header(file)
-                if path.stat().st_size < header.file_size:
-                    raise ValueError("it ends early")
-            except ValueError as error:
-                raise ModelError(f"Cannot read {path}: {error}. Download or save it again.") from None
-            self._places.update({key: (path, entry) for key, entry in header.entries.items()})
-        self.entries = {key: entry for key, (_, entry) in self._places.items()}
-
-    def read(self, key: str, start: int, stop: int) -> torch.Tensor:
-        path, entry = self._places[key]
-        with path.open("rb", buffering=0) as file:
-            return read_elements(file, entry, start, stop)
-
-    def whole(self, key: str) -> torch.Tensor:
-        entry = self.entries[key]
-        return self.read(key, 0, entry.numel).view(entry.shape)
-
-    def fingerprint(self) -> str:
-        """A hash of every tensor's name, shape, start and end: it tells models apart without reading all."""
-        digest = hashlib.sha256()
-        for key, entry in sorted(self.entries.items()):
-            digest.update(f"{key}{entry.shape}{entry.dtype}".encode())
-            count = min(_SAMPLED_ELEMENTS, entry.numel)
-            for start in (0, entry.numel - count):
-                digest.update(as_bytes(self.read(key, start, start + count)))
-        return digest.hexdigest()[:16]
 
 
 @dataclass
@@ -62,23 +23,17 @@ class _Conversion:
     sources: list[tuple[str, str]] = field(default_factory=list)  # key, and the pattern that it matched
 
 
-class StoredWeights:
+class StoredWeights(WeightSource):
+    """A tensor that only converting would show is taken to have the model's shape."""
+
     def __init__(self, model: Any, files: TensorFiles) -> None:
         self._model = model
         self._files = files
         self._keys, self._conversions = _match_keys_as_transformers_does(model, files.entries)
+        expected = model.state_dict()
+        self.shapes = {name: tuple(expected[name].shape) for name in self._conversions if name in expected}
+        self.shapes |= {name: files.shapes[key] for name, key in self._keys.items()}
         self._last_converted: dict[str, torch.Tensor] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._keys or name in self._conversions
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        """None where only converting would tell."""
-        return self._files.entries[self._keys[name]].shape if name in self._keys else None
-
-    def dtype(self, name: str) -> torch.dtype:
-        key = self._keys[name] if name in self._keys else self._conversions[name].sources[0][0]
-        return self._files.entries[key].dtype
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         if name in self._keys:
@@ -93,8 +48,8 @@ class StoredWeights:
         return self._last_converted.pop(name)
 
     def equal(self, first: str, second: str) -> bool:
-        shape = self.shape(first)
-        if shape is None or shape != self.shape(second):
+        shape = self.shapes[first]
+        if not {first, second} <= self._keys.keys() or shape != self.shapes[second]:
             return torch.equal(self.whole(first), self.whole(second))
         numel = torch.Size(shape).numel()
         spans = ((at, min(at + _COMPARED_AT_ONCE, numel)) for at in range(0, numel, _COMPARED_AT_ONCE))

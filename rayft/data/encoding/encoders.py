@@ -1,0 +1,32 @@
+"""The encoder that a recipe calls for."""
+
+from rayft.config.sections import Config
+from rayft.data.encoding.encoder import Encoder
+from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
+from rayft.data.encoding.source_and_target import SourceAndTargetEncoder
+from rayft.data.reading.rows import BadRow
+from rayft.errors import DataError
+
+_encoders: dict[str, Encoder] = {}
+
+
+def encoder_for(recipe: Recipe) -> Encoder:
+    """Building one takes up to a second, so a process keeps its last."""
+    kind = Encoder if recipe.framing.is_causal else SourceAndTargetEncoder
+    encoder = _encoders.get(recipe.digest) or kind(recipe)
+    _encoders.clear()
+    _encoders[recipe.digest] = encoder
+    return encoder
+
+
+def prompt_ids(
+    text: str, config: Config, vocabulary: Vocabulary, format_name: str, system: str | None = None
+) -> list[int]:
+    """A prompt framed as training framed rows of that format (`PreparedData.format`)."""
+    try:
+        return encoder_for(recipe_for(config.data, vocabulary)).prompt_ids(
+            text, format_name.split(", ")[0], system
+        )
+    except BadRow as fault:
+        advice = " If the template takes no system message, leave out --system." if system else ""
+        raise DataError(f"The prompt cannot be used: {fault}.{advice}") from None

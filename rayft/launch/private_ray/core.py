@@ -1,0 +1,52 @@
+"""What rayft needs of Ray's core that has no public call. Ray is imported only when it is needed."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+
+def draining_node_ids() -> set[str]:
+    """So that workers save before a spot node goes."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def available_by_node() -> dict[str, dict[str, float]]:
+    """So that a group is not ordered onto devices that another job holds."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
+
+
+def autoscaler_limits() -> dict[str, float]:
+    """So that a run waits for the nodes that may come, and for no others."""
+    from ray._private.state import state
+
+    return dict(state.get_max_resources_from_cluster_config() or {})
+
+
+def has_dashboard() -> bool:
+    from ray._private.worker import global_worker
+
+    return bool(global_worker.node.webui_url)
+
+
+@contextlib.contextmanager
+def on_loopback_without_dashboard() -> Iterator[None]:
+    """For `ray.init`. Even with the dashboard off, Ray starts its server, which asks cloud metadata addresses
+    who hosts it. No public setting prevents that, and Ray reads the loopback switch only on import."""
+    from ray._private import node, ray_constants
+
+    with (
+        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def without_raylet_messages() -> contextlib.AbstractContextManager[object]:
+    """For a session that rayft opens. Ray prints a paragraph for each dead worker, where rayft has a line."""
+    from ray._private import worker
+
+    return mock.patch.object(worker, "print_to_stdstream", lambda *_, **__: None)

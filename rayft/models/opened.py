@@ -1,0 +1,39 @@
+"""A model's config, tokenizer and weight files, each opened once and only if it is needed."""
+
+from functools import cached_property
+from typing import Any
+
+from rayft.config.sections import ModelConfig
+from rayft.framing import Framing, framing_of
+from rayft.models.hub import load_architecture, weight_files
+from rayft.models.tensor_files import TensorFiles
+from rayft.models.tokenizer import load_tokenizer
+
+
+class OpenedModel:
+    """Its parts are shared: copy one before changing it."""
+
+    def __init__(self, settings: ModelConfig) -> None:
+        self.settings = settings
+
+    @cached_property
+    def architecture(self) -> Any:
+        """The transformers config as trained: with room for added tokens."""
+        architecture = load_architecture(self.settings)
+        if self.settings.add_tokens:
+            text = architecture.get_text_config() if framing_of(architecture).is_causal else architecture
+            text.vocab_size = max(text.vocab_size, len(self.tokenizer))
+        return architecture
+
+    @property
+    def framing(self) -> Framing:
+        return framing_of(self.architecture)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.settings)
+
+    @cached_property
+    def files(self) -> TensorFiles | None:
+        """None for a model that starts from random weights. A hub model's are downloaded."""
+        return TensorFiles(weight_files(self.settings)) if self.settings.pretrained else None

@@ -1,0 +1,149 @@
+"""What can happen in a run. Each is a line of `events.jsonl`, so a kind or a field is never renamed."""
+
+import dataclasses
+import time
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+EndState = Literal["finished", "paused", "interrupted", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    kind: ClassVar[str] = "unknown"
+    time: float = field(default_factory=time.time)
+    cause: str = ""
+
+    def as_line(self) -> dict[str, Any]:
+        return {"event": self.kind, **dataclasses.asdict(self)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice(Event):
+    kind = "notice"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiting(Event):
+    kind = "waiting"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start(Event):
+    """An attempt begins after this step."""
+
+    kind = "start"
+    step: int
+    total_steps: int
+    host: str = ""
+    steps_redone: int = 0
+
+    @property
+    def is_new_run(self) -> bool:
+        return self.cause == "new run"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers(Event):
+    """A group is ready, with the choices that `auto` and the probe made."""
+
+    kind = "workers"
+    step: int
+    workers: int
+    nodes: list[str] = field(default_factory=list)
+    precision: str = ""
+    path: str = ""
+    micro_batch_tokens: int = 0
+    activation_checkpointing: bool = False
+    recomputed_blocks: int = 0
+    reshard: bool = True
+    fused_blocks: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saved(Event):
+    kind = "save"
+    step: int
+    uri: str
+    bytes: int | None = None
+    seconds: float | None = None
+    blocked_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointRemoved(Event):
+    kind = "checkpoint_removed"
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointDamaged(Event):
+    kind = "checkpoint_damaged"
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed(Event):
+    kind = "failure"
+    step: int
+    ranks: list[int] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
+    steps_redone: int = 0
+    details: str | None = None  # where the tracebacks are
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovered(Event):
+    kind = "recovered"
+    step: int
+    seconds: float
+    steps_redone: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resized(Event):
+    kind = "resize"
+    step: int
+    from_workers: int
+    to_workers: int
+    seconds: float
+    steps_redone: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryBackoff(Event):
+    kind = "retreat"
+    step: int
+    retreats: int  # how many there have been
+    parallel: dict[str, Any]  # the settings under which that count holds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stopping(Event):
+    kind = "stopping"
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class End(Event):
+    kind = "end"
+    state: EndState
+    step: int
+    goodput: float | None = None
+    final: str | None = None
+    time_to_target_s: float | None = None
+
+    def as_line(self) -> dict[str, Any]:
+        line = super().as_line()
+        if self.time_to_target_s is None:
+            del line["time_to_target_s"]
+        return line
+
+
+_KINDS = {kind.kind: kind for kind in Event.__subclasses__()}
+
+
+def event_from(line: dict[str, Any]) -> Event:
+    """A later release may add kinds and fields. Its kinds come back as a bare Event."""
+    kind = _KINDS.get(line["event"], Event)
+    return kind(**{item.name: line[item.name] for item in dataclasses.fields(kind) if item.name in line})
