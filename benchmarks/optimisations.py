@@ -27,7 +27,7 @@ from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.job import Job
 from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
-from rayft.models.forward import attention, compiled, head, widening
+from rayft.models.forward import attention, compiled, widening
 
 _UNFUSED = {"fused": False, "shares_prefixes": False}
 _PATHS = {
@@ -41,9 +41,7 @@ _PATHS = {
 _HALVED = "with passes half as large"
 _SWITCHES = {
     "cpu": {
-        "without attention in bands": (attention, "suits_bands", False),
         "without widening bf16": (widening, "cpu_is_faster_in_bf16", True),
-        "without slices of the head": (head, "_suits_slices", False),
     },
     "cuda": {
         "without compiling": (compiled, "is_worth_compiling", False),

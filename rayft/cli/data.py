@@ -1,8 +1,10 @@
 """`rayft data preview` and `rayft data prepare`."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -52,6 +54,7 @@ def prepare(arguments: ConfigArguments = None) -> None:
     """
     with _inputs(arguments) as (config, vocabulary), contextlib.ExitStack() as stack:
         from rayft.data.preparing import prepare as data
+        from rayft.tracking.console.terminal import Console
 
         data.check_sources(config, vocabulary)
         cached = data.is_prepared(config, vocabulary)
@@ -59,10 +62,11 @@ def prepare(arguments: ConfigArguments = None) -> None:
             from rayft.launch.cluster.connection import Connection
 
             stack.enter_context(Connection(config)).open()
-        with _progress() as progress:
-            prepared = data.prepare(
-                config, vocabulary, on_cluster=not cached, notice=print_notice, progress=progress
-            )
+        console = stack.enter_context(contextlib.closing(Console(sys.stderr)))
+        progress = functools.partial(console.progress, "Tokenizing")
+        prepared = data.prepare(
+            config, vocabulary, on_cluster=not cached, notice=console.say, progress=progress
+        )
         print(
             f"{'Already prepared' if cached else 'Prepared'} in {printable(config.storage)}/.shards: "
             f"{prepared.train_examples:,} training examples ({prepared.train_tokens:,} tokens) "
@@ -121,24 +125,3 @@ def _print_text(config: Config, vocabulary: "Vocabulary", rows: int) -> None:
                 text.append(printable(marked), "bold green" if learned else "dim")
             console.print(text, end="\n\n")
     print(f"Targets are {'green' if coloured else 'inside [[ ]]'}.\n{summary(lengths, targets)}")
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal; elsewhere a line for each tenth."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console, tenths = Console(stderr=True), 0
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("Tokenizing", total=1, visible=False)
-
-    def show(done: float) -> None:
-        nonlocal tenths
-        bar.update(task, completed=done, visible=True)
-        if not console.is_terminal and int(done * 10) > tenths:
-            tenths = int(done * 10)
-            print_notice(f"Tokenizing: {done:.0%}")
-
-    with bar if console.is_terminal else contextlib.nullcontext():
-        yield show

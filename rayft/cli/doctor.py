@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from rayft.environment.findings import Finding
 
 _JSON_VERSION = 1
-_UNSET = "(not set)"
 _MOST_NODES_NAMED = 4
 _LEVELS = ("ok", "skipped", "warning", "error")  # the worst last, next to the prompt
 
@@ -51,20 +50,17 @@ def _subject(arguments: list[str]) -> "Subject":
 
     if not arguments:
         return Subject()
-    from rayft.config.data import DataConfig
-    from rayft.config.loading import config_from_arguments
-    from rayft.config.sections import Config, ModelConfig
+    from rayft.config.loading import UNSET, partial_config
     from rayft.run.directory import lasting_path
 
-    incomplete = Config(model=ModelConfig(name=_UNSET), data=DataConfig(train=_UNSET))
-    config = config_from_arguments(arguments, incomplete)
+    config = partial_config(arguments)
     model = config.model
     # Nodes run in other folders, so relative paths are settled here.
     name = str(Path(model.name).absolute()) if os.path.isdir(model.name) else model.name  # noqa: PTH112
     return Subject(
         strategy=config.parallel.strategy,
         precision=model.precision,
-        model=None if name == _UNSET else name,
+        model=None if name == UNSET else name,
         revision=model.revision,
         pretrained=model.pretrained,
         storage=config.storage

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from rayft.plan.planning import Plan
 
 _JSON_VERSION = 1
-_UNSET = "(not set)"
 _PARTS = ("weights", "optimizer", "gradients", "activations", "buffers", "total")
 
 
@@ -41,16 +40,13 @@ def command(
 
 
 def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
-    from rayft.config.data import DataConfig
-    from rayft.config.loading import config_from_arguments
-    from rayft.config.sections import Config, ModelConfig
+    from rayft.config.loading import UNSET, partial_config
     from rayft.environment.checks import check_this_machine
     from rayft.launch.policy.sizing import worker_range
     from rayft.plan.hardware import at_hand, named_cluster
 
-    incomplete = Config(model=ModelConfig(name=_UNSET), data=DataConfig(train=_UNSET))
-    config = config_from_arguments(arguments, incomplete)
-    if config.model.name == _UNSET:
+    config = partial_config(arguments)
+    if config.model.name == UNSET:
         raise ConfigError("model.name is not set. Give it in the config file, or as model.name=...")
     check_this_machine("fsdp")  # a plan never imports DeepSpeed
     hardware = at_hand() if cluster is None else named_cluster(cluster)
@@ -62,7 +58,7 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     counts = [min(hardware.count, wanted.most)]
     if config.parallel.workers != "auto":
         counts = sorted({wanted.least, wanted.most})
-    read_data = not no_data and config.data.train != _UNSET
+    read_data = not no_data and config.data.train != UNSET
     return make_plan(with_absolute_paths(config), hardware, counts, read_data)
 
 

@@ -6,13 +6,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rayft.config.sections import Config
+from rayft.config.data import DataConfig
+from rayft.config.sections import Config, ModelConfig
 from rayft.config.validation import plain, validated
 from rayft.config.yaml_text import parse_yaml, read_yaml_file
 from rayft.errors import ConfigError
 
 # A run's config.yaml keeps what rayft found out under this key, and is a config file like any other.
 RECORD_KEY = "resolved"
+UNSET = "(not set)"
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 # A template begins with a brace and a prefix may begin with a bracket: neither is YAML.
 _FREE_TEXT_KEYS = ("model.chat_template", "data.prefix")
@@ -37,6 +39,13 @@ def config_from_arguments(arguments: Iterable[str], defaults: Config | None = No
     words = list(arguments)
     has_file = bool(words) and not words[0].startswith("-") and not _OVERRIDE.fullmatch(words[0])
     return load_config(words[0] if has_file else None, words[has_file:], defaults=defaults)
+
+
+def partial_config(arguments: Iterable[str]) -> Config:
+    """For commands that can do without `model.name` or `data.train`, which are then UNSET."""
+    return config_from_arguments(
+        arguments, Config(model=ModelConfig(name=UNSET), data=DataConfig(train=UNSET))
+    )
 
 
 def _parsed_override(override: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from rayft.doctor.machine import Machine, Subject
 from rayft.environment.findings import Finding
@@ -10,14 +10,6 @@ from rayft.environment.nvidia import nvidia_gpus
 from rayft.environment.ray_cluster import ListedNode
 
 _START_TIMEOUT_S = 45
-
-
-class Examiners(Protocol):
-    nodes: list[ListedNode]  # those that still answer
-    busy: set[ListedNode]  # those whose GPUs another job holds
-
-    def call(self, method: str, arguments: Mapping[ListedNode, tuple[Any, ...]]) -> dict[ListedNode, Any]:
-        """Call a method of Machine on these nodes at once. A node that fails is left out of the answer."""
 
 
 class ThisMachine:
@@ -32,8 +24,8 @@ class ThisMachine:
 
 class EveryNode:
     def __init__(self) -> None:
-        self.nodes: list[ListedNode] = []
-        self.busy: set[ListedNode] = set()
+        self.nodes: list[ListedNode] = []  # those that still answer
+        self.busy: set[ListedNode] = set()  # those whose GPUs another job holds
         self.findings: list[Finding] = []
         self._actors: dict[ListedNode, Any] = {}
 
@@ -72,6 +64,7 @@ class EveryNode:
         return [greetings[greeting] for greeting in late]
 
     def call(self, method: str, arguments: Mapping[ListedNode, tuple[Any, ...]]) -> dict[ListedNode, Any]:
+        """Call a method of Machine on these nodes at once. A node that fails is left out of the answer."""
         import ray
 
         calls = {
@@ -93,3 +86,6 @@ class EveryNode:
         self.findings.append(
             Finding("cluster", "error", f"Cannot run the checks: {cause}", remedy, (node.name,))
         )
+
+
+Examiners = ThisMachine | EveryNode

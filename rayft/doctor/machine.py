@@ -122,13 +122,9 @@ class Machine:
     def _storage_check(self, verb: str, function: str, **arguments: object) -> list[Finding]:
         storage, function = self._subject.storage, f"rayft.doctor.checks.storage_access:{function}"
         arguments["storage"] = storage
-        return run_isolated(
-            [
-                IsolatedCheck(
-                    "storage", f"{verb} {storage}", function, arguments, _STORAGE_REMEDY, timeout_s=60
-                )
-            ]
-        )
+        action = f"{verb} {storage}"
+        check = IsolatedCheck("storage", action, function, arguments, _STORAGE_REMEDY, timeout_s=60)
+        return run_isolated([check])
 
     def free_port(self) -> int:
         with socket.socket() as unused:

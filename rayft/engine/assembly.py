@@ -37,7 +37,6 @@ class Assembly:
     trained: dict[str, Slice]
     skeleton: Skeleton
     allows_lanes: bool
-    target_cost: float  # of the head for a target, against that of the blocks for a token
 
 
 def assemble(
@@ -98,8 +97,7 @@ def assemble(
     )
     lanes = device.type == "cpu" and backend.gathers_at_once and sizes.suits_lanes
     lanes = lanes and path.fused and path.head is not None
-    cost = sizes.head.total / (len(sizes.kept) * sizes.block.total)
-    return Assembly(model, backend, placement, budget, trained, skeleton, lanes, cost), progress, ready
+    return Assembly(model, backend, placement, budget, trained, skeleton, lanes), progress, ready
 
 
 def _backend_class(strategy: str) -> type:

@@ -1,12 +1,9 @@
 """Cutting a rank's share of a step into forward passes."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 from rayft.models.forward.collate import Arrangement
-
-_EVEN_ENOUGH = 0.005
 
 
 def cut(lengths: Sequence[int], arrangement: Arrangement, budget: int) -> list[list[int]]:
@@ -23,16 +20,11 @@ def cut(lengths: Sequence[int], arrangement: Arrangement, budget: int) -> list[l
     return groups
 
 
-def cut_for_lanes(
-    lengths: Sequence[int], costs: Sequence[int], budget: int, lanes: int
-) -> list[list[list[int]]]:
-    """Packed groups for each lane. The lanes get even costs, and share the budget."""
-    dearest_first = sorted(range(len(costs)), key=lambda index: -costs[index])
-    shares = _evened(_dealt(dearest_first, costs, lanes, sum(costs)), costs)
-    return [
-        _packed(sorted(share, key=lambda index: -lengths[index]), lengths, budget // lanes)
-        for share in shares
-    ]
+def cut_for_lanes(lengths: Sequence[int], budget: int, lanes: int) -> list[list[list[int]]]:
+    """Packed groups for each lane. The lanes get about equally many tokens, and share the budget."""
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    shares = _dealt(longest_first, lengths, lanes, sum(lengths))
+    return [_packed(share, lengths, budget // lanes) for share in shares]
 
 
 def _packed(longest_first: list[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
@@ -41,22 +33,6 @@ def _packed(longest_first: list[int], lengths: Sequence[int], budget: int) -> li
     while len(groups := _dealt(longest_first, lengths, count, budget)) > count:
         count = len(groups)
     return groups
-
-
-def _evened(groups: list[list[int]], costs: Sequence[int]) -> list[list[int]]:
-    """Trades between the heaviest group and the lightest, for as long as that narrows their gap."""
-    while True:
-        loads = [sum(costs[index] for index in group) for group in groups]
-        heavy, light = groups[loads.index(max(loads))], groups[loads.index(min(loads))]
-        if (gap := max(loads) - min(loads)) <= _EVEN_ENOUGH * max(loads):
-            return groups
-        trades = itertools.product(range(len(heavy)), range(len(light)))
-        left, given, taken = min(
-            (abs(gap - 2 * (costs[heavy[a]] - costs[light[b]])), a, b) for a, b in trades
-        )
-        if left >= gap:
-            return groups
-        heavy[given], light[taken] = light[taken], heavy[given]
 
 
 def _dealt(longest_first: list[int], lengths: Sequence[int], count: int, budget: int) -> list[list[int]]:

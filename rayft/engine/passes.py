@@ -44,7 +44,7 @@ class Passes:
         examples, ranks = share.examples, self._ranks
         lengths = [self._framing.tokens(len(one.input_ids), len(one.labels)) for one in examples]
         targets = [len(self._framing.targets(one.labels)) for one in examples]
-        cuts = self._cut(lengths, targets)
+        cuts = self._cut(lengths)
         passes = len(cuts[0]) if len(cuts) == 1 else 1
         table = torch.zeros(2 + ranks.count + share.batch_size, dtype=torch.int64)
         totals, pass_counts, hashes = table.split([2, ranks.count, share.batch_size])
@@ -95,13 +95,11 @@ class Passes:
         if self._assembly.model.training != training:  # it walks every module
             self._assembly.model.train(training)
 
-    def _cut(self, lengths: list[int], targets: list[int]) -> list[list[list[int]]]:
+    def _cut(self, lengths: list[int]) -> list[list[list[int]]]:
         assembly, budget = self._assembly, self._assembly.budget.micro_batch_tokens
         fitting = min(len(lengths), budget // max(lengths, default=1))
         if assembly.allows_lanes and (lanes := lane_count(fitting)) > 1:
-            pairs = zip(lengths, targets, strict=True)
-            costs = [length + round(assembly.target_cost * count) for length, count in pairs]
-            return cut_for_lanes(lengths, costs, budget, lanes)
+            return cut_for_lanes(lengths, budget, lanes)
         return [cut(lengths, assembly.model.path.arrangement, budget)]
 
     def _batches(self, work: Work, advance: Callable[[], None]) -> list[tuple[MicroBatch | Lanes, bool]]:

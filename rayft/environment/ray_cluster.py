@@ -6,7 +6,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from rayft.errors import SetupError
@@ -22,6 +22,7 @@ class ListedNode:
     ip: str
     cpus: float
     gpus: int
+    resources: dict[str, float] = field(default_factory=dict, compare=False)
 
 
 def cluster_address() -> str | None:
@@ -44,19 +45,25 @@ def connected(address: str) -> Iterator[list[ListedNode]]:
             f"Cannot join the Ray cluster at {address}: {in_one_line(error)}\n{_REMEDY}"
         ) from None
     try:
-        alive = [node for node in ray.nodes() if node["Alive"]]
-        sharing = Counter(node["NodeManagerAddress"] for node in alive)
-        nodes = []
-        for node in alive:
-            ip, resources = node["NodeManagerAddress"], node["Resources"]
-            name = ip if sharing[ip] == 1 else f"{ip}/{node['NodeID'][:6]}"
-            nodes.append(
-                ListedNode(node["NodeID"], name, ip, resources.get("CPU", 0), int(resources.get("GPU", 0)))
-            )
-        yield sorted(nodes, key=lambda node: node.name)
+        yield sorted(live_nodes(), key=lambda node: node.name)
     finally:
         if ours:
             ray.shutdown()
+
+
+def live_nodes() -> list[ListedNode]:
+    import ray
+
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    sharing = Counter(node["NodeManagerAddress"] for node in alive)
+    nodes = []
+    for node in alive:
+        ip, counts = node["NodeManagerAddress"], node["Resources"]
+        name = ip if sharing[ip] == 1 else f"{ip}/{node['NodeID'][:6]}"
+        nodes.append(
+            ListedNode(node["NodeID"], name, ip, counts.get("CPU", 0), int(counts.get("GPU", 0)), counts)
+        )
+    return nodes
 
 
 def _check_listening(address: str) -> None:

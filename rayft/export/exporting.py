@@ -15,9 +15,9 @@ from rayft.export.final import final_weight_type
 from rayft.export.model_files import write_model_files
 from rayft.export.publishing import Repository
 from rayft.models.precision import DTYPES
-from rayft.run.stored.faults import damage_explained, storage_errors
 from rayft.run.stored.snapshot import CONFIGS, Snapshot, StepChoice, final_snapshot
 from rayft.run.stored.stored_run import Location, StoredRun, open_run
+from rayft.storage.faults import damage_explained, storage_errors
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.tracking.console.quiet import quiet_libraries

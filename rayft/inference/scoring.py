@@ -14,9 +14,9 @@ from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import Skeleton, build_skeleton
-from rayft.run.stored.faults import damage_explained
 from rayft.run.stored.snapshot import Snapshot
 from rayft.run.stored.trained import trained_weights
+from rayft.storage.faults import damage_explained
 
 
 @dataclass(frozen=True)

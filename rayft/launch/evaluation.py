@@ -15,9 +15,9 @@ from rayft.launch.cluster.connection import Connection
 from rayft.launch.signals import Signals
 from rayft.models.forward.limits import check_length
 from rayft.run.model_checks import check_model
-from rayft.run.stored.faults import damage_explained, storage_errors
 from rayft.run.stored.snapshot import StepChoice
 from rayft.run.stored.stored_run import Location, open_run
+from rayft.storage.faults import damage_explained, storage_errors
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.tracking.console.quiet import quiet_libraries

@@ -12,7 +12,7 @@ from typing import Any
 from rayft.checkpoint.parts import ShardWritten
 from rayft.data.feeding.feed import source_rows
 from rayft.engine.job import Job, Message, Planned, Ready, StepDone
-from rayft.launch.cluster.capacity import STEADY_AFTER_S, Capacity
+from rayft.launch.cluster.capacity import Capacity
 from rayft.launch.cluster.nodes import NodePool
 from rayft.launch.policy.failures import Cause, Failure, first_cause, smaller_passes_could_help
 from rayft.launch.policy.hangs import HangWatch
@@ -72,9 +72,10 @@ class Supervisor:
         self._attempt.lease.check()
         self._tracker.tick()
         group = self._group
-        self._capacity.refresh(group.chosen if group else {}, replacing=bool(group and group.stop_cause))
-        if group and group.stepping_since and time.monotonic() - group.stepping_since > STEADY_AFTER_S:
-            self._capacity.note_other_jobs(group.chosen)
+        if group:
+            self._capacity.refresh(group.chosen, replacing=bool(group.stop_cause), is_steady=group.is_steady)
+        else:
+            self._capacity.refresh({})
         controller_error = self._train.controller_error()  # first, or a normal end could pass for one
         if group:
             self._attend(group)

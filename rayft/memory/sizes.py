@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from rayft.models.forward.banded_attention import scores_kept
 from rayft.models.forward.fused.block import can_fuse, has_dropout
 from rayft.models.lora import is_transposed
 from rayft.models.quantized import QuantizedLinear
@@ -33,13 +32,12 @@ class Kept:
     fp32: float  # norms compute in fp32 whatever the precision
     score_rows: float  # rows of attention scores, each as long as the example; none under a fused kernel
     widest: int  # its largest single activation
-    heads: int
     attention_inputs: int  # of `working`; a CPU keeps them in fp32
 
     def bytes(self, itemsize: int, longest: int, on_cpu: bool) -> float:
         scores = self.score_rows * longest * (4 + itemsize)
         if on_cpu and not self.score_rows:
-            scores = self.heads * scores_kept(longest) * 4 + self.attention_inputs * (4 - itemsize)
+            scores = self.attention_inputs * (4 - itemsize)
         return self.working * itemsize + self.fp32 * 4 + scores
 
 
@@ -107,7 +105,7 @@ def _kept_when_fused(block: Any) -> Kept:
     for layer in (module for module in block.modules() if hasattr(module, "lora_A")):
         has_mask = not isinstance(layer.lora_dropout["default"], nn.Identity)
         working += layer.r["default"] + has_mask * layer.in_features / 2
-    return Kept(working, 0, 0, inner, query // attention.head_dim, query + 2 * key)
+    return Kept(working, 0, 0, inner, query + 2 * key)
 
 
 def _kept(block: nn.Module, text: Any, hidden: int, stores_scores: bool) -> Kept:
@@ -128,7 +126,7 @@ def _kept(block: nn.Module, text: Any, hidden: int, stores_scores: bool) -> Kept
     if getattr(text, "dropout_rate", 0):
         working += 2 * inner + sublayers * hidden
     heads = (sublayers - 1) * getattr(text, "num_attention_heads", 0)
-    return Kept(working, len(norms) * hidden, heads * stores_scores, max(inner, hidden), heads, 3 * attended)
+    return Kept(working, len(norms) * hidden, heads * stores_scores, max(inner, hidden), 3 * attended)
 
 
 def _matrices(block: nn.Module, experts_per_token: int) -> Iterator[tuple[int, int]]:

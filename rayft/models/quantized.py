@@ -107,7 +107,7 @@ def quantize_blocks(model: Any, blocks: list[nn.Module], dtype: torch.dtype) -> 
     """Replace the blocks' frozen linear layers in an empty model. Returns them by their weights' names."""
     in_blocks = {module for block in blocks for module in block.modules()}
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    fragile = _kept_precise(model)
+    fragile = kept_precise(model)
     layers = {}
     for name, module in list(model.named_modules()):
         # A subclass computes something else, as some routers do.
@@ -133,7 +133,7 @@ def check_quantizer_installed() -> None:
         )
 
 
-def _kept_precise(model: Any) -> set[str]:
+def kept_precise(model: Any) -> set[str]:
     """Reads a private list of transformers, whose own quantizers pass over these modules too."""
     return set(model._keep_in_fp32_modules or ())
 

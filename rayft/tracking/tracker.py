@@ -9,10 +9,7 @@ from rayft.storage.folder import Folder
 from rayft.tracking.console.display import TrainingDisplay
 from rayft.tracking.console.quiet import users_code
 from rayft.tracking.console.terminal import Console
-from rayft.tracking.log.events import (
-    End,
-    Event,
-)
+from rayft.tracking.log.events import End, Event
 from rayft.tracking.log.runlog import LogLine, RunLog
 from rayft.tracking.mlflow.mirror import MlflowMirror
 

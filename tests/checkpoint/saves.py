@@ -12,12 +12,12 @@ def tensor_of(step, numel):
     return torch.arange(numel, dtype=torch.float32) + step / 4
 
 
-def write_shards(store, step, ranks=2, numel=11, eval_loss=None, attempt="a"):
+def write_shards(store, step, ranks=2, numel=11, eval_loss=None, group_id="a"):
     stride, whole = math.ceil(numel / ranks), tensor_of(step, numel)
     files = [
         write_shard(
             store.folder(step),
-            f"shard-{rank}-{attempt}.safetensors",
+            f"shard-{rank}-{group_id}.safetensors",
             {"w/value": whole[rank * stride :][:stride]},
         )
         for rank in range(ranks)

@@ -118,7 +118,7 @@ def test_retention_does_not_count_a_damaged_checkpoint_as_one_that_is_kept(store
     assert store.steps() == [2]
 
 
-def test_no_file_of_an_attempt_that_died_while_saving_is_read_or_kept(store):
+def test_no_file_of_a_group_that_died_while_saving_is_read_or_kept(store):
     write_shards(store, 4, ranks=2, numel=99, group_id="dead")
     store.folder(4).delete("shard-1-dead.safetensors")
     assert store.steps() == []

@@ -19,18 +19,12 @@ def test_each_example_is_in_one_group_and_groups_keep_to_the_budget(lengths, lay
 
 @given(lengths=st.lists(st.integers(1, 50), min_size=4, max_size=30), lanes=st.integers(2, 4))
 def test_lanes_share_the_examples_evenly_and_together_keep_to_the_budget(lengths, lanes):
-    cuts = cut_for_lanes(lengths, lengths, 200, lanes)
+    cuts = cut_for_lanes(lengths, 200, lanes)
     assert sorted(index for lane in cuts for group in lane for index in group) == list(range(len(lengths)))
     loads = [[sum(lengths[index] for index in group) for group in lane] for lane in cuts]
     assert len(loads) == lanes
     assert sum(map(max, loads)) <= 200
     assert max(map(sum, loads)) - min(map(sum, loads)) <= max(lengths)
-
-
-def test_lanes_are_even_in_cost_where_dealing_alone_is_not():
-    costs = [30, 30, 20, 20, 20]  # dealt in order, they make 70 and 50
-    cuts = cut_for_lanes([1] * 5, costs, 100, 2)
-    assert [sum(costs[index] for index in group) for [group] in cuts] == [60, 60]
 
 
 def test_a_pass_that_does_not_fit_is_not_left_with_the_scraps():

@@ -29,8 +29,8 @@ def refusal(strategy="fsdp"):
 
 def test_the_tested_environment_passes_without_importing_any_of_it():
     code = (
-        "import sys; from rayft.preflight import quick; quick.check_this_machine('zero3');"
-        "quick.environment();"
+        "import sys; from rayft.environment import checks; checks.check_this_machine('zero3');"
+        "checks.environment();"
         "print(*sorted({'torch', 'transformers', 'ray', 'numpy', 'pydantic'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

@@ -9,7 +9,6 @@ import runpy
 import shlex
 import signal
 import sys
-import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -242,8 +241,8 @@ def test_ray_train_lists_the_run_and_works_as_usual_during_it_and_afterwards(
     settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "name=listed"]
     rayft.train(rayft.load_config(None, settings), on_step=train_beside)
     assert [*found, plain_trainers_metrics(tmp_path / "after")] == [{"workers": 1, "interval": None}] * 2
-    with urllib.request.urlopen(f"{cluster.dashboard_url}/api/train/v2/runs/v1") as answer:
-        [run] = [run for run in json.load(answer)["train_runs"] if run["name"] == "listed"]
+    runs = JobSubmissionClient(cluster.dashboard_url)._do_request("GET", "/api/train/v2/runs/v1").json()
+    [run] = [run for run in runs["train_runs"] if run["name"] == "listed"]
     assert (run["status"], len(run["attempts"])) == ("FINISHED", 1)
 
 

@@ -108,8 +108,8 @@ def tiny_config(model, storage, *overrides):
     return load_config(None, [*tiny_settings(model, storage), "parallel.reshard=true", *overrides])
 
 
-def skeleton_of(config):
-    return build_skeleton(OpenedModel(config.model), config.lora)
+def skeleton_of(config, dtype=torch.float32):
+    return build_skeleton(OpenedModel(config.model), config.lora, dtype)
 
 
 def checked_model(config):

@@ -60,10 +60,8 @@ def train_schedule(prepared: PreparedData, config: Config, rank: int, world_size
 
 
 def eval_schedule(prepared: PreparedData, config: Config, rank: int, world_size: int) -> Schedule:
-    sizes, batch_size = (
-        tuple(item.examples for item in prepared.eval),
-        max(config.train.batch_size, world_size),
-    )
+    sizes = tuple(item.examples for item in prepared.eval)
+    batch_size = max(config.train.batch_size, world_size)
     return Schedule(prepared.eval, sizes, batch_size, None, prepared.framing, rank, world_size)
 
 

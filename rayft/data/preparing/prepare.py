@@ -1,6 +1,5 @@
 """Tokenizing a config's data once, into the cache."""
 
-import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -18,7 +17,8 @@ from rayft.data.preparing.tally import Tally
 from rayft.data.store.order import quotas_for
 from rayft.data.store.prepared import PreparedData, ShardSet
 from rayft.data.store.shards import MANIFEST, ShardReader
-from rayft.errors import DataError, SetupError
+from rayft.errors import DataError
+from rayft.storage.faults import storage_errors
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.words import counted
@@ -45,7 +45,7 @@ def check_sources(config: Config, vocabulary: Vocabulary) -> None:
 def is_prepared(config: Config, vocabulary: Vocabulary) -> bool:
     """Whether `prepare` would find everything in the cache, and so need no cluster."""
     recipe, root = recipe_for(config.data, vocabulary), _root(config)
-    with _storage_errors(root):
+    with storage_errors(f"keep tokenized data in {root}"):
         return all(
             cache.read_manifest(cache.cache_folder(root, item, recipe)) for item in find_corpora(config)
         )
@@ -61,7 +61,7 @@ def prepare(
 ) -> PreparedData:
     """`progress` is given the share that is done, and only if there is something to tokenize."""
     recipe, root = recipe_for(config.data, vocabulary), _root(config)
-    with _storage_errors(root):
+    with storage_errors(f"keep tokenized data in {root}"):
         cached = list(_cached(find_corpora(config), root, recipe, on_cluster, notice, progress))
         prepared = _prepared(cached, recipe)
         if config.data.eval_fraction is not None and not prepared.eval_examples:
@@ -76,15 +76,6 @@ def prepare(
 
 def _root(config: Config) -> Folder:
     return open_folder(config.storage) / ".shards"
-
-
-@contextlib.contextmanager
-def _storage_errors(root: Folder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = error.strerror or error
-        raise SetupError(f"storage: cannot keep tokenized data in {root}: {cause}. Choose another.") from None
 
 
 def _cached(

@@ -23,7 +23,7 @@ class Capacity:
         self.wanted = 1 if config.parallel.workers == "auto" else self.range.most
         self._config = config
         self._tell = tell
-        self._refreshed = self._others_noted = 0.0
+        self._refreshed = 0.0
         self._short_since: float | None = None
         self._enough_since: float | None = None
         self._waiting_for: str | None = None
@@ -46,7 +46,7 @@ class Capacity:
             batch = f"train.batch_size is {self._config.train.batch_size}"
             self._tell(Notice(cause=f"{batch}, so {idle} of {self.range.least} workers will be idle."))
 
-    def refresh(self, chosen: dict[str, int], *, replacing: bool = False) -> None:
+    def refresh(self, chosen: dict[str, int], *, replacing: bool = False, is_steady: bool = False) -> None:
         """`chosen` are the workers of the group that is running, by node."""
         if chosen and time.monotonic() - self._refreshed < _REFRESH_S:
             return
@@ -59,11 +59,7 @@ class Capacity:
             self._tell_once(f"A new node is not used. {node.fault}")
         spare = [node for node in self.pool.nodes.values() if node.id not in chosen]
         self.pool.dismiss(node for node in spare if full or not node.wanted)
-
-    def note_other_jobs(self, chosen: dict[str, int]) -> None:
-        """Only while the group is steady, since Ray's view lags behind a restart."""
-        if self._others_noted < self._refreshed:
-            self._others_noted = self._refreshed
+        if is_steady:  # Ray's view lags behind a restart
             self.pool.note_other_jobs(chosen)
 
     def seconds_short(self) -> float:
@@ -99,10 +95,8 @@ class Capacity:
         self.pool.note_other_jobs({})
 
     def draining_node(self, chosen: dict[str, int]) -> str | None:
-        return next(
-            (node.name for node in self.pool.nodes.values() if node.id in chosen and node.draining),
-            None,
-        )
+        nodes = self.pool.nodes.values()
+        return next((node.name for node in nodes if node.id in chosen and node.draining), None)
 
     def reason_to_grow(self, chosen: dict[str, int], seconds_left: float, restart_s: float) -> str | None:
         nodes = self.pool.nodes.values()

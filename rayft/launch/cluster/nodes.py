@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ import ray
 
 from rayft.config.sections import Config
 from rayft.environment.checks import environment
+from rayft.environment.ray_cluster import live_nodes
 from rayft.errors import RayftError, SetupError
 from rayft.launch.cluster.node_agent import NodeAgent
 from rayft.launch.fork.starting import new_server_name
@@ -77,19 +77,14 @@ class NodePool:
 
     def refresh(self, *, recruit: bool = True) -> list[Node]:
         """Returns the nodes that have just been found unfit."""
-        listed = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
+        listed = {node.id: node for node in live_nodes()}
         for gone in self.nodes.keys() - listed.keys():
             node = self.nodes.pop(gone)
             if node.late and time.monotonic() - node.seen < _FLAP_S:
                 self._flaps.append(time.monotonic())
-        hosts = Counter(entry["NodeManagerAddress"] for entry in listed.values())
-        for node_id, entry in listed.items():
-            if node_id not in self.nodes and (capacity := int(entry["Resources"].get(self.resource, 0))):
-                host = entry["NodeManagerAddress"]
-                name = host if hosts[host] == 1 else f"{host}/{node_id[:6]}"
-                self.nodes[node_id] = Node(
-                    node_id, name, entry["Resources"].get("CPU", 1), capacity, self._begun
-                )
+        for new in listed.values():
+            if new.id not in self.nodes and (capacity := int(new.resources.get(self.resource, 0))):
+                self.nodes[new.id] = Node(new.id, new.name, new.cpus or 1, capacity, self._begun)
         self._begun = True
         draining = draining_node_ids()
         for node in self.nodes.values():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rayft.checkpoint.parts import PartCollector
 from rayft.engine.job import Planned
+from rayft.launch.cluster.capacity import STEADY_AFTER_S
 from rayft.launch.messages import DeadWorker, GroupBroke, Worker
 from rayft.launch.policy.failures import Failure, failure_of_dead_worker
 from rayft.launch.policy.hangs import HangWatch
@@ -35,6 +36,10 @@ class Group:
     @property
     def outcome(self) -> object:
         return self.ended[0] if len(self.ended) == self.size else None
+
+    @property
+    def is_steady(self) -> bool:
+        return self.stepping_since is not None and time.monotonic() - self.stepping_since > STEADY_AFTER_S
 
     @property
     def is_unplaced(self) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from rayft.models.forward.banded_attention import attend_in_bands, suits_bands
 from rayft.models.forward.widening import widened
 
 IMPLEMENTATION = "rayft_packed"
@@ -24,6 +23,7 @@ _IRRELEVANT = {
 _IRRELEVANT |= {"return_dict", "cache_position", "logits_to_keep", "sliding_window"}
 _NO_WINDOW, _UNKNOWN_MASK = 0, 1
 _ROUND_LENGTH = 512
+_SHORT = 512  # up to here a CPU attends faster in fp32, even one whose bf16 products are fast
 
 
 @dataclass
@@ -101,11 +101,9 @@ def attend(
             functional.embedding(documents.rows, part.flatten(1)).unflatten(1, part.shape[1:])
             for part in parts
         ]
-    parts, longest = [widened(part) for part in parts], max(lengths)
-    plain = not softcap and not 0 < window < longest
-    if plain and not dropout and suits_bands(query, longest):
-        output = attend_in_bands(parts[0], parts[1], parts[2], lengths, scale)
-    elif plain and _are_fixed_blocks(lengths):
+    longest = max(lengths)
+    parts = [part.float() if part.is_cpu and longest <= _SHORT else widened(part) for part in parts]
+    if not softcap and not 0 < window < longest and _are_fixed_blocks(lengths):
         q, k, v = (part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts)
         output = _attend_one(q, k, v, scale, window, softcap, dropout).transpose(1, 2).flatten(0, 1)
     elif not softcap and not dropout and _has_kernel_for_all_at_once(query, value):

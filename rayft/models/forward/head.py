@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from rayft.models.forward.compiled import compiled_when_large
-from rayft.models.forward.frozen_head import sliced_loss
 from rayft.models.forward.widening import widened
 
 
@@ -49,25 +48,26 @@ def _losses_and_gradient(
     raw: torch.Tensor, target: torch.Tensor, transform: LogitTransform, factor: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     logits = transform(raw.float())
-    log_probabilities = logits.log_softmax(dim=1)
-    losses = -log_probabilities.gather(1, target)[:, 0]
+    own = logits.gather(1, target)
+    slope = None if transform.cap is None else 1 - (logits / transform.cap).square()
+    # The target stays out of the sum: where it is nearly certain, 1 - p would be all rounding.
+    logits = _with_targets(logits, target, torch.full_like(own, -torch.inf))
+    highest = logits.amax(dim=1, keepdim=True)
+    weights = logits.sub_(highest).exp_()
+    others = weights.sum(dim=1, keepdim=True)
+    odds_against = highest - own + others.log()
+    losses = torch.nn.functional.softplus(odds_against)[:, 0]
     if factor is None:
         return losses, None
-    grad = log_probabilities.exp_()
-    if torch.compiler.is_compiling():  # a scatter would keep the compiler from joining these steps
-        grad = grad - (torch.arange(raw.shape[1], device=raw.device) == target).float()
-    else:
-        grad.scatter_add_(1, target, losses.new_full(target.shape, -1.0))
-    if transform.cap is not None:
-        grad *= 1 - (logits / transform.cap).square()
     # The factor goes in before the cast, since it carries fp16's loss scale.
-    return losses, grad.mul_(factor).to(raw.dtype)
+    grad = _with_targets(weights, target, -others).mul_(factor * odds_against.sigmoid() / others)
+    return losses, (grad if slope is None else grad.mul_(slope)).to(raw.dtype)
 
 
-def _suits_slices(hidden: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform) -> bool:
-    """fp16 might not hold a sum over the vocabulary that is not yet normalised."""
-    plain = bias is None and transform == LogitTransform()
-    return plain and hidden.device.type == "cpu" and hidden.dtype != torch.float16
+def _with_targets(rows: torch.Tensor, target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_compiling():  # a scatter would keep the compiler from joining the steps
+        return torch.where(torch.arange(rows.shape[1], device=rows.device) == target, values, rows)
+    return rows.scatter_(1, target, values)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -83,12 +83,6 @@ class _HeadLoss(torch.autograd.Function):
         training: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
-        if _suits_slices(hidden, bias, transform) and not wanted[1]:
-            at_once = logits_per_chunk(on_cpu=True) // 2
-            losses, grad = sliced_loss(hidden, matrix, targets, at_once, weight if wanted[0] else None)
-            ctx.grads = [grad, None, None]
-            ctx.mark_non_differentiable(losses)
-            return losses.sum() * weight, losses
         dtype = hidden.dtype
         if wanted[1]:  # a frozen head may be far too large for a copy in fp32
             hidden, matrix = widened(hidden), widened(matrix)

@@ -8,6 +8,7 @@ from torch import nn
 from rayft.errors import ConfigError, SetupError
 from rayft.models.forward.collate import Arrangement
 from rayft.models.forward.fused.block import FAMILIES, can_fuse
+from rayft.models.quantized import kept_precise
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Settings that act on a token's index in the whole input, or only on long inputs.
@@ -56,7 +57,7 @@ def check_length(model: Any, longest: int) -> None:
 
 
 def check_precision(model: Any, precision: str) -> None:
-    if precision == "fp16" and (fragile := _overflowing_in_fp16(model)):
+    if precision == "fp16" and (fragile := ", ".join(sorted(kept_precise(model)))):
         raise ConfigError(
             f"model.precision=fp16: transformers says that this model's {fragile} layers overflow in fp16. "
             "Use bf16 or fp32."
@@ -73,11 +74,6 @@ def check_fp8(model: Any, blocks: list[nn.Module]) -> None:
             "model.precision=fp8 needs torchao, which is not installed here. "
             "On every node: pip install 'torchao==0.18.*'"
         )
-
-
-def _overflowing_in_fp16(model: Any) -> str:
-    """Reads a private list of transformers."""
-    return ", ".join(sorted(model._keep_in_fp32_modules or ()))
 
 
 def _has_table(model: Any, rows: int) -> bool:

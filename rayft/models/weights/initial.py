@@ -120,11 +120,8 @@ class InitialWeights(WeightSource):
 
     @cached_property
     def _untouched_model(self) -> Any:
-        return empty_model(self._architecture_copy(), torch.float32)
-
-    def _architecture_copy(self) -> Any:
         architecture = self._skeleton.model.config
-        return type(architecture).from_dict(architecture.to_dict())
+        return empty_model(type(architecture).from_dict(architecture.to_dict()), torch.float32)
 
 
 @torch.no_grad()

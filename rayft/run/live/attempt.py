@@ -88,9 +88,7 @@ class Attempt:
     def keep_precision(self, precision: str) -> None:
         if self.config.model.precision == "auto":
             model = dataclasses.replace(self.config.model, precision=cast(Precision, precision))
-            self.record = dataclasses.replace(
-                self.record, config=dataclasses.replace(self.config, model=model)
-            )
+            self.record = RunRecord(dataclasses.replace(self.config, model=model), self.record.resolved)
             self.record.write(self.folder)
 
     def keep_failure_report(self, text: str) -> str | None:

@@ -11,8 +11,8 @@ from rayft.errors import ModelError, SetupError
 from rayft.models.opened import OpenedModel
 from rayft.run.model_checks import check_model
 from rayft.run.record import RECORD, RunRecord, read_record
-from rayft.run.stored.faults import storage_errors
 from rayft.run.stored.snapshot import Snapshot, StepChoice, choose_snapshot
+from rayft.storage.faults import storage_errors
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 

@@ -1,18 +1,6 @@
 """Numbers and events in words, for the console and for `rayft status`."""
 
-from rayft.tracking.log.events import (
-    CheckpointDamaged,
-    Event,
-    Failed,
-    MemoryBackoff,
-    Notice,
-    Recovered,
-    Resized,
-    Saved,
-    Start,
-    Waiting,
-    Workers,
-)
+from rayft.tracking.log import events
 from rayft.words import counted
 
 HOW_TO_CONTINUE = {
@@ -48,31 +36,31 @@ def first_line(text: object) -> str:
     return str(text or "").strip().partition("\n")[0].rstrip(".")
 
 
-def describe_event(event: Event) -> str | None:
+def describe_event(event: events.Event) -> str | None:
     """One line, or None for an event that is not worth one."""
     because = f": {cause}" if (cause := first_line(event.cause)) else ""
     match event:
-        case Start() if event.step:
+        case events.Start() if event.step:
             return f"Continuing after step {event.step}."
-        case Workers():
+        case events.Workers():
             where = f" on {nodes} nodes" if (nodes := len(set(event.nodes))) > 1 else ""
             how = ", ".join(filter(None, (event.precision, event.path)))
             return f"Training with {counted(event.workers, 'worker')}{where}{f' ({how})' if how else ''}."
-        case Failed(ranks=ranks):
+        case events.Failed(ranks=ranks):
             who = f" (rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))})" if ranks else ""
             return f"Failure at step {event.step}{who}{because}."
-        case Recovered():
+        case events.Recovered():
             return f"Recovered{_cost(event.seconds, event.steps_redone)}."
-        case Resized():
+        case events.Resized():
             change = f"from {event.from_workers} to {counted(event.to_workers, 'worker')}"
             return (
                 f"Resized {change} at step {event.step}{_cost(event.seconds, event.steps_redone)}{because}."
             )
-        case Saved():
+        case events.Saved():
             return f"Saved step {event.step} ({size(event.bytes or 0)}){_cost(event.seconds)}."
-        case CheckpointDamaged():
+        case events.CheckpointDamaged():
             return f"The checkpoint of step {event.step} is damaged and will not be used{because}."
-        case Waiting() | Notice() | MemoryBackoff():
+        case events.Waiting() | events.Notice() | events.MemoryBackoff():
             return event.cause or None
     return None
 

@@ -18,12 +18,10 @@ class Event:
         return {"event": self.kind, **dataclasses.asdict(self)}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Notice(Event):
     kind = "notice"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Waiting(Event):
     kind = "waiting"
 

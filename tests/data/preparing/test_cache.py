@@ -182,5 +182,5 @@ def test_damage_is_never_read_and_the_next_prepare_mends_it(config, pattern, dam
 
 
 def test_storage_that_cannot_be_written_is_named(config):
-    with pytest.raises(SetupError, match="storage: cannot keep tokenized data"):
+    with pytest.raises(SetupError, match="Cannot keep tokenized data"):
         prepared_for(config_for(config.data.train, config.data.train))
