@@ -1,8 +1,8 @@
-"""Makes the runs in stored/ with the real `rayft train`, paused midway, and what they must lead to.
+"""Makes stored/0.1's runs with the real `rayft train`, paused midway, and what they must lead to.
 
 A committed folder is never made again: it stands for users' runs. When a format changes, add one:
 
-    python -m tests.export.make_stored_runs tests/export/stored/NEW_VERSION
+    python -m tests.release.make_stored_runs tests/release/stored/NEW_VERSION
 """
 
 import json
@@ -18,11 +18,11 @@ from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
 from rayft.models.opened import OpenedModel
 from rayft.run.vocabulary import vocabulary_for
+from tests.release.folders import ROOT, replace_in_text_files
 from tests.support.plain_loop import load_model, train_plainly, with_adapter
 from tests.support.runs import as_rows
 from tests.support.tiny import save_model, write_rows
 
-ROOT = "/stored"  # takes the place of the folder that the runs were made in
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 RUNS = {"fsdp": ["lora.r=2", "lora.init_from={root}/adapter"], "zero3": ["lora=null"]}
@@ -56,15 +56,6 @@ def expected(root, name):
         model = with_adapter(model, root / "unused", r=2)
     steps = train_plainly(model, as_rows(feed.train_shares(1, config.train.max_steps)), config)
     return {"steps": steps, "eval_rows": as_rows(feed.eval_shares())}
-
-
-def replace_in_text_files(folder, replacements):
-    for path in folder.rglob("*"):
-        if path.suffix in (".json", ".jsonl", ".yaml") and path.is_file():
-            text = path.read_text()
-            for old, new in replacements.items():
-                text = text.replace(old, new)
-            path.write_text(text)
 
 
 def main(target):
