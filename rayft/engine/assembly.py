@@ -52,7 +52,7 @@ def assemble(
         device, DTYPES[precision], ranks.rank, ranks.count, shard_count, config.parallel.offload
     )
 
-    opened = opened or OpenedModel(config.model)
+    opened = opened or OpenedModel(config.model, job.edition)
     skeleton = build_skeleton(opened, config.lora, placement.dtype, with_files=True)
     initial = InitialWeights(config, skeleton)
     initial.load_buffers()

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from rayft.checkpoint.parts import ShardWritten
 from rayft.config.sections import Config
+from rayft.edition import EDITION
 
 Outcome = Literal["finished", "paused", "stopped"]
 
@@ -21,6 +22,7 @@ class Job:
     group_id: str  # goes into file names, so that two groups never write the same file
     node_sizes: tuple[int, ...]  # ranks on each node, in rank order
     memory_backoffs: int = 0  # times that memory ran out; each makes `auto` choose a smaller budget
+    edition: int = EDITION
 
     @property
     def total_steps(self) -> int:

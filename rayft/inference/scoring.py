@@ -30,6 +30,7 @@ def score(
     snapshot: Snapshot,
     feed: Feed,
     longest: int,
+    edition: int,
     node_sizes: tuple[int, ...],
     advance: Callable[[], None],
 ) -> Losses:
@@ -44,8 +45,9 @@ def score(
         resume_step=0,
         group_id="eval",
         node_sizes=node_sizes,
+        edition=edition,
     )
-    opened = OpenedModel(config.model)
+    opened = OpenedModel(config.model, edition)
     assembly = assemble(job, ranks, opened=opened)[0]
     passes = Passes(assembly, ranks)
     base = passes.evaluate(feed.eval_shares(), advance)

@@ -77,7 +77,7 @@ def evaluate(
                 one for share in LocalFeed(data, config, 0, 1).eval_shares() for one in share.examples
             )
             questions = questions_in(examples, data.framing, rows) if answers_place else []
-            losses = score_on_workers(config, snapshot, data, on_notice)
+            losses = score_on_workers(config, snapshot, data, stored.model.edition, on_notice)
         if not math.isfinite(losses.base + losses.trained):
             raise TrainingError(
                 f"A loss is not finite in {config.model.precision}. Add model.precision=fp32."

@@ -25,9 +25,9 @@ _WAIT_FOR_FREE_S = 10.0  # Ray's view lags behind the tasks that have just token
 
 
 def score_on_workers(
-    config: Config, snapshot: Snapshot, data: PreparedData, notice: Callable[[str], None]
+    config: Config, snapshot: Snapshot, data: PreparedData, edition: int, notice: Callable[[str], None]
 ) -> Losses:
-    task, group = functools.partial(tasks.score, config, snapshot, data), None
+    task, group = functools.partial(tasks.score, config, snapshot, data, edition), None
     useful = dataclasses.replace(config.train, batch_size=min(config.train.batch_size, data.eval_examples))
     with contextlib.closing(NodePool(config)) as pool:
         capacity = Capacity(

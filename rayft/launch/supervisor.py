@@ -96,6 +96,7 @@ class Supervisor:
             group_id=secrets.token_hex(4),
             node_sizes=(),  # known once Ray Train has given out the ranks
             memory_backoffs=self._backoffs,
+            edition=attempt.record.resolved.edition,
         )
         task = functools.partial(tasks.train, job, data)
         self._group = self._train.start(chosen, task, job.resume_step, HangWatch(self._restart_s or None))

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from rayft.config.sections import ModelConfig
+from rayft.edition import EDITION
 from rayft.framing import Framing, framing_of
 from rayft.models.hub import load_architecture, weight_files
 from rayft.models.tensor_files import TensorFiles
@@ -13,8 +14,8 @@ from rayft.models.tokenizer import load_tokenizer
 class OpenedModel:
     """Its parts are shared: copy one before changing it."""
 
-    def __init__(self, settings: ModelConfig) -> None:
-        self.settings = settings
+    def __init__(self, settings: ModelConfig, edition: int = EDITION) -> None:
+        self.settings, self.edition = settings, edition
 
     @cached_property
     def architecture(self) -> Any:

@@ -9,11 +9,12 @@ import yaml
 from rayft.config.loading import RECORD_KEY
 from rayft.config.sections import Config
 from rayft.config.validation import flattened, plain, validated
+from rayft.edition import EDITION, FIRST_EDITION
 from rayft.errors import ConfigError, SetupError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "config.yaml"
 
 
@@ -27,6 +28,7 @@ class Resolved:
     data_format: str
     end_of_turn_ids: list[int]
     packages: dict[str, str] = field(default_factory=dict)
+    edition: int = EDITION
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def read_record(run: Folder) -> RunRecord | None:
                 f"{place} has run format {resolved['format_version']}, and this rayft reads up to "
                 f"{FORMAT_VERSION}. Upgrade rayft."
             )
+        if resolved["format_version"] == 1:
+            resolved["edition"] = FIRST_EDITION
         known = {item.name: resolved[item.name] for item in dataclasses.fields(Resolved)}
         return RunRecord(validated(values), Resolved(**known))
     except (FileNotFoundError, NotADirectoryError):

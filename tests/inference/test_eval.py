@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from rayft.data.feeding.feed import LocalFeed
+from rayft.edition import EDITION
 from rayft.inference.eval_inputs import EvalData, eval_config
 from rayft.inference.scoring import score
 from rayft.run.stored.stored_run import open_run
@@ -22,7 +23,7 @@ def score_on_rank(send, config, snapshot, data):
     import torch.distributed as dist
 
     feed = LocalFeed(data, config, dist.get_rank(), dist.get_world_size())
-    return score(config, snapshot, feed, data.longest, (dist.get_world_size(),), lambda: None)
+    return score(config, snapshot, feed, data.longest, EDITION, (dist.get_world_size(),), lambda: None)
 
 
 def losses_on_bare_ranks(folder, workers, *overrides, step=None):

@@ -30,6 +30,7 @@ def resume_on_this_rank(_, run):
         has_eval=bool(data.eval_examples),
         resume_step=rayft.status(run).step,
         group_id="resumed",
+        edition=record.resolved.edition,
         node_sizes=(dist.get_world_size(),),
     )
     feed = LocalFeed(data, record.config, dist.get_rank(), dist.get_world_size())

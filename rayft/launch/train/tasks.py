@@ -21,10 +21,11 @@ def score(
     config: Config,
     snapshot: Snapshot,
     data: PreparedData,
+    edition: int,
     reporter: MailboxReporter,
     node_sizes: tuple[int, ...],
 ) -> scoring.Losses:
     feed = RayFeed(data, config, reporter.rank, sum(node_sizes))
     return scoring.score(
-        config, snapshot, feed, data.longest, node_sizes, lambda: reporter.advance(0, "evaluation")
+        config, snapshot, feed, data.longest, edition, node_sizes, lambda: reporter.advance(0, "evaluation")
     )

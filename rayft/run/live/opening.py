@@ -8,6 +8,7 @@ from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import Config
 from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
 from rayft.data.store.prepared import PreparedData
+from rayft.edition import EDITION
 from rayft.errors import ConfigError
 from rayft.models.forward.limits import check_length
 from rayft.models.hub import hub_commit
@@ -45,7 +46,7 @@ class Opening:
         model = dataclasses.replace(config.model, revision=hub_commit(config.model), chat_template=template)
         self.config = dataclasses.replace(config, model=model)
         _check_evaluation(self.config)
-        self.model = OpenedModel(model)
+        self.model = OpenedModel(model, stored.resolved.edition if stored else EDITION)
         self._vocabulary = vocabulary_for(self.model)
         check_sources(self.config, self._vocabulary)
         self._checked = check_model(self.config, self.model)
@@ -74,6 +75,7 @@ class Opening:
             data_format=data.format,
             end_of_turn_ids=list(data.end_of_turn_ids),
             packages=packages,
+            edition=self.model.edition,
         )
         stored = earlier_record(self.folder)  # again: another driver may have been at it meanwhile
         if stored is None:

@@ -58,7 +58,8 @@ def open_run(location: Location) -> StoredRun:
         if record is None:
             raise SetupError(f"There is no run at {folder}. RUN is <storage>/<name>, such as runs/default.")
         config = _as_found(record.config, folder)
-    return StoredRun(folder, dataclasses.replace(record, config=config), OpenedModel(config.model))
+    opened = OpenedModel(config.model, record.resolved.edition)
+    return StoredRun(folder, dataclasses.replace(record, config=config), opened)
 
 
 def _as_found(config: Config, folder: Folder) -> Config:
