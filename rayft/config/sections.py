@@ -96,6 +96,9 @@ class ParallelConfig:
     """PyTorch's FSDP2 or DeepSpeed's ZeRO-3."""
     workers: Annotated[Literal["auto"] | int | tuple[int, int], COUNT] = "auto"
     """A count, or `[min, max]` for an elastic run. `auto` takes every GPU, or one worker per CPU node."""
+    device: Literal["auto", "cpu", "gpu", "hpu"] = "auto"
+    """What each worker takes one of. `gpu` waits for GPUs. `auto` does too if the cluster has them, its
+    autoscaler offers them or the run has used them before. Otherwise it takes CPUs."""
     micro_batch_tokens: Annotated[Literal["auto"] | int, COUNT] = "auto"
     """Tokens in one forward pass of one worker. A longer example goes alone."""
     activation_checkpointing: Literal["auto"] | bool = "auto"
