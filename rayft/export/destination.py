@@ -43,7 +43,7 @@ def _needed(run: StoredRun) -> Iterator[tuple[str, Folder]]:
         ("the base model", written.config.model.name),
         ("lora.init_from", lora and lora.init_from),
     ):
-        if name and Path(name).is_dir():
+        if name and (name.startswith("s3://") or Path(name).is_dir()):
             yield what, open_folder(name)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from rayft.data.encoding.encoders import prompt_ids
 from rayft.data.encoding.template import PLAIN_TEMPLATE
 from rayft.data.reading.row_format import CONVERSATIONS
+from rayft.models.hub import small_files
 from rayft.models.opened import OpenedModel
 from rayft.run.record import RunRecord
 from rayft.run.vocabulary import vocabulary_for
@@ -36,9 +37,9 @@ def generation_config(record: RunRecord, opened: OpenedModel) -> Any:
     """The model's own, but stopping also where the trained answers end."""
     from transformers import GenerationConfig
 
-    model = record.config.model
+    folder = small_files(record.config.model)["config.json"].parent
     try:
-        generation = GenerationConfig.from_pretrained(model.name, revision=model.revision)
+        generation = GenerationConfig.from_pretrained(folder)
     except OSError:
         generation = GenerationConfig.from_model_config(opened.architecture)
     own = generation.eos_token_id

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the hub."""
+"""Finding a model's files: in a folder, in S3 or on the hub."""
 
 import contextlib
 import json
@@ -8,32 +8,104 @@ from typing import Any
 
 from rayft.config.sections import Config, ModelConfig
 from rayft.errors import ConfigError, ModelError, RayftError
+from rayft.models.repository import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    OnHub,
+    Place,
+    Repository,
+    open_repository,
+    small_files_in,
+)
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 @contextlib.contextmanager
 def model_errors(model: ModelConfig, part: str) -> Iterator[None]:
     """Turn the libraries' many ways of not finding a model into one message."""
-    name = model.name
-    if not Path(name).is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
-        raise ModelError(f"model.name: there is no folder {name}. Give a model's folder or a hub id.")
+    with _source_errors("model.name", model.name, part):
+        yield
+
+
+@contextlib.contextmanager
+def _source_errors(key: str, name: str, part: str) -> Iterator[None]:
+    if not _is_folder(name) and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise ModelError(f"{key}: there is no folder {name}. Give a folder, an s3:// URI or a hub id.")
     try:
         yield
     except RayftError:
         raise
     except Exception as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        if Path(name).is_dir():
-            advice = "The folder must hold a model and its tokenizer as save_pretrained writes them."
-        elif "gated" in str(error).lower():
-            advice = f"Accept its terms at https://huggingface.co/{name} and set HF_TOKEN on every node."
-        else:
-            advice = (
-                "It is not a folder here. Check the hub id and the network; a private model needs HF_TOKEN."
-            )
-        raise ModelError(f"model.name: cannot load the {part} of {name}: {cause}\n{advice}") from error
+        cause, advice = _explained(error, name)
+        raise ModelError(f"{key}: cannot load the {part} of {name}: {cause}\n{advice}") from error
+
+
+def _explained(error: BaseException, name: str) -> tuple[str, str]:
+    from huggingface_hub import errors, is_offline_mode
+
+    if _is_folder(name):
+        advice = "The folder must hold the files as save_pretrained writes them."
+    elif isinstance(error, errors.LocalEntryNotFoundError) and is_offline_mode():
+        return "it is not in the cache, and HF_HUB_OFFLINE is set.", "Check the name, or unset that."
+    elif isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+        advice = "The hub gave no answer. Try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
+    elif "gated" in str(error).lower():
+        advice = f"Accept its terms at https://huggingface.co/{name} and set HF_TOKEN on every node."
+    else:
+        advice = "It is not a folder here. Check the hub id and the network; a private model needs HF_TOKEN."
+    return (str(error).strip().splitlines() or [type(error).__name__])[0], advice
+
+
+def local_source(name: str, revision: str | None = None) -> str:
+    """A folder from which `from_pretrained` opens a config, a tokenizer or an adapter, with no request.
+
+    A model's weights need not be in it. Raises OSError or ValueError if the files cannot be had.
+    """
+    repository = open_repository(name, revision)
+    folder = repository.small_folder()
+    if (folder / ADAPTER_CONFIG).is_file():
+        repository.file(_ADAPTER_WEIGHTS)
+    return str(folder)
+
+
+def small_files(model: ModelConfig) -> dict[str, Path]:
+    """The model's configs, tokenizer, chat templates, processor files and code, by name."""
+    with model_errors(model, "files"):
+        files = small_files_in(_model_folder(model))
+    return {name: path for name, path in files.items() if name != ADAPTER_CONFIG}
+
+
+def _model_folder(model: ModelConfig) -> Path:
+    folder = open_repository(model.name, model.revision).small_folder()
+    if not (folder / CONFIG).is_file():
+        _refuse_adapter(model, folder)
+    return folder
+
+
+def _refuse_adapter(model: ModelConfig, folder: Path) -> None:
+    if (settings := folder / ADAPTER_CONFIG).is_file():
+        base = json.loads(settings.read_bytes()).get("base_model_name_or_path") or "<its base model>"
+        raise ModelError(
+            f"model.name: {model.name} is an adapter, not a whole model. "
+            f"To train it further, set model.name={base} lora.init_from={model.name}."
+        )
+
+
+def stored_tokenizer(model: ModelConfig) -> Any:
+    from transformers import AutoConfig, AutoTokenizer
+
+    with model_errors(model, "tokenizer"):
+        folder, options = _model_folder(model), {}
+        with contextlib.suppress(ValueError, OSError):  # a tokenizer loads without one too
+            options["config"] = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            options["config"].name_or_path = model.name  # transformers corrects some tokenizers by hub id
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    tokenizer.name_or_path = model.name
+    return tokenizer
 
 
 def load_architecture(model: ModelConfig) -> Any:
@@ -41,12 +113,12 @@ def load_architecture(model: ModelConfig) -> Any:
     from transformers import AutoConfig
 
     with model_errors(model, "config"):
-        architecture = AutoConfig.from_pretrained(
-            model.name, revision=model.revision, trust_remote_code=False
-        )
+        folder = _model_folder(model)
+        architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        architecture.name_or_path = model.name
         if not model.overrides:
             return architecture
-        stored, _ = architecture.get_config_dict(model.name, revision=model.revision)
+        stored, _ = architecture.get_config_dict(folder)
     overrides = {architecture.attribute_map.get(key, key): value for key, value in model.overrides.items()}
     for key in overrides:
         if not hasattr(architecture, key):
@@ -68,51 +140,66 @@ def hub_commit(model: ModelConfig) -> str | None:
     if is_folder(model):
         return None
     with model_errors(model, "config"):
-        return _model_file(model, "config.json").parent.name
+        return OnHub(model.name, model.revision).snapshot.commit
 
 
-def weight_files(model: ModelConfig) -> list[Path]:
-    """The model's safetensors files, downloaded unless they are cached. No other copies are fetched."""
-    from huggingface_hub.errors import EntryNotFoundError
-
-    absent = (FileNotFoundError, EntryNotFoundError)
+def weight_files(model: ModelConfig) -> list[Place]:
+    """The model's safetensors files. The hub's are downloaded unless cached; those in S3 stay there."""
     with model_errors(model, "weights"):
-        _model_file(model, "config.json")
-        with contextlib.suppress(*absent):
-            return [_model_file(model, _WEIGHTS)]
-        try:
-            index = json.loads(_model_file(model, _WEIGHT_INDEX).read_text())
-        except absent:
+        repository = open_repository(model.name, model.revision)
+        found = repository.first_of(_WEIGHTS, _WEIGHT_INDEX)
+        if found is None:
+            _refuse_adapter(model, repository.small_folder())
             raise ModelError(
                 f"model.name: found no {_WEIGHTS} for {model.name}. rayft loads no pickled (.bin) weights: "
-                "save the model again with save_pretrained, or check the network if the hub has that file."
-            ) from None
-        return [_model_file(model, name) for name in sorted(set(index["weight_map"].values()))]
+                "save the model again with save_pretrained."
+            )
+        index = repository.file(found) if found == _WEIGHT_INDEX else None
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [found]
+        return _places(repository, names)
+
+
+def adapter_files(source: str) -> tuple[Path, Place]:
+    """The settings and the weights of the adapter that `lora.init_from` names."""
+    with _source_errors("lora.init_from", source, "adapter"):
+        repository = open_repository(source)
+        settings = repository.file(ADAPTER_CONFIG)
+        weights = repository.places([_ADAPTER_WEIGHTS])[0] if settings else None
+    if not (settings and weights):
+        raise ModelError(
+            f"lora.init_from: found no {_ADAPTER_WEIGHTS if settings else ADAPTER_CONFIG} in {source}. "
+            "Give a PEFT adapter saved as safetensors, such as a run's final folder."
+        )
+    return settings, weights
+
+
+def _places(repository: Repository, names: list[str]) -> list[Place]:
+    places = repository.places(names)
+    if None in places:
+        raise FileNotFoundError(f"it has no {names[places.index(None)]}")
+    return [place for place in places if place]
 
 
 def fetch_model(config: Config) -> None:
     """Bring what a worker will read into this node's cache."""
-    with model_errors(config.model, "config"):
-        _model_file(config.model, "config.json")
-        if config.lora and config.lora.init_from:
-            repository_file(config.lora.init_from, "adapter_model.safetensors")
+    small_files(config.model)
+    if config.lora and config.lora.init_from:
+        adapter_files(config.lora.init_from)
     if config.model.pretrained:
         weight_files(config.model)
 
 
-def _model_file(model: ModelConfig, name: str) -> Path:
-    return repository_file(model.name, name, model.revision)
-
-
 def repository_file(source: str, name: str, revision: str | None = None) -> Path:
     """A file of a folder or of a hub repository. Raises OSError or ValueError if it cannot be had."""
-    if Path(source).is_dir():
-        Path(source, name).stat()
-        return Path(source, name)
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(source, name, revision=revision))
+    if path := open_repository(source, revision).file(name):
+        return path
+    raise FileNotFoundError(f"{source} has no {name}")
 
 
 def is_folder(model: ModelConfig) -> bool:
-    return Path(model.name).is_dir()
+    """On a disk or in S3: it has no commit, so only its contents identify it."""
+    return _is_folder(model.name)
+
+
+def _is_folder(name: str) -> bool:
+    return name.startswith("s3://") or Path(name).is_dir()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,25 +14,18 @@ from rayft.storage.tensor_file import TensorEntry, as_bytes, read_elements, read
 from rayft.storage.weight_source import WeightSource
 
 _SAMPLED_ELEMENTS = 4096
+_READS_AT_ONCE = 16  # in S3 each small read waits for a round trip
 
 
 class TensorFiles(WeightSource):
     def __init__(self, files: Iterable[Path | tuple[Folder, str]]) -> None:
         self._places: dict[str, tuple[Folder, str]] = {}
         self.entries: dict[str, TensorEntry] = {}
-        for file in files:
-            folder, name = (LocalFolder(file.parent), file.name) if isinstance(file, Path) else file
-            try:
-                with folder.open_read(name) as stream:
-                    header = read_header(stream)
-                    if stream.seek(0, 2) < header.file_size:
-                        raise ValueError("it ends early")
-            except ValueError as error:
-                raise ModelError(
-                    f"Cannot read {folder}/{name}: {error}. Download or save it again."
-                ) from None
-            self.entries |= header.entries
-            self._places |= dict.fromkeys(header.entries, (folder, name))
+        places = [(LocalFolder(file.parent), file.name) if isinstance(file, Path) else file for file in files]
+        with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
+            for place, entries in zip(places, threads.map(_entries, places), strict=True):
+                self.entries |= entries
+                self._places |= dict.fromkeys(entries, place)
         self.shapes = {key: entry.shape for key, entry in self.entries.items()}
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
@@ -42,9 +36,25 @@ class TensorFiles(WeightSource):
     def fingerprint(self) -> str:
         """A hash of every tensor's name, shape, start and end: it tells models apart without reading all."""
         digest = hashlib.sha256()
-        for key, entry in sorted(self.entries.items()):
-            digest.update(f"{key}{entry.shape}{entry.dtype}".encode())
-            count = min(_SAMPLED_ELEMENTS, entry.numel)
-            for start in (0, entry.numel - count):
-                digest.update(as_bytes(self.read(key, start, start + count)))
+        with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
+            for sample in threads.map(self._sample, sorted(self.entries)):
+                digest.update(sample)
         return digest.hexdigest()[:16]
+
+    def _sample(self, key: str) -> bytes:
+        entry = self.entries[key]
+        count = min(_SAMPLED_ELEMENTS, entry.numel)
+        ends = (as_bytes(self.read(key, start, start + count)) for start in (0, entry.numel - count))
+        return f"{key}{entry.shape}{entry.dtype}".encode() + b"".join(ends)
+
+
+def _entries(place: tuple[Folder, str]) -> dict[str, TensorEntry]:
+    folder, name = place
+    try:
+        with folder.open_read(name) as stream:
+            header = read_header(stream)
+            if stream.seek(0, 2) < header.file_size:
+                raise ValueError("it ends early")
+    except ValueError as error:
+        raise ModelError(f"Cannot read {folder}/{name}: {error}. Download or save it again.") from None
+    return header.entries

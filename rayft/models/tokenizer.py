@@ -5,16 +5,11 @@ from typing import Any
 
 from rayft.config.sections import ModelConfig
 from rayft.errors import ConfigError, ModelError
-from rayft.models.hub import model_errors
+from rayft.models.hub import stored_tokenizer
 
 
 def load_tokenizer(model: ModelConfig) -> Any:
-    from transformers import AutoTokenizer
-
-    with model_errors(model, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.name, revision=model.revision, trust_remote_code=False
-        )
+    tokenizer = stored_tokenizer(model)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise ModelError(f"{model.name} has no tokenizer files. Save the tokenizer beside the model.")

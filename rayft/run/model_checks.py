@@ -8,7 +8,7 @@ from pathlib import Path
 from rayft.config.sections import Config
 from rayft.errors import ConfigError
 from rayft.models.forward.limits import check_fp8, check_precision
-from rayft.models.hub import is_folder
+from rayft.models.hub import is_folder, small_files
 from rayft.models.opened import OpenedModel
 from rayft.models.quantized import check_quantizer_installed
 from rayft.models.skeleton import Skeleton, build_skeleton
@@ -36,14 +36,16 @@ def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
     if scalars and config.parallel.strategy == "fsdp":
         raise ConfigError(f"FSDP cannot train {scalars[0]}, a scalar. Use parallel.strategy=zero3, or LoRA.")
     contents = {
-        "model.name": _folder_digest(Path(model.name), opened.files) if is_folder(model) else None,
+        "model.name": _folder_digest(small_files(model)["config.json"], opened.files)
+        if is_folder(model)
+        else None,
         "lora.init_from": prior.files.fingerprint() if prior else None,
     }
     return CheckedModel(skeleton, contents)
 
 
-def _folder_digest(folder: Path, files: TensorFiles | None) -> str:
-    settings = json.loads((folder / "config.json").read_bytes())
+def _folder_digest(architecture: Path, files: TensorFiles | None) -> str:
+    settings = json.loads(architecture.read_bytes())
     settings.pop("transformers_version", None)
     text = json.dumps([settings, files and files.fingerprint()], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

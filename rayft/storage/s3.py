@@ -22,6 +22,8 @@ T = TypeVar("T")
 _BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _BYTES_IN_FLIGHT = 80 << 20  # eight of Arrow's parts, which it sends side by side
 _READ_AHEAD_BYTES = 64 << 10
+_RANGE_BYTES = 8 << 20
+_RANGES_AT_ONCE = 8  # S3 limits each connection, not the machine
 
 
 class S3Folder(Folder):
@@ -76,8 +78,12 @@ class S3Folder(Folder):
         self._upload(name, pyarrow.py_buffer(content))
 
     def files(self) -> dict[str, int]:
-        entries = self._listing(recursive=True)
-        return {entry.path[len(self.path) + 1 :]: entry.size for entry in entries if entry.is_file}
+        return {name: size for name, (size, _) in self.versions().items()}
+
+    def versions(self) -> dict[str, tuple[int, int]]:
+        """The size and the time of writing of every file at any depth, by name."""
+        files = (entry for entry in self._listing(recursive=True) if entry.is_file)
+        return {file.path[len(self.path) + 1 :]: (file.size, file.mtime_ns) for file in files}
 
     def children(self) -> list[str]:
         return sorted({entry.base_name for entry in self._listing(recursive=False)})
@@ -129,7 +135,7 @@ def _send(filesystem: S3FileSystem, path: str, content: pyarrow.Buffer) -> None:
 
 
 class _RangeReader(io.RawIOBase):
-    """A seekable file whose every read is one ranged request."""
+    """A seekable file that is read by ranged requests, side by side where the read is long."""
 
     def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._size = size
@@ -153,9 +159,23 @@ class _RangeReader(io.RawIOBase):
         return self._next(self._size)
 
     def readinto(self, buffer: Any) -> int:
-        content = self._next(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
+        target = memoryview(buffer)[: max(self._size - self._position, 0)]
+        if len(target) <= _RANGE_BYTES:
+            content = self._next(len(target))
+            target[: len(content)] = content
+            return len(content)
+
+        def fill(offset: int) -> None:
+            part = target[offset : offset + _RANGE_BYTES]
+            content = self._fetch(len(part), self._position + offset)
+            if len(content) < len(part):
+                raise OSError("The object was replaced by a shorter one while it was read.")
+            part[:] = content
+
+        with ThreadPoolExecutor(_RANGES_AT_ONCE) as threads:
+            list(threads.map(fill, range(0, len(target), _RANGE_BYTES)))
+        self._position += len(target)
+        return len(target)
 
     def _next(self, count: int) -> bytes:
         count = min(count, self._size - self._position)

@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 from rayft.cli.app import app
 from rayft.config.loading import load_config
 from rayft.storage.location import open_folder
-from tests.deploy.s3_proxy import s3_proxy
+from tests.storage.s3_proxy import s3_proxy
 from tests.support import plain_loop, tiny
 from tests.support.services import REPOSITORY, free_ports
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from rayft.doctor.checks.space import free_bytes
 from rayft.environment.findings import Finding, Level, shown_size
+from rayft.errors import RayftError
+from rayft.storage.location import open_folder
 from rayft.words import in_one_line
 
 _WEIGHTS = "model.safetensors"
@@ -14,8 +16,8 @@ _TIMEOUT_S = 15
 
 
 def check_model(name: str, revision: str | None, pretrained: bool) -> Iterator[Finding]:
-    if Path(name).is_dir():
-        yield _in_folder(Path(name), pretrained)
+    if name.startswith("s3://") or Path(name).is_dir():
+        yield _in_folder(name, pretrained)
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         yield _finding("error", f"There is no folder {name}.", "Mount it on every node, or give a hub id.")
     else:
@@ -26,16 +28,26 @@ def _finding(level: Level, message: str, remedy: str = "") -> Finding:
     return Finding("model", level, message, remedy)
 
 
-def _missing_file(find: Callable[[str], Path | None], pretrained: bool) -> str | None:
+def _missing_file(has: Callable[[str], object], read: Callable[[str], bytes], pretrained: bool) -> str | None:
     needed = ["config.json"]
-    if pretrained and not find(_WEIGHTS):
-        index = find(_WEIGHT_INDEX)
-        needed += sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else [_WEIGHTS]
-    return next((name for name in needed if not find(name)), None)
+    if pretrained and not has(_WEIGHTS):
+        index = json.loads(read(_WEIGHT_INDEX)) if has(_WEIGHT_INDEX) else None
+        needed += sorted(set(index["weight_map"].values())) if index else [_WEIGHTS]
+    return next((name for name in needed if not has(name)), None)
 
 
-def _in_folder(folder: Path, pretrained: bool) -> Finding:
-    if missing := _missing_file(lambda name: path if (path := folder / name).is_file() else None, pretrained):
+def _in_folder(name: str, pretrained: bool) -> Finding:
+    try:
+        folder = open_folder(name)
+        missing = _missing_file(folder.exists, folder.read, pretrained)
+    except RayftError as error:
+        cause, _, remedy = str(error).partition("\n")
+        return _finding("error", cause, remedy)
+    if missing and folder.exists("adapter_config.json"):
+        return _finding(
+            "error", f"{folder} is an adapter.", "It goes in lora.init_from; name its base model."
+        )
+    if missing:
         remedy = "The folder must hold a model as save_pretrained writes it, with safetensors weights."
         return _finding("error", f"{folder} has no {missing}.", remedy)
     return _finding("ok", f"{folder} holds a model.")
@@ -45,12 +57,12 @@ def _on_hub(name: str, revision: str | None, pretrained: bool) -> Finding:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    def cached(file: str) -> Path | None:
+    def cached(file: str) -> str:
         path = hub.try_to_load_from_cache(name, file, revision=revision)
-        return Path(path) if isinstance(path, str) else None
+        return path if isinstance(path, str) else ""
 
     try:
-        in_cache = not _missing_file(cached, pretrained)
+        in_cache = not _missing_file(cached, lambda file: Path(cached(file)).read_bytes(), pretrained)
         if in_cache and hub.is_offline_mode():
             return _finding("ok", f"{name} is in the cache, and the hub is switched off.")
         # A gated model's description is public: only asking for a file shows whether access was granted.

@@ -7,7 +7,7 @@ import torch
 
 from rayft.config.sections import LoraConfig
 from rayft.errors import ConfigError, ModelError
-from rayft.models.hub import repository_file
+from rayft.models.hub import adapter_files
 from rayft.models.lora import ADAPTER_KEY_PREFIX
 from rayft.models.skeleton import Skeleton
 from rayft.models.tensor_files import TensorFiles
@@ -22,8 +22,9 @@ class PriorAdapter(Renamed):
 
     def __init__(self, lora: LoraConfig, source: str, skeleton: Skeleton) -> None:
         self._source = source
-        self._check_settings(lora)
-        self.files = TensorFiles([self._file("adapter_model.safetensors")])
+        settings, weights = adapter_files(source)
+        self._check_settings(lora, settings)
+        self.files = TensorFiles([weights])
         # PEFT also saves the frozen weights of adapted embeddings.
         keys = {
             key.removeprefix(ADAPTER_KEY_PREFIX): key
@@ -40,17 +41,7 @@ class PriorAdapter(Renamed):
             raise ConfigError(self._other_modules(missing, list(keys)))
         super().__init__(self.files, taken)
 
-    def _file(self, name: str) -> Path:
-        try:
-            return repository_file(self._source, name)
-        except (OSError, ValueError):
-            raise ModelError(
-                f"lora.init_from: found no {name} in {self._source}. Give the folder or hub id of a PEFT "
-                "adapter saved as safetensors, such as a run's final folder."
-            ) from None
-
-    def _check_settings(self, lora: LoraConfig) -> None:
-        path = self._file("adapter_config.json")
+    def _check_settings(self, lora: LoraConfig, path: Path) -> None:
         try:
             saved = json.loads(path.read_text(encoding="utf-8-sig"))
         except ValueError as error:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
 from rayft.config.sections import Config
 from rayft.config.validation import flattened, plain
@@ -30,7 +29,7 @@ def inheriting(config: Config, stored: RunRecord) -> Config:
 def check_settings(config: Config, stored: RunRecord, place: str) -> None:
     before, now = flattened(plain(stored.config)), flattened(plain(config))
     skipped = [*_FREE, *_JUDGED_BY_TOTAL, *_JUDGED_BY_CONTENT]
-    if Path(config.model.name).is_absolute() and Path(stored.config.model.name).is_absolute():
+    if all(one.model.name.startswith(("/", "s3://")) for one in (config, stored.config)):
         skipped.append("model.name")  # a folder may move
     if (config.lora is None) != (stored.config.lora is None):
         _refuse(place, [f"lora: {'null -> on' if config.lora else 'on -> null'}"])

@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from rayft.config.sections import Config
 from rayft.errors import ModelError, SetupError
@@ -45,7 +44,7 @@ class StoredRun:
             _ = self.model.architecture
             return
         remedy = f"Put it back, or set model.name in {self.folder}/{RECORD} to where it is now."
-        if not Path(name).is_dir():
+        if not open_folder(name).exists("config.json"):
             raise ModelError(f"The run was trained from the model in {name}, which is not there. {remedy}")
         if check_model(self.config, self.model).contents["model.name"] != trained_on:
             raise ModelError(f"{name} no longer holds the model that the run was trained from. {remedy}")

@@ -72,7 +72,7 @@ def test_a_random_weight_depends_on_seed_and_name_alone(llama):
         (["model.overrides.layers=3"], "not a setting of this model.*num_hidden_layers"),
         (["model.name=./nowhere"], "there is no folder"),
         (["model.name=nobody/no-such-model"], "cannot load the config of nobody/no-such-model"),
-        (["lora.init_from=./nowhere"], "found no adapter_config.json"),
+        (["lora.init_from=./nowhere"], "lora.init_from: there is no folder ./nowhere"),
     ],
 )
 def test_a_setting_that_does_not_fit_the_model_is_refused(llama, settings, message):

@@ -13,7 +13,7 @@ import pytest
 from rayft.errors import ConfigError, SetupError
 from rayft.storage import s3_bucket
 from rayft.storage.s3 import S3Folder
-from tests.deploy.s3_proxy import SLOW_DOWN, s3_proxy
+from tests.storage.s3_proxy import SLOW_DOWN, s3_proxy
 from tests.support.services import free_ports
 
 
@@ -199,3 +199,11 @@ def test_arrows_readers_see_the_same_files_and_no_pickle_holds_the_secret(s3):
     filesystem = folder.arrow_filesystem()
     assert filesystem.open_input_file(f"{folder.path}/a").read() == b"123"
     assert s3.environment["AWS_SECRET_ACCESS_KEY"].encode() not in pickle.dumps((folder, filesystem))
+
+
+def test_a_long_read_is_whole_though_it_comes_in_ranges(s3, large):
+    folder = S3Folder(s3.new_uri())
+    folder.write("a", large[:20_000_000])
+    with folder.open_read("a") as file:
+        file.seek(7)
+        assert file.read(30_000_000) == large[7:20_000_000]

@@ -1,0 +1,68 @@
+"""Files of the Hugging Face hub, by way of its cache. What the cache knows of a commit costs no request."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_DOWNLOADS_AT_ONCE = 8
+
+
+class HubSnapshot:
+    """One commit of a repository. Only the hub's own "not found" counts as a file's absence."""
+
+    def __init__(self, repository: str, revision: str | None, markers: Iterable[str]) -> None:
+        """`markers` are files of which the repository has at least one, or this raises FileNotFoundError."""
+        self._repository, self._revision = repository, revision
+        cached_first = sorted(markers, key=lambda name: not self.cached(name))
+        marker = next(filter(None, map(self.file, cached_first)), None)
+        if marker is None:
+            raise FileNotFoundError(f"it has no {cached_first[0]}")
+        self._marker = marker.name
+        self.folder = marker.parent
+        self.commit = self._revision = self.folder.name
+
+    def cached(self, name: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        path = try_to_load_from_cache(self._repository, name, revision=self._revision)
+        return Path(path) if isinstance(path, str) else None
+
+    def file(self, name: str) -> Path | None:
+        """The file, downloaded if need be, or None if the repository has none of that name."""
+        import huggingface_hub as hub
+
+        if _COMMIT.fullmatch(self._revision or "") or hub.is_offline_mode():
+            known = hub.try_to_load_from_cache(self._repository, name, revision=self._revision)
+            if known is not None:
+                return Path(known) if isinstance(known, str) else None
+            if name not in (self._cached_names() or [name]):
+                return None
+        try:
+            return Path(hub.hf_hub_download(self._repository, name, revision=self._revision))
+        except hub.errors.RemoteEntryNotFoundError:
+            return None
+
+    def files(self, names: Iterable[str]) -> list[Path | None]:
+        threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        try:
+            return list(threads.map(self.file, names))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def names(self) -> list[str] | None:
+        """All of the commit's files, or None if neither the cache nor the hub lists them."""
+        from huggingface_hub import snapshot_download
+
+        if self._cached_names() is None:  # the library keeps the listing only as part of this call
+            snapshot_download(self._repository, revision=self.commit, allow_patterns=[self._marker])
+        return self._cached_names()
+
+    def _cached_names(self) -> list[str] | None:
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+            return [file.path for file in get_cached_repo_tree(self._repository, revision=self._revision)]
+        return None

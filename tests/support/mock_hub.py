@@ -1,0 +1,78 @@
+"""A stand-in for the Hugging Face hub on loopback, which serves folders and notes every request."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@dataclass
+class MockHub:
+    folders: dict
+    requests: list = field(default_factory=list)
+    endpoint: str = ""
+
+    def intercept(self, method, path):
+        """Replace it with a function that may return a status to answer with."""
+
+    def answer(self, path):
+        if match := re.match(r"/api/models/([^/]+/[^/]+)/tree/", path):
+            files = [
+                {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+                for name, content in self._files(match[1]).items()
+            ]
+            return 200, {}, json.dumps(files).encode()
+        match = re.match(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
+        if not match or match[1] not in self.folders:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if (content := self._files(match[1]).get(match[2])) is None:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, content
+
+    def _files(self, repository):
+        root = Path(self.folders[repository])
+        return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def mock_hub(folders, cache, monkeypatch):
+    """Serves `folders`, by hub id, to this process, which gets an empty cache."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import _http
+
+    hub = MockHub(folders)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            hub.requests.append(f"{self.command} {self.path}")
+            refusal = hub.intercept(self.command, self.path)
+            status, headers, content = (refusal, {}, b"") if refusal else hub.answer(self.path)
+            self.send_response_only(status)
+            for name, value in {**headers, "Content-Length": len(content)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else content)
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        hub.endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**{**vars(time), "sleep": lambda seconds: None}))
+        try:
+            yield hub
+        finally:
+            server.shutdown()
