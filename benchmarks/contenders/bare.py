@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import sys
 import tempfile
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -69,6 +70,7 @@ def _train(trial: Trial, now: Callable[[], float]) -> Result:
 class _Reporter:
     def __init__(self, now: Callable[[], float]) -> None:
         self.stop, self.hurry = threading.Event(), threading.Event()
+        self.rescues = queue.SimpleQueue()
         self.setting, self.began = "", 0.0
         self.steps: list[dict[str, Any]] = []
         self.step_ends: list[float] = []

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,13 @@ class Progress:
 class Parameter:
     shape: tuple[int, ...]
     stride: int  # file `i` holds up to this many elements of the flattened parameter, from `i * stride` on
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def length(self, file: int) -> int:
+        return max(0, min(self.stride, self.numel - file * self.stride))
 
 
 @dataclass(frozen=True)

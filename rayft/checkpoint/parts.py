@@ -21,15 +21,16 @@ class PartCollector:
     """For one group of workers."""
 
     def __init__(self) -> None:
-        self._parts: dict[int, dict[int, ShardWritten]] = {}
+        self._parts: dict[tuple[int, int], dict[int, ShardWritten]] = {}
 
     def add(self, part: ShardWritten) -> list[ShardWritten] | None:
         """All parts of the step, in order, once this one completes it."""
-        parts = self._parts.setdefault(part.progress.step, {})
+        save = part.progress.step, part.count  # a survivor's whole copy is a save of its own
+        parts = self._parts.setdefault(save, {})
         parts[part.index] = part
         if len(parts) < part.count:
             return None
-        del self._parts[part.progress.step]
+        del self._parts[save]
         return [parts[index] for index in range(part.count)]
 
 

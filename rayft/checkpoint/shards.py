@@ -6,8 +6,10 @@ tensor, so a reader verifies what it reads without reading the rest.
 
 import contextlib
 import hashlib
+import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 import torch
@@ -20,6 +22,8 @@ from rayft.storage.weight_source import WeightSource
 
 _CHUNK_ELEMENTS = 1 << 18
 _CRC_DIGITS = 8
+_READERS = 8
+_ELEMENTS_IN_ONE_READ = 1 << 22
 
 
 def write_shard(folder: Folder, name: str, tensors: Mapping[str, torch.Tensor]) -> ShardFile:
@@ -42,7 +46,27 @@ class CheckpointReader(WeightSource, contextlib.ExitStack):
         self._folder = folder
         self._manifest = manifest
         self.shapes = {name: parameter.shape for name, parameter in manifest.parameters.items()}
-        self._open: dict[int, tuple[BinaryIO, Header]] = {}
+        self._open: dict[tuple[int, int], BinaryIO] = {}  # by thread and file
+        self._headers: dict[int, Header] = {}
+        self._header_locks = [threading.Lock() for _ in manifest.files]
+
+    def fill(self, targets: Iterable[tuple[str, str, int, torch.Tensor]]) -> None:
+        """Read into flat tensors, several at a time. Each comes after its name, kind and first element."""
+
+        def read_into(name: str, kind: str, start: int, target: torch.Tensor) -> None:
+            target.copy_(self.read(name, start, start + len(target), kind))
+
+        readers = ThreadPoolExecutor(_READERS, "checkpoint")
+        try:
+            reads = [
+                readers.submit(read_into, name, kind, start + at, target[at : at + _ELEMENTS_IN_ONE_READ])
+                for name, kind, start, target in targets
+                for at in range(0, len(target), _ELEMENTS_IN_ONE_READ)
+            ]
+            for read in reads:
+                read.result()
+        finally:
+            readers.shutdown(cancel_futures=True)
 
     def read(self, name: str, start: int, stop: int, kind: str = "value") -> torch.Tensor:
         stride = self._manifest.parameters[name].stride
@@ -75,11 +99,14 @@ class CheckpointReader(WeightSource, contextlib.ExitStack):
         return chunks[offset % _CHUNK_ELEMENTS :][:count]
 
     def _file(self, index: int) -> tuple[BinaryIO, Header]:
-        if index not in self._open:
-            shard = self._manifest.files[index]
-            file = self.enter_context(self._folder.open_read(shard.name))
-            header = read_header(file)
-            if hashlib.sha256(header.raw).hexdigest() != shard.header_sha256:
-                raise ValueError("the header has changed")
-            self._open[index] = file, header
-        return self._open[index]
+        shard, key = self._manifest.files[index], (threading.get_ident(), index)
+        if key not in self._open:
+            self._open[key] = self.enter_context(self._folder.open_read(shard.name))
+        with self._header_locks[index]:
+            if index not in self._headers:
+                self._open[key].seek(0)
+                header = read_header(self._open[key])
+                if hashlib.sha256(header.raw).hexdigest() != shard.header_sha256:
+                    raise ValueError("the header has changed")
+                self._headers[index] = header
+        return self._open[key], self._headers[index]

@@ -15,6 +15,7 @@ from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
 from rayft.engine.job import Job, Planned, Ready
 from rayft.engine.probe import Probe
 from rayft.engine.ranks import Ranks
+from rayft.engine.weight_cache import cached
 from rayft.errors import ModelError
 from rayft.memory.budget import Budget, choose_budget, longest_example
 from rayft.memory.sizes import sizes_of
@@ -75,8 +76,9 @@ def assemble(
     names = parameter_names(skeleton.model)
     trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
     progress = _restore(job, skeleton, trained) if job.resume_step else Progress()
+    source = cached(initial, job.weight_cache, max(job.node_sizes))
     for parameter, part in (backend.frozen if job.resume_step else backend.frozen | backend.trained).items():
-        part.value.copy_(initial.read(names[parameter][0], part.start, part.stop))
+        part.value.copy_(source.read(names[parameter][0], part.start, part.stop))
     backend.filled(progress.step)
 
     path, notices = Probe(model, backend, placement, ranks, job.longest).choose(skeleton.blocks)
@@ -121,7 +123,9 @@ def _restore(job: Job, skeleton: Skeleton, trained: dict[str, Slice]) -> Progres
             "Use the package versions in the run's config.yaml, or start a run under another name."
         )
     with CheckpointReader(store.folder(job.resume_step), manifest) as reader:
-        for name, part in trained.items():
-            for kind, tensor in part.tensors.items():
-                tensor.copy_(reader.read(name, part.start, part.stop, kind))
+        reader.fill(
+            (name, kind, part.start, tensor)
+            for name, part in trained.items()
+            for kind, tensor in part.tensors.items()
+        )
     return manifest.progress

@@ -1,5 +1,6 @@
 """What the engine is given, and what it says back."""
 
+import queue
 import threading
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -23,6 +24,7 @@ class Job:
     node_sizes: tuple[int, ...]  # ranks on each node, in rank order
     memory_backoffs: int = 0  # times that memory ran out; each makes `auto` choose a smaller budget
     edition: int = EDITION
+    weight_cache: str | None = None  # names the folder in which a node keeps weights that were slow to make
 
     @property
     def total_steps(self) -> int:
@@ -71,12 +73,29 @@ class StepDone:
     metrics: dict[str, Any]
 
 
-Message = Planned | Ready | StepDone | ShardWritten
+@dataclass(frozen=True)
+class Keeping:
+    """Whether this rank holds the whole trained state. It gives up if that costs too much of each step."""
+
+    rank: int
+    keeps: bool
+
+
+@dataclass(frozen=True)
+class NotKept:
+    """This rank cannot save the step that it was asked for."""
+
+    rank: int
+    step: int
+
+
+Message = Planned | Ready | StepDone | ShardWritten | Keeping | NotKept
 
 
 class Reporter(Protocol):
     stop: threading.Event  # finish the step, save and return
     hurry: threading.Event  # there may be no time for that: save the last finished step now
+    rescues: queue.SimpleQueue[int]  # the group has failed: save this step, if this rank has kept all of it
 
     def send(self, message: Message) -> None:
         """Never blocks. Messages from one rank arrive in order."""

@@ -14,6 +14,7 @@ from rayft.checkpoint.manifest import Progress
 from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.device import peak_memory_bytes
 from rayft.engine.job import Job, Outcome, Reporter, StepDone, reaches_target
+from rayft.engine.keeping import Keeper
 from rayft.engine.passes import Passes, Work
 from rayft.engine.ranks import Ranks
 from rayft.engine.saving import Saver
@@ -48,6 +49,7 @@ class _Loop:
         self._ranks = ranks
         self._assembly = assembly
         self._saver = saver
+        self._keeper = Keeper(job, assembly, ranks, reporter)
         self._passes = Passes(assembly, ranks)
         self._scales_loss = assembly.placement.dtype == torch.float16
 
@@ -69,6 +71,7 @@ class _Loop:
                 train_s = time.monotonic() - began
                 evaluation = self._evaluation(step) if evaluates else {}
                 saver.progress = _with_eval_loss(progress, evaluation.get("eval_loss"))
+                self._keeper.keep(saver.progress, train_s)  # before the driver hears of the step
                 memory = peak_memory_bytes(self._assembly.placement.device)
                 votes = self._ranks.gather(
                     reporter.stop.is_set(), not saver.is_due(step), memory, data_wait_s

@@ -1,7 +1,7 @@
 """Saving a rank's slices in the background.
 
-They are copied first, except for large ones on a CPU. Those are written from where they are during the next
-step's passes, which leave them alone, for as long as that ends before the update.
+They are copied to the host first, except for large ones on a CPU. Those are written from where they are
+during the next step's passes, which leave them alone, for as long as that ends before the update.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from rayft.checkpoint.parts import ShardWritten
 from rayft.checkpoint.shards import write_shard
 from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.assembly import Assembly
+from rayft.engine.host_copy import HostCopy
 from rayft.engine.job import Job, Reporter
 from rayft.errors import NotFiniteError
 from rayft.storage.location import open_folder
@@ -60,7 +61,13 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._closed = threading.Event()
-        size = sum(tensor.nbytes for part in assembly.trained.values() for tensor in part.tensors.values())
+        self._slices = {
+            f"{name}/{kind}": tensor
+            for name, part in assembly.trained.items()
+            for kind, tensor in part.tensors.items()
+        }
+        self._host = HostCopy(self._slices)
+        size = sum(tensor.nbytes for tensor in self._slices.values())
         self._writes_in_place = assembly.placement.device.type == "cpu" and size >= _LEAST_BYTES_IN_PLACE
         self._held_up_since: float | None = None
 
@@ -82,13 +89,17 @@ class Saver:
         if not (slowly and self._is_unsaved(self.progress)):
             with self._lock:
                 self._free_the_slices()
+                self._host.before_change()
                 yield
+                self._host.after_change()
             return
         with self._lock:
             self._free_the_slices()
             self._stand_in = self._copy(in_place=False)
+            self._host.before_change()
         yield
         with self._lock:
+            self._host.after_change()
             self._stand_in = None
 
     def is_due(self, step: int) -> bool:
@@ -122,11 +133,7 @@ class Saver:
     def _copy(self, *, in_place: bool) -> _Copy:
         began = time.monotonic()
         self._wait()  # one copy in memory at a time
-        tensors = {
-            f"{name}/{kind}": tensor.to("cpu", copy=not in_place)
-            for name, part in self._assembly.trained.items()
-            for kind, tensor in part.tensors.items()
-        }
+        tensors = self._slices if in_place else self._host.begin()
         return _Copy(self.progress, tensors, time.monotonic() - began)
 
     def _wait(self) -> None:
@@ -137,6 +144,7 @@ class Saver:
     def _write(self, copy: _Copy, cause: str) -> None:
         began, cpu_began = time.monotonic(), time.thread_time()
         placement, step = self._assembly.placement, copy.progress.step
+        self._host.wait()
         if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in copy.tensors.values()):
             raise NotFiniteError("update", step)
         index = placement.shard_index

@@ -127,6 +127,7 @@ class QueueReporter:
     send: object
     stop: threading.Event = field(default_factory=threading.Event)
     hurry: threading.Event = field(default_factory=threading.Event)
+    rescues: queue.SimpleQueue = field(default_factory=queue.SimpleQueue)
 
     def advance(self, step, activity):
         pass

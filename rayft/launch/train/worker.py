@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -44,6 +45,7 @@ def main() -> None:
 class MailboxReporter:
     def __init__(self, mailbox: Any, number: int, rank: int, world_size: int) -> None:
         self.stop, self.hurry = threading.Event(), threading.Event()
+        self.rescues: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.rank, self.step = rank, 0
         self._mailbox, self._number = mailbox, number
         self._activity, self._advanced = "loading", time.monotonic()

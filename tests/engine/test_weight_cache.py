@@ -1,0 +1,73 @@
+"""Weights that were slow to make are made once on a node."""
+
+import time
+
+import pytest
+import torch
+
+from rayft.engine.weight_cache import cached
+from rayft.errors import SetupError
+from rayft.storage import node_cache
+from rayft.storage.node_cache import HeldCache, cache_folder
+from rayft.storage.weight_source import WeightSource
+
+
+class Source(WeightSource):
+    def __init__(self):
+        self.shapes, self.made = {"slow": (100,), "quick": (100,)}, []
+
+    def read(self, name, start, stop):
+        self.made.append((name, start, stop))
+        until = time.thread_time() + 0.003 * (name == "slow")
+        while time.thread_time() < until:
+            pass
+        return VALUES[start:stop]
+
+
+VALUES = torch.arange(100, dtype=torch.int32)
+
+
+@pytest.fixture(autouse=True)
+def held(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYFT_WEIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(node_cache, "_SHARE_LEFT_FREE", 0)
+    return HeldCache("run")
+
+
+def made_by_a_new_group(*reads):
+    weights = cached(source := Source(), "run", 1)
+    for name, start, stop in reads:
+        assert weights.read(name, start, stop).tolist() == list(range(start, stop))
+    return source.made
+
+
+def test_a_group_of_any_size_makes_only_what_no_earlier_one_kept():
+    made_by_a_new_group(("slow", 20, 40), ("slow", 30, 60), ("quick", 0, 100))
+    assert made_by_a_new_group(("slow", 25, 55), ("quick", 0, 100)) == [("quick", 0, 100)]
+    assert made_by_a_new_group(("slow", 0, 100)) == [("slow", 0, 20), ("slow", 60, 100)]
+    assert made_by_a_new_group(("slow", 0, 100)) == []
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + b"x", lambda data: b""])
+def test_a_damaged_file_is_made_anew(damage):
+    made_by_a_new_group(("slow", 0, 100))
+    [file] = cache_folder("run").iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert made_by_a_new_group(("slow", 0, 100)) == [("slow", 0, 100)]
+
+
+def test_it_keeps_to_its_budget(monkeypatch):
+    monkeypatch.setenv("RAYFT_WEIGHT_CACHE_GB", "3e-7")  # 300 bytes
+    made_by_a_new_group(("slow", 0, 50), ("slow", 50, 100))
+    assert made_by_a_new_group(("slow", 0, 100)) == [("slow", 50, 100)]
+    monkeypatch.setenv("RAYFT_WEIGHT_CACHE_GB", "lots")
+    with pytest.raises(SetupError, match="RAYFT_WEIGHT_CACHE_GB"):
+        HeldCache("other")
+
+
+def test_a_folder_goes_when_nobody_holds_it(held):
+    cache_folder("killed").mkdir()
+    HeldCache("other").close()
+    assert [cache_folder(name).exists() for name in ("run", "killed", "other")] == [True, False, False]
+    held.close()
+    assert not cache_folder("run").exists()
