@@ -1,4 +1,4 @@
-"""Llama architectures as their `config.json` has them, and the arithmetic that training one takes."""
+"""Architectures as their `config.json` has them, and the arithmetic that training a Llama takes."""
 
 import json
 from typing import Any
@@ -37,6 +37,28 @@ LLAMA_8B = _LLAMA | {
     "num_key_value_heads": 8,
     "rope_theta": 500000.0,
     "tie_word_embeddings": False,
+}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+# For rehearsals. What is left out is transformers' default for the family.
+OTHERS: dict[str, Architecture] = {
+    "gemma2-9b": {
+        "model_type": "gemma2",
+        "hidden_size": 3584,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 42,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "final_logit_softcapping": 30.0,
+    },
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128},
+    "bloom-7b": {"model_type": "bloom", "hidden_size": 4096, "n_layer": 30, "n_head": 32},
+    "lfm2": {"model_type": "lfm2", "full_attn_idxs": list(range(1, 32, 2))},
 }
 
 

@@ -1,0 +1,97 @@
+"""Two steps of the real loop as the first of any number of workers, beside the plan for them."""
+
+import dataclasses
+import gc
+import json
+import tempfile
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import peft  # noqa: F401 (before the fork)
+import torch
+import torch.distributed as dist
+
+from benchmarks.contenders.overrides import config_from
+from rayft.batch import Example, Share
+from rayft.engine import loop, probe, ranks, saving
+from rayft.engine.job import Job, Ready, StepDone
+from rayft.models.forward.head import LogitTransform
+from rayft.models.weights.initial import InitialWeights
+from rayft.plan.hardware import named_cluster
+from rayft.plan.planning import make_plan
+from tests.support.rehearsal import stand_ins
+from tests.support.rehearsal.device import PretendedGpu
+from tests.support.rehearsal.scenario import Outcome, node_sizes
+
+_STEPS = 2
+gc.freeze()
+
+
+def rehearse(scenario):
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(scenario.architecture))
+        settings = [f"model.name={folder}", f"storage={folder}", "model.pretrained=false"]
+        settings += [f"train.batch_size={scenario.batch_size}", f"train.max_steps={_STEPS}"]
+        config = config_from([*settings, f"data.max_length={scenario.length}", *scenario.settings])
+        hardware = named_cluster(f"{scenario.workers} {scenario.gpu}")
+        [layout] = make_plan(config, hardware, [scenario.workers], read_data=False).layouts
+        gpu = PretendedGpu()
+        stand_ins.pretend_cuda(gpu, scenario.gpu, hardware.free_bytes)
+        stand_ins.pretend_compiler(gpu, scenario.compiles)
+        if config.parallel.strategy == "zero3":
+            stand_ins.pretend_for_deepspeed(scenario.workers)
+        _do_without_values(scenario)
+        _pretend_other_workers(gpu, scenario.workers)
+        job = Job(config, folder, _STEPS, scenario.length, False, 0, "0", node_sizes(scenario.workers))
+        feed, reporter = _Feed(scenario), _Reporter(gpu)
+        with gpu:
+            loop.run(job, feed, reporter)
+    loading, *_, last = reporter.steps
+    ready = dataclasses.asdict(reporter.ready)
+    return Outcome(ready, loading.peak_bytes, last, feed.tokens, layout.memory.total, hardware.free_bytes)
+
+
+def _do_without_values(scenario):
+    InitialWeights.read = lambda _, name, start, stop, **__: torch.zeros(()).expand(stop - start)
+    saving.Saver.save = stand_ins.nothing
+    cap = scenario.architecture.get("final_logit_softcapping")
+    probe.Probe._logit_transform = stand_ins.always(LogitTransform(cap=cap))
+
+
+def _pretend_other_workers(gpu, count):
+    """They say what this one says. PyTorch's fake process group sends nothing."""
+    dist.init_process_group("fake", rank=0, world_size=count, store=dist.HashStore())
+    new_group, gather = dist.new_group, ranks.Ranks.gather
+    dist.new_group = lambda *args, backend=None, **options: new_group(*args, **options)
+    ranks.Ranks.sum = lambda _, values: gpu.exchange_between_hosts() or values
+    ranks.Ranks.gather = lambda *args: gather(*args)[:, :1].repeat(1, count)
+
+
+class _Feed:
+    def __init__(self, scenario):
+        self._size, self._positions = scenario.batch_size, range(0, scenario.batch_size, scenario.workers)
+        lengths = np.linspace(scenario.length, scenario.shortest or scenario.length, len(self._positions))
+        generator = np.random.default_rng(0)
+        self._rows = [generator.integers(3, 1000, int(length)) for length in lengths]
+        self.tokens = sum(map(len, self._rows))
+
+    def train_shares(self, first_step, last_step):
+        share = Share([Example(row, row) for row in self._rows], list(self._positions), self._size)
+        return iter([share] * (last_step - first_step + 1))
+
+
+class _Reporter:
+    def __init__(self, gpu):
+        self.stop, self.hurry, self.steps, self._gpu = threading.Event(), threading.Event(), [], gpu
+
+    def send(self, message):
+        if isinstance(message, Ready):
+            self.ready = message
+        if isinstance(message, Ready | StepDone):
+            self.steps.append(self._gpu.next_step())
+
+    def advance(self, step, activity):
+        pass
