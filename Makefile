@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 FP8 := .venv/fp8
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
-.PHONY: install demo test lint services image lock
+.PHONY: install demo test families lint services image lock
 
 install: $(INSTALLED)
 
@@ -35,6 +35,10 @@ else
 	$(BIN)/python -m pytest -m 'not cluster' --numprocesses 2 --dist loadfile
 	$(BIN)/python -m pytest -m cluster
 endif
+
+# Every model type in the installed transformers. It writes docs/models.md.
+families: install
+	$(BIN)/python -m tests.families.sweep
 
 lint: install
 	$(BIN)/ruff check .

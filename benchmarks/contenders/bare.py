@@ -2,9 +2,9 @@
 
 import dataclasses
 import gc
+import queue
 import sys
 import tempfile
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator

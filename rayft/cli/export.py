@@ -18,6 +18,12 @@ def command(
         Literal["fp32", "bf16", "fp16"] | None,
         typer.Option(help="For a whole model. By default fp32 when merging, else the run's precision."),
     ] = None,
+    check_loss: Annotated[
+        bool,
+        typer.Option(
+            "--check-loss", help="Then score the whole model as written, to see what --dtype costs."
+        ),
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a model that is already there.")] = False,
     push: Annotated[
         str | None,
@@ -32,7 +38,9 @@ def command(
     """
     with errors_as_exit_codes():
         from rayft.export.exporting import export_run
+        from rayft.inference.export_loss import ExportLoss
 
+        losses = ExportLoss(run, merge, print_notice) if check_loss else None
         done = export_run(
             run,
             out,
@@ -45,5 +53,8 @@ def command(
         )
         kind = "a PEFT adapter" if done.is_adapter else "a transformers model"
         print(printable(f"Wrote step {done.step} to {done.out}, as {kind}."))
+        if losses:
+            trained, written = losses.of_the_run(done.step), losses.of_the_model_in(done.out)
+            print(f"Evaluation loss: {trained:.5f} as trained, {written:.5f} as written.")
         if done.url:
             print(printable(f"Pushed it to {done.url}."))

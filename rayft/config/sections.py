@@ -40,8 +40,12 @@ class LoraConfig:
     dropout: Annotated[float, FRACTION] = 0.0
     """Dropout on the adapters' input."""
     targets: Literal["all-linear"] | tuple[str, ...] = "all-linear"
-    """Module names, or `all-linear` for every linear layer but the output head. Where a model has
-    separate `q_proj`, `k_proj` and `v_proj`, the name `qkv_proj` adapts them as one, with a shared A."""
+    """Module names, regular expressions for whole names, or `all-linear` for every linear layer of the
+    language model but the output head. Where a model has separate `q_proj`, `k_proj` and `v_proj`, the name
+    `qkv_proj` adapts them as one, with a shared A."""
+    experts: Literal["auto"] | bool = "auto"
+    """Adapters on a mixture's routed experts. `auto` adapts those that `targets` selects, which `all-linear`
+    does, unless `dropout` or `dora` is set or `init_from` has none for them. `true` always does, or fails."""
     init_from: str | None = None
     """A PEFT adapter (folder or hub id) to start from. Its rank, scale and targets must match."""
     rslora: bool = False
@@ -50,8 +54,11 @@ class LoraConfig:
     """Also train a magnitude for each output (DoRA)."""
     train_modules: tuple[str, ...] = ()
     """Modules to train in full beside the adapters, such as `lm_head` or `norm`."""
+    train_tokens: tuple[str, ...] = ()
+    """Tokens whose rows of the embeddings and the head are trained, such as an end token that the base never
+    learned. With any named here, `model.add_tokens` trains just its own rows too."""
     quantize_base: Literal["nf4"] | None = None
-    """`nf4` keeps the blocks' frozen linear layers in 4 bits (QLoRA). Needs bitsandbytes."""
+    """`nf4` keeps the blocks' frozen linear layers and experts in 4 bits (QLoRA). Needs bitsandbytes."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -98,7 +99,7 @@ def _value(hint: Any, value: Any, key: str) -> Any:
         result = pydantic.TypeAdapter(hint).validate_python(value)
     except ValueError:
         if lists == [str] and isinstance(value, str):
-            return tuple(item.strip() for item in value.split(","))
+            return tuple(item.strip() for item in re.split(r",(?!\d*})", value))  # not in a pattern's {1,2}
         raise ConfigError(f"{key} is {_shown(value)}, but must be {described(hint)}.") from None
     for limit in bounds:
         numbers = result if isinstance(result, tuple) else (result,)

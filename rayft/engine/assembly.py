@@ -24,6 +24,7 @@ from rayft.models.names import parameter_names
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import DTYPES, resolved_precision
 from rayft.models.skeleton import Skeleton, build_skeleton
+from rayft.models.weights.end_tokens import untrained_end_notices
 from rayft.models.weights.initial import InitialWeights
 from rayft.sharding.backend import Backend, Placement, Slice
 from rayft.storage.location import open_folder
@@ -55,7 +56,7 @@ def assemble(
 
     opened = opened or OpenedModel(config.model, job.edition)
     skeleton = build_skeleton(opened, config.lora, placement.dtype, with_files=True)
-    initial = InitialWeights(config, skeleton)
+    initial = InitialWeights(config, skeleton, device)
     initial.load_buffers()
     free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())
     sizes, longest = sizes_of(skeleton), longest_example(config.data, opened.framing, job.longest)
@@ -85,6 +86,8 @@ def assemble(
     if precision == "fp8" and not path.fused:
         raise ModelError(f"model.precision=fp8 needs rayft's own blocks. {' '.join(notices)} Use bf16.")
     model.take(dataclasses.replace(path, fp8=precision == "fp8"))
+    if ranks.rank == 0 and not job.resume_step:
+        notices += untrained_end_notices(opened, skeleton, job.end_ids)
     if device.type == "cpu":
         reuse_freed_memory()
     ready = Ready(

@@ -25,6 +25,7 @@ class Job:
     memory_backoffs: int = 0  # times that memory ran out; each makes `auto` choose a smaller budget
     edition: int = EDITION
     weight_cache: str | None = None  # names the folder in which a node keeps weights that were slow to make
+    end_ids: tuple[int, ...] = ()  # the tokens that end the trained answers
 
     @property
     def total_steps(self) -> int:

@@ -4,12 +4,15 @@ import json
 import re
 from pathlib import PurePath
 
+import torch
 import yaml
 from torch import nn
 
 from rayft.config.sections import Config
 from rayft.engine.job import total_steps
-from rayft.models.lora import is_transposed, shortest_names
+from rayft.export.adapter import has_auto_class
+from rayft.models.classes import empty_model, renaming
+from rayft.models.names import is_transposed, shortest_names
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import working_dtype
 from rayft.models.skeleton import build_skeleton
@@ -17,6 +20,7 @@ from rayft.run.record import RunRecord
 from rayft.run.stored.snapshot import Snapshot
 
 CARD = "README.md"
+_DEQUANTIZING = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 _NOT_PLAIN = re.compile(r"[^\w .,/+=:@()-]")
 
 
@@ -53,7 +57,10 @@ def model_card(record: RunRecord, opened: OpenedModel, snapshot: Snapshot, *, is
 
 def _loading_code(config: Config, opened: OpenedModel, is_adapter: bool) -> str:
     library, auto = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
-    auto += opened.framing.auto_suffix
+    if has_auto_class(opened) or not config.model.pretrained:
+        auto += opened.framing.auto_suffix
+    elif not is_adapter:
+        auto += "ForImageTextToText"
     imports, settings, arguments = "AutoTokenizer", "", "place"
     if is_adapter and config.lora and config.lora.quantize_base:
         dtype = str(working_dtype(config.model.precision)).removeprefix("torch.")
@@ -64,6 +71,10 @@ def _loading_code(config: Config, opened: OpenedModel, is_adapter: bool) -> str:
             f"    llm_int8_skip_modules={json.dumps(_unquantized_layers(config, opened))},\n)\n"
         )
         arguments += f', quantization_config=nf4, dtype="{dtype}"'
+    elif is_adapter and opened.quantization and opened.quantization.method in _DEQUANTIZING:
+        kind = _DEQUANTIZING[opened.quantization.method]
+        imports += f", {kind}"
+        arguments += f", quantization_config={kind}(dequantize=True)"
     return (
         f"from {library} import {auto}\nfrom transformers import {imports}\n\n"
         f'place = "."  # this folder, or its hub id\n{settings}'
@@ -73,8 +84,9 @@ def _loading_code(config: Config, opened: OpenedModel, is_adapter: bool) -> str:
 
 def _unquantized_layers(config: Config, opened: OpenedModel) -> list[str]:
     """The linear layers that transformers must be told to leave as they are, as training did."""
-    quantized = build_skeleton(opened, config.lora).quantized
-    modules = dict(build_skeleton(opened, None).model.named_modules())
+    skeleton, published = build_skeleton(opened, config.lora), empty_model(opened.architecture, torch.float32)
+    quantized = set(map(renaming(skeleton.model, published), skeleton.quantized))
+    modules = dict(published.named_modules())
     linear = [name for name, layer in modules.items() if isinstance(layer, nn.Linear) or is_transposed(layer)]
     return shortest_names([name for name in linear if f"{name}.weight" not in quantized], modules)
 

@@ -5,7 +5,7 @@ import torch
 from rayft.checkpoint.manifest import Manifest
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import Config
-from rayft.export.model_files import write_model_files
+from rayft.export.model_files import Spread, write_model_files
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import working_dtype
 from rayft.run.record import RunRecord
@@ -19,12 +19,17 @@ def final_weight_type(config: Config) -> torch.dtype | None:
 
 
 def write_final(
-    record: RunRecord, opened: OpenedModel, store: CheckpointStore, manifest: Manifest, out: Folder
+    record: RunRecord,
+    opened: OpenedModel,
+    store: CheckpointStore,
+    manifest: Manifest,
+    out: Folder,
+    spread: Spread | None = None,
 ) -> None:
     """The adapter, or without LoRA the whole model, with the tokenizer. It replaces what `out` held."""
     for name in CONFIGS:
         out.delete(name)
     out.delete_all()
     write_model_files(
-        record, opened, checkpoint_snapshot(store, manifest), out, final_weight_type(record.config)
+        record, opened, checkpoint_snapshot(store, manifest), out, final_weight_type(record.config), spread
     )

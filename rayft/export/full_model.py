@@ -1,103 +1,147 @@
-"""Writing a whole transformers model one file at a time, so that memory stays near one file's size."""
+"""Writing a whole model's weights one file at a time, so that memory stays near one file's size."""
 
-import copy
 import itertools
-import json
 import math
 import operator
 import re
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from rayft.models.skeleton import Skeleton
+from rayft.config.sections import Config
+from rayft.export.merge import MergedWeights
+from rayft.models.opened import OpenedModel
+from rayft.models.skeleton import Skeleton, build_skeleton
+from rayft.models.stored import published_layout
+from rayft.run.stored.snapshot import Snapshot
+from rayft.run.stored.trained import trained_weights
 from rayft.storage.folder import Folder
 from rayft.storage.tensor_file import write_tensors
+from rayft.storage.weight_source import Shapes
 
 FILE_BYTES = 2 << 30
 _BLOCK = re.compile(r".*?\.\d+\.")
 
 
-def write_full_model(
-    skeleton: Skeleton,
-    value: Callable[[str], torch.Tensor],
-    adapted: Collection[str],
+@dataclass(frozen=True)
+class WrittenPart:
+    class_name: str
+    is_untied: bool
+    left_out: set[str]  # the trained tensors that are in none of this part's files
+    files: dict[str, str]  # by key
+    total_bytes: int
+    update_squares: float
+    error_squares: float
+
+
+@dataclass
+class _File:
+    names: list[str] = field(default_factory=list)  # the model's
+    copied: list[str] = field(default_factory=list)  # keys of the base that the run had no use for
+
+
+def write_weights(
+    config: Config,
+    opened: OpenedModel,
+    snapshot: Snapshot,
     dtype: torch.dtype,
     out: Folder,
-    small: Path,
-) -> None:
-    """Weights go to `out`; `config.json` and the index go to `small`, for the caller to write last.
-
-    `skeleton` has no adapters. `adapted` names the weights that no longer equal those tied to them.
-    """
-    model, stored = skeleton.model, skeleton.stored
-    saved = model.state_dict()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
-    untied = _has_broken_tie(model, adapted)
-    # One flag covers all of a model's ties, so without it every name needs a tensor of its own.
-    shapes = {
-        alias: shape
-        for name, shape in skeleton.shapes.items()
-        for alias in skeleton.names[name][: None if untied else 1]
-    }
-    files = _divided(shapes, dtype)
-    weight_map: dict[str, str] = {}
+    part: int = 0,
+    parts: int = 1,
+) -> WrittenPart:
+    """Every `parts`-th file, under the base's own keys and with all of its tensors."""
+    saved = snapshot.manifest.parameters if snapshot.manifest and not config.lora else None
+    skeleton = build_skeleton(opened, config.lora, dtype, with_files=True, saved=saved)
+    plain = build_skeleton(opened, None, dtype, with_files=True) if config.lora else skeleton
+    places: dict[str, str] = {}
     total = 0
-    for number, names in enumerate(files, start=1):
-        tensors = {name: value(name).to(dtype) for name in names}
-        if number == len(files):
-            tensors |= {
-                name: stored.whole(name) if stored and name in stored else own
-                for name, own in buffers.items()
-            }
-        tensors = _in_published_layout(model, tensors)
-        file_name = (
-            f"model-{number:05d}-of-{len(files):05d}.safetensors" if files[1:] else "model.safetensors"
-        )
-        with out.open_write(file_name) as file:
-            write_tensors(file, tensors, {"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file_name)
-        total += sum(tensor.nbytes for tensor in tensors.values())
-        del tensors
-    if files[1:]:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (small / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    architecture = copy.deepcopy(model.config)
-    architecture.architectures, architecture.dtype = [type(model).__name__], dtype
-    if untied:
-        architecture.tie_word_embeddings = architecture.get_text_config().tie_word_embeddings = False
-    architecture.save_pretrained(small)
+    with trained_weights(snapshot, skeleton) as trained:
+        merged = MergedWeights(config, skeleton, trained, dtype)
+        is_untied = _has_broken_tie(plain.model, merged.adapted)
+        files = _divided(_own_shapes(plain, is_untied), _unused_shapes(plain, config), dtype)
+        for number, file in list(enumerate(files, start=1))[part::parts]:
+            tensors = _contents(file, plain, merged, dtype, with_buffers=number == len(files))
+            name = f"model-{number:05d}-of-{len(files):05d}" if files[1:] else "model"
+            with out.open_write(f"{name}.safetensors") as stream:
+                write_tensors(stream, tensors, {"format": "pt"})
+            places |= dict.fromkeys(tensors, f"{name}.safetensors")
+            total += sum(tensor.nbytes for tensor in tensors.values())
+            del tensors
+    left_out = set(skeleton.trainable) - merged.used
+    squares = merged.update_squares, merged.error_squares
+    return WrittenPart(type(plain.model).__name__, is_untied, left_out, places, total, *squares)
+
+
+def _contents(
+    file: _File, plain: Skeleton, merged: MergedWeights, dtype: torch.dtype, with_buffers: bool
+) -> dict[str, torch.Tensor]:
+    stored, tensors = plain.stored, {name: merged.value(name) for name in file.names}
+    if with_buffers:
+        for name, own in _buffers(plain.model).items():
+            tensors[name] = stored.whole(name) if stored and name in stored else own
+    if stored is None:
+        return published_layout(plain.model, tensors)
+    tensors = stored.as_stored(tensors)
+    for key in file.copied:
+        value = stored.files.whole(key)
+        tensors[key] = value.to(dtype) if value.is_floating_point() else value
+    return tensors
+
+
+def _buffers(model: Any) -> dict[str, torch.Tensor]:
+    saved = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def _own_shapes(plain: Skeleton, is_untied: bool) -> Shapes:
+    """One flag covers all of a model's ties, so without it every name needs a tensor of its own."""
+
+    def written(aliases: list[str]) -> list[str]:
+        in_base = [alias for alias in aliases if plain.stored and alias in plain.stored]
+        return aliases if is_untied else (in_base or aliases)[:1]
+
+    return {alias: shape for name, shape in plain.shapes.items() for alias in written(plain.names[name])}
+
+
+def _unused_shapes(plain: Skeleton, config: Config) -> Shapes:
+    """Of towers, and of extras that transformers does not load, such as layers that guess further ahead."""
+    if plain.stored is None:
+        return {}
+    used = {key for name in plain.model.state_dict() for key in plain.stored.keys_of(name)}
+    # Overrides may have cut blocks off.
+    cut_off = {_without_numbers(key) for key in used} if config.model.overrides else set()
+    shapes = plain.stored.files.shapes
+    return {key: shapes[key] for key in sorted(shapes.keys() - used) if _without_numbers(key) not in cut_off}
+
+
+def _without_numbers(key: str) -> str:
+    return re.sub(r"\d+", "", key)
 
 
 def _has_broken_tie(model: Any, adapted: Collection[str]) -> bool:
+    present = model.state_dict()
     return any(
         any(name in adapted for name in pair) or operator.is_not(*map(model.get_parameter_or_buffer, pair))
         for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items()
+        if all(name in present for name in pair)
     )
 
 
-def _divided(shapes: dict[str, tuple[int, ...]], dtype: torch.dtype) -> list[list[str]]:
+def _divided(own: Shapes, copied: Shapes, dtype: torch.dtype) -> list[_File]:
     """A block stays in one file, since its tensors may be joined on the way out."""
-    files: list[list[str]] = []
+    files: list[_File] = []
     room = 0
-    for _, group in itertools.groupby(
-        shapes, lambda name: match[0] if (match := _BLOCK.match(name)) else name
-    ):
-        names = list(group)
-        size = sum(math.prod(shapes[name]) for name in names) * dtype.itemsize
-        if size > room:
-            files.append([])
-            room = FILE_BYTES
-        files[-1] += names
-        room -= size
+    for shapes in (own, copied):
+        for _, group in itertools.groupby(
+            shapes, lambda name: match[0] if (match := _BLOCK.match(name)) else name
+        ):
+            names = list(group)
+            size = sum(math.prod(shapes[name]) for name in names) * dtype.itemsize
+            if size > room:
+                files.append(_File())
+                room = FILE_BYTES
+            (files[-1].names if shapes is own else files[-1].copied).extend(names)
+            room -= size
     return files
-
-
-def _in_published_layout(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """What `save_pretrained` does, by a function that is not public: other programs expect that layout."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    reverted: dict[str, torch.Tensor] = revert_weight_conversion(model, tensors)
-    return reverted

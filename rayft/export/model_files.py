@@ -1,26 +1,29 @@
 """A snapshot as files that stock PEFT or transformers loads."""
 
-import copy
 import dataclasses
+import functools
 import json
+import math
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from rayft.config.sections import Config
+from rayft.errors import ModelError
+from rayft.export.adapter import write_adapter
+from rayft.export.base_files import copy_base_files, write_config
 from rayft.export.card import CARD, model_card
-from rayft.export.full_model import write_full_model
-from rayft.export.inference_settings import generation_config, trained_tokenizer
-from rayft.export.merge import MergedWeights
-from rayft.models.lora import ADAPTER_KEY_PREFIX
+from rayft.export.full_model import WrittenPart, write_weights
 from rayft.models.opened import OpenedModel
-from rayft.models.skeleton import build_skeleton
 from rayft.run.record import RunRecord
 from rayft.run.stored.snapshot import CONFIGS, Snapshot
-from rayft.run.stored.trained import trained_weights
 from rayft.storage.folder import Folder
-from rayft.storage.tensor_file import write_tensors
+from rayft.storage.location import open_folder
+
+# Calls a function with `(part, parts)` once for each part, wherever it likes, and gives the results.
+Spread = Callable[[Callable[[int, int], WrittenPart]], list[WrittenPart]]
 
 # All that an export, or `save_pretrained`, may leave in a folder and a loader would pick up.
 MODEL_FILE_PATTERNS = (
@@ -29,57 +32,64 @@ MODEL_FILE_PATTERNS = (
     *("adapter_model.*", "model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*"),
     *("generation_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "merges.txt", "spiece.model"),
+    *("added_tokens.json", "vocab.json", "merges.txt", "spiece.model", "tekken.json", "chat_template.json"),
+    "*processor_config.json",
 )
 
 
 def write_model_files(
-    record: RunRecord, opened: OpenedModel, snapshot: Snapshot, out: Folder, dtype: torch.dtype | None
+    record: RunRecord,
+    opened: OpenedModel,
+    snapshot: Snapshot,
+    out: Folder,
+    dtype: torch.dtype | None,
+    spread: Spread | None = None,
 ) -> float:
-    """The whole model in `dtype`, or with None the adapter. Returns `MergedWeights.rounding_error`."""
-    config, rounding_error = record.config, 0.0
+    """The whole model in `dtype`, or with None the adapter.
+
+    Returns what casting has changed in the adapted weights, relative to what the adapter changed in them.
+    """
+    config, parts = record.config, []
     if config.lora:  # the snapshot has replaced all that it gave, and it may be gone
         config = dataclasses.replace(config, lora=dataclasses.replace(config.lora, init_from=None))
     with tempfile.TemporaryDirectory() as temporary:
         small = Path(temporary)
-        trained_tokenizer(record, opened).save_pretrained(small)
-        generation_config(record, opened).to_json_file(small / "generation_config.json")
-        (small / CARD).write_text(
-            model_card(record, opened, snapshot, is_adapter=dtype is None), encoding="utf-8"
+        copy_base_files(record, opened, small)
+        card = model_card(
+            dataclasses.replace(record, config=config), opened, snapshot, is_adapter=dtype is None
         )
+        (small / CARD).write_text(card, encoding="utf-8")
         if dtype is None:
-            _write_adapter(config, opened, snapshot, out, small)
+            write_adapter(config, opened, snapshot, out, small)
         else:
-            rounding_error = _write_model(config, opened, snapshot, dtype, out, small)
+            if spread:
+                parts = spread(
+                    functools.partial(_write_part, config, opened.edition, snapshot, dtype, out.uri)
+                )
+            else:
+                parts = [write_weights(config, opened, snapshot, dtype, out)]
+            _write_index(parts, small)
+            write_config(opened, parts[0].class_name, dtype, parts[0].is_untied, small)
         for path in sorted(small.rglob("*.*"), key=lambda path: path.name in CONFIGS):
             out.write(path.relative_to(small).as_posix(), path.read_bytes())
-    return rounding_error
+    update = sum(part.update_squares for part in parts)
+    return math.sqrt(sum(part.error_squares for part in parts) / update) if update else 0.0
 
 
-def _write_model(
-    config: Config, opened: OpenedModel, snapshot: Snapshot, dtype: torch.dtype, out: Folder, small: Path
-) -> float:
-    skeleton = build_skeleton(opened, config.lora, dtype, with_files=True)
-    plain = build_skeleton(opened, None, dtype, with_files=True) if config.lora else skeleton
-    with trained_weights(snapshot, skeleton) as trained:
-        merged = MergedWeights(config, skeleton, trained, dtype)
-        write_full_model(plain, merged.value, merged.adapted, dtype, out, small)
-    return merged.rounding_error
+def _write_part(
+    config: Config, edition: int, snapshot: Snapshot, dtype: torch.dtype, out: str, part: int, parts: int
+) -> WrittenPart:
+    opened = OpenedModel(config.model, edition)
+    return write_weights(config, opened, snapshot, dtype, open_folder(out), part, parts)
 
 
-def _write_adapter(config: Config, opened: OpenedModel, snapshot: Snapshot, out: Folder, small: Path) -> None:
-    # Only the stored weights tell whether embeddings are really tied, and only trained ones need that.
-    needs_ties = bool(config.model.add_tokens or (config.lora and config.lora.train_modules))
-    skeleton = build_skeleton(opened, config.lora, with_files=needs_ties)
-    assert skeleton.adapter is not None
-    tensors: dict[str, torch.Tensor] = {}
-    with trained_weights(snapshot, skeleton) as trained:
-        for name in trained.shapes:
-            keys = (ADAPTER_KEY_PREFIX + alias for alias in skeleton.names[name])
-            tensors |= dict.fromkeys(keys, trained.whole(name))
-    with out.open_write("adapter_model.safetensors") as file:
-        write_tensors(file, tensors, {"format": "pt"})
-    settings = copy.copy(skeleton.adapter.peft_config)
-    settings.base_model_name_or_path, settings.revision = config.model.name, config.model.revision
-    settings.inference_mode = True
-    (small / "adapter_config.json").write_text(json.dumps(settings.to_dict(), indent=2, default=sorted))
+def _write_index(parts: list[WrittenPart], small: Path) -> None:
+    if left_out := set.intersection(*(part.left_out for part in parts)):
+        raise ModelError(
+            f"The run trained {min(left_out)}, which rayft cannot put into a whole model of this kind. "
+            "Export the adapter, and merge it with PEFT."
+        )
+    files = {key: name for part in parts for key, name in part.files.items()}
+    if len(set(files.values())) > 1:
+        index = {"metadata": {"total_size": sum(part.total_bytes for part in parts)}, "weight_map": files}
+        (small / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from rayft.batch import Example
 from rayft.cgroup import ControlGroup
 from rayft.engine.device import has_fast_bf16
 from rayft.errors import SetupError
 from rayft.export.inference_settings import generation_config
+from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.names import named_weights
 from rayft.models.precision import working_dtype
 from rayft.models.skeleton import build_skeleton
@@ -34,7 +36,7 @@ class LocalModel:
         self._skeleton = build_skeleton(run.model, config.lora, self._dtype, with_files=True)
         self.tokenizer, self.framing = run.model.tokenizer, run.model.framing
         self.model = self._skeleton.model
-        initial = InitialWeights(config, self._skeleton)
+        initial = InitialWeights(config, self._skeleton, self._device)
         initial.load_buffers()
         allocate(self.model.parameters(), self._device, frozen=self._dtype, trained=self._dtype)
         for name, parameter in named_weights(self.model).items():
@@ -50,6 +52,12 @@ class LocalModel:
         with trained_weights(snapshot, self._skeleton) as trained:
             for name in trained.shapes:
                 weights[name].copy_(trained.whole(name))
+
+    @torch.no_grad()
+    def loss(self, examples: Sequence[Example]) -> float:
+        wrapper = ModelWrapper(self.model)
+        losses = torch.cat([wrapper(wrapper.batch([example], self._device))[1] for example in examples])
+        return losses.double().mean().item()
 
     def answers(self, prompts: Sequence[list[int]], limit: int, streamer: Any = None) -> list[list[int]]:
         """Each answer's ids, with its end token if it has one."""

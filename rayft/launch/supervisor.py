@@ -97,6 +97,7 @@ class Supervisor:
             node_sizes=(),  # known once Ray Train has given out the ranks
             memory_backoffs=self._backoffs,
             edition=attempt.record.resolved.edition,
+            end_ids=tuple(attempt.record.resolved.end_of_turn_ids),
         )
         task = functools.partial(tasks.train, job, data)
         self._group = self._train.start(chosen, task, job.resume_step, HangWatch(self._restart_s or None))

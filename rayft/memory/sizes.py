@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from rayft.models.classes import is_wrapper
 from rayft.models.forward.fused.block import can_fuse, has_dropout
-from rayft.models.lora import is_transposed
-from rayft.models.quantized import QuantizedLinear
+from rayft.models.names import is_transposed
+from rayft.models.packed import PackedWeight
 from rayft.models.skeleton import Skeleton
 
 _MOST_TRAINED_IN_LANES = 0.05  # of the weights
@@ -63,7 +64,12 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
     fused = can_fuse(model, skeleton.blocks)
     whole = _counted(model.parameters())
     # Lanes would draw their dropout from one generator in no fixed order, and each has its own gradients.
-    suits_lanes = fused and not has_dropout(model) and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
+    suits_lanes = (
+        fused
+        and not is_wrapper(model)
+        and not has_dropout(model)
+        and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
+    )
     return ModelSizes(
         whole=whole,
         block=max((_counted(block.parameters()) for block in blocks), key=lambda size: size.total),
@@ -134,12 +140,11 @@ def _matrices(block: nn.Module, experts_per_token: int) -> Iterator[tuple[int, i
     for name, module in block.named_modules():
         if "lora_" in name or isinstance(module, nn.Embedding | nn.Conv1d):
             continue
-        if isinstance(module, QuantizedLinear):
-            yield module.in_features, module.out_features
-        for weight in module.parameters(recurse=False):
-            if weight.ndim in (2, 3):
-                uses = experts_per_token if weight.ndim == 3 else 1
-                outputs, inputs = (uses * size for size in weight.shape[-2:])
+        packed = [module.dense_shape] if isinstance(module, PackedWeight) else []
+        for shape in [*packed, *(weight.shape for weight in module.parameters(recurse=False))]:
+            if len(shape) in (2, 3):
+                uses = experts_per_token if len(shape) == 3 else 1
+                outputs, inputs = (uses * size for size in shape[-2:])
                 yield (outputs, inputs) if is_transposed(module) else (inputs, outputs)
 
 
@@ -148,5 +153,7 @@ def _adapters(modules: list[Any]) -> int:
     for layer in (module for module in modules if hasattr(module, "lora_A")):
         for name, rank in layer.r.items():
             dropped = not isinstance(layer.lora_dropout[name], nn.Identity)
-            kept += rank + 2 * layer.in_features * dropped + 2 * layer.out_features * layer.use_dora[name]
+            kept += (
+                rank + 2 * layer.in_features * dropped + 2 * layer.out_features * layer.use_dora.get(name, 0)
+            )
     return kept

@@ -6,9 +6,11 @@ from typing import Any
 from rayft.config.sections import ModelConfig
 from rayft.edition import EDITION
 from rayft.framing import Framing, framing_of
+from rayft.models.dequantized import Quantization, quantization_of
 from rayft.models.hub import load_architecture, weight_files
 from rayft.models.tensor_files import TensorFiles
 from rayft.models.tokenizer import load_tokenizer
+from rayft.storage.weight_source import WeightSource
 
 
 class OpenedModel:
@@ -38,3 +40,12 @@ class OpenedModel:
     def files(self) -> TensorFiles | None:
         """None for a model that starts from random weights. A hub model's are downloaded."""
         return TensorFiles(weight_files(self.settings)) if self.settings.pretrained else None
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        return quantization_of(self.architecture, self.settings.name) if self.settings.pretrained else None
+
+    @cached_property
+    def weights(self) -> WeightSource | None:
+        """The files' tensors, as plain numbers."""
+        return self.quantization.undone(self.files) if self.quantization and self.files else self.files

@@ -1,6 +1,7 @@
 """What a run will do and need, worked out from the model's config and the data. No weights are loaded."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -38,7 +39,7 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
     opened = OpenedModel(config.model)
     skeleton = build_skeleton(opened, config.lora, torch.bfloat16)
     check_precision(skeleton.model, config.model.precision)
-    sizes, notices = sizes_of(skeleton), []
+    sizes, notices = sizes_of(skeleton), list(skeleton.notices)
     data = assumed_size(config, opened.framing)
     if read_data:
         try:
@@ -74,7 +75,7 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
 def _lost_to_packing(skeleton: Skeleton) -> int:
     """A quantized layer holds fewer elements than the weights that it stands for."""
     return sum(
-        layer.in_features * layer.out_features - (layer.codes.nbytes + layer.scales.nbytes) // 2
+        math.prod(layer.dense_shape) - (layer.codes.nbytes + layer.scales.nbytes) // 2
         for layer in skeleton.quantized.values()
     )
 

@@ -1,16 +1,18 @@
 """All that can be found wrong with a model before its weights load."""
 
+import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from rayft.config.sections import Config
+from rayft.config.sections import Config, LoraConfig
 from rayft.errors import ConfigError
+from rayft.models.experts import fused_experts
 from rayft.models.forward.limits import check_fp8, check_precision
 from rayft.models.hub import is_folder, small_files
 from rayft.models.opened import OpenedModel
-from rayft.models.quantized import check_quantizer_installed
+from rayft.models.packed import check_quantizer_installed
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.models.tensor_files import TensorFiles
 from rayft.models.weights.initial import InitialWeights
@@ -20,6 +22,7 @@ from rayft.models.weights.initial import InitialWeights
 class CheckedModel:
     skeleton: Skeleton
     contents: dict[str, str | None]
+    lora: LoraConfig | None  # as the run records it
 
 
 def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
@@ -41,7 +44,11 @@ def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
         else None,
         "lora.init_from": prior.files.fingerprint() if prior else None,
     }
-    return CheckedModel(skeleton, contents)
+    lora = config.lora
+    if lora and prior and skeleton.adapter and skeleton.adapter.notices:
+        # The prior adapter has had its say in that, and may be gone when the run is exported.
+        lora = dataclasses.replace(lora, experts=False) if fused_experts(skeleton.model) else lora
+    return CheckedModel(skeleton, contents, lora)
 
 
 def _folder_digest(architecture: Path, files: TensorFiles | None) -> str:

@@ -13,8 +13,8 @@ from rayft.engine.ranks import Ranks
 from rayft.errors import ConfigError, ModelError, SetupError
 from rayft.models.names import named_weights
 from rayft.models.opened import OpenedModel
+from rayft.models.packed import quantizer
 from rayft.models.precision import DTYPES
-from rayft.models.quantized import quantizer
 from rayft.models.skeleton import build_skeleton
 from rayft.models.tensor_files import TensorFiles
 from rayft.models.weights.initial import InitialWeights

@@ -4,7 +4,6 @@ import json
 
 import peft
 import pytest
-import safetensors
 import torch
 import transformers
 
@@ -23,12 +22,6 @@ METRICS_KEYS = {key for release in releases().values() for key in release["metri
 
 def first_release(run):
     return f"0.1-prepared/{run}/storage/run"
-
-
-# Merging leaves out the experts' adapter.
-WRONG_MERGES = {first_release("experts_adapted")}
-# Exports are for the text model alone, not for the class that the base's config names.
-TEXT_CLASSES = {first_release("qwen3_5"): transformers.Qwen3_5ForCausalLM}
 
 
 def shards(run):
@@ -51,18 +44,11 @@ def named_class(folder):
     return getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
 
 
-def is_for_a_wrapper(export):
-    with safetensors.safe_open(next(export.glob("*.safetensors")), "pt") as tensors:
-        return any("language_model" in name for name in tensors.keys())  # noqa: SIM118 (not a dict)
-
-
-def stock_model(name, run, export):
+def stock_model(run, export):
     """The export on its base's class, loaded by transformers and PEFT alone."""
     config = rayft.load_config(run / "config.yaml")
     base, is_adapter = run.parents[1] / "model", (export / "adapter_config.json").exists()
     kind, options = named_class(base), {"dtype": torch.float32, "attn_implementation": "eager"}
-    if name in TEXT_CLASSES and not (is_for_a_wrapper(export) if is_adapter else named_class(export) is kind):
-        kind = TEXT_CLASSES[name]
     if not is_adapter:
         model, report = kind.from_pretrained(export, output_loading_info=True, **options)
         assert named_class(export) is kind
@@ -100,14 +86,12 @@ def test_a_run_resumes_on_its_stored_shards_as_if_unbroken(name, tmp_path):
     assert shards(run) == before
 
 
-@pytest.mark.parametrize(
-    ("name", "merge"),
-    [(name, False) for name in RUNS] + [(name, True) for name in RUNS if name not in WRONG_MERGES],
-)
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("name", RUNS)
 def test_a_run_exports_to_its_logged_loss(name, merge, tmp_path):
     run, expected = placed(name, tmp_path)
     rayft.export_run(run, tmp_path / "out", merge=merge)
-    loss = loss_of(stock_model(name, run, tmp_path / "out"), expected["eval_rows"])
+    loss = loss_of(stock_model(run, tmp_path / "out"), expected["eval_rows"])
     assert loss == pytest.approx(logged_steps(run)[-1]["eval_loss"], rel=1e-5)
 
 
@@ -121,5 +105,5 @@ def test_rayft_train_finishes_a_run_on_its_stored_shards(tmp_path):
         assert [event["step"] for event in driver.events("start")] == [0, 4]
     assert_as_unbroken(logged_steps(run), expected["steps"])
     assert shards(run) == before
-    loss = loss_of(stock_model(name, run, run / "final"), expected["eval_rows"])
+    loss = loss_of(stock_model(run, run / "final"), expected["eval_rows"])
     assert loss == pytest.approx(expected["steps"][-1]["eval_loss"], rel=1e-4)

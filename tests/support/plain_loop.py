@@ -11,9 +11,9 @@ from tests.support.ranks import batch_of
 
 
 def load_model(folder, **options):
-    seq2seq = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, **{"dtype": torch.float32, "attn_implementation": "eager", **options})
+    """As the class that its config names."""
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    return kind.from_pretrained(folder, **{"dtype": torch.float32, "attn_implementation": "eager", **options})
 
 
 def with_adapter(model, folder, **settings):

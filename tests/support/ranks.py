@@ -61,6 +61,17 @@ def on_ranks(count, function, *arguments, on_message=None, accelerator=False):
     return [results[rank] for rank in range(count)]
 
 
+def in_this_process(count, function, *arguments, on_message=None, accelerator=False):
+    """`on_ranks` for one rank, where the caller is a throwaway process itself."""
+    assert count == 1 and not accelerator
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return [function(on_message, *arguments)]
+    finally:
+        dist.destroy_process_group()
+
+
 def _until_all_return(messages, processes):
     running, silent_s = len(processes), 0
     while running:
@@ -159,7 +170,14 @@ def run_engine(send, job, feed):
 
 
 def train_bare(
-    config, rows, workers=1, eval_rows=(), node_sizes=None, function=run_engine, accelerator=False
+    config,
+    rows,
+    workers=1,
+    eval_rows=(),
+    node_sizes=None,
+    function=run_engine,
+    accelerator=False,
+    launch=on_ranks,
 ):
     """Train from the last checkpoint, committing new ones as the driver would."""
     folder = open_folder(config.storage) / config.name
@@ -176,7 +194,7 @@ def train_bare(
     )
     feed = ListFeed(list(rows), list(eval_rows), config.train.batch_size)
     on_message = functools.partial(_record, run, collector)
-    run.results = on_ranks(workers, function, job, feed, on_message=on_message, accelerator=accelerator)
+    run.results = launch(workers, function, job, feed, on_message=on_message, accelerator=accelerator)
     return run
 
 

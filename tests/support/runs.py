@@ -15,7 +15,7 @@ from rayft.cli.app import app
 from rayft.config.loading import load_config
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
-from rayft.engine.job import total_steps
+from rayft.engine.job import Ready, total_steps
 from rayft.export.final import write_final
 from rayft.models.opened import OpenedModel
 from rayft.run.live.opening import Opening
@@ -24,7 +24,7 @@ from rayft.storage.location import open_folder
 from rayft.tracking.log.events import End
 from rayft.tracking.log.runlog import RunLog
 from tests.support.plain_loop import load_model
-from tests.support.ranks import train_bare
+from tests.support.ranks import on_ranks, train_bare
 from tests.support.tiny import tiny_settings, token_rows, write_rows
 
 T5 = {
@@ -47,6 +47,7 @@ class Run:
     model: str
     steps: list
     eval_rows: list
+    ready: Ready | None = None
 
     @property
     def path(self):
@@ -60,7 +61,7 @@ class Run:
         return Path(shutil.copytree(self.path, folder / "moved" / "copy"))
 
 
-def make_run(folder, model, *overrides, rows=None, eval_rows=None, workers=1):
+def make_run(folder, model, *overrides, rows=None, eval_rows=None, workers=1, launch=on_ranks):
     train = write_rows(folder / "train.jsonl", rows or token_rows(8))
     evaluation = write_rows(folder / "eval.jsonl", eval_rows or token_rows(7, seed=1))
     settings = [f"data.eval={evaluation}", "data.shuffle=false", "train.max_steps=3", "lora.r=4", *overrides]
@@ -74,7 +75,11 @@ def make_run(folder, model, *overrides, rows=None, eval_rows=None, workers=1):
     feed = LocalFeed(data, config, 0, 1)
     held_out = as_rows(feed.eval_shares())
     run = train_bare(
-        config, as_rows(feed.train_shares(1, record.resolved.steps_per_epoch)), workers, held_out
+        config,
+        as_rows(feed.train_shares(1, record.resolved.steps_per_epoch)),
+        workers,
+        held_out,
+        launch=launch,
     )
     with contextlib.closing(RunLog(place)) as log:
         for metrics in run.steps:
@@ -82,7 +87,7 @@ def make_run(folder, model, *overrides, rows=None, eval_rows=None, workers=1):
         if (last := run.steps[-1]["step"]) == total_steps(config, record.resolved.steps_per_epoch):
             write_final(record, opening.model, run.store, run.store.checked(last), place / "final")
             log.add_event(End(state="finished", step=last))
-    return Run(place.uri, model, run.steps, held_out)
+    return Run(place.uri, model, run.steps, held_out, run.ready)
 
 
 def as_rows(shares):
@@ -96,8 +101,11 @@ def load_stock(folder):
         model, report = load_model(folder, output_loading_info=True)
         assert not any(report.values()), report
         return model.eval()
-    seq2seq = json.loads(Path(folder, "adapter_config.json").read_text())["task_type"] == "SEQ_2_SEQ_LM"
-    auto = peft.AutoPeftModelForSeq2SeqLM if seq2seq else peft.AutoPeftModelForCausalLM
+    auto = {
+        "SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM,
+        "CAUSAL_LM": peft.AutoPeftModelForCausalLM,
+        None: peft.AutoPeftModel,
+    }[json.loads(Path(folder, "adapter_config.json").read_text())["task_type"]]
     return auto.from_pretrained(str(folder), dtype=torch.float32, attn_implementation="eager").eval()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from rayft.errors import ConfigError, SetupError
+from rayft.models.classes import is_wrapper
 from rayft.models.forward.collate import Arrangement
 from rayft.models.forward.fused.block import FAMILIES, can_fuse
 from rayft.models.quantized import kept_precise
@@ -25,7 +26,7 @@ def fastest_arrangement(model: Any, longest: int) -> tuple[Arrangement, str]:
         return "single", "its position encoding depends on the longest example in the batch"
     if model.config.is_encoder_decoder:
         return "padded", "it is an encoder-decoder"
-    if not model.is_backend_compatible():
+    if not (model.get_decoder() if is_wrapper(model) else model).is_backend_compatible():
         return "padded", "its attention cannot be replaced"
     if other := set(getattr(text, "layer_types", None) or ()) - _PACKABLE_LAYERS:
         return "padded", f"it has {min(other)} layers"

@@ -10,10 +10,10 @@ from torch import nn
 
 from rayft.config.sections import Config
 from rayft.errors import ModelError
-from rayft.models.lora import is_transposed
-from rayft.models.names import plain_name
-from rayft.models.quantized import PACKED_PARTS
-from rayft.models.skeleton import Skeleton, empty_model
+from rayft.models.classes import empty_model
+from rayft.models.names import TOKEN_ROWS, is_transposed, plain_name
+from rayft.models.packed import PACKED_PARTS
+from rayft.models.skeleton import Skeleton
 from rayft.models.weights.prior_adapter import PriorAdapter
 from rayft.storage.weight_source import WeightSource
 
@@ -25,8 +25,9 @@ def derived_seed(*parts: object) -> int:
 class InitialWeights(WeightSource):
     """Building one checks that every weight can be had, without reading them."""
 
-    def __init__(self, config: Config, skeleton: Skeleton) -> None:
-        self._config = config
+    def __init__(self, config: Config, skeleton: Skeleton, device: torch.device | None = None) -> None:
+        """`device` is where weights are packed into 4 bits."""
+        self._config, self._device = config, device
         self._skeleton = skeleton
         self.shapes = skeleton.shapes
         lora = config.lora
@@ -39,7 +40,7 @@ class InitialWeights(WeightSource):
             return self.prior.read(name, start, stop)
         if stored and (weight := self._quantized_from(name)):
             layer, part = self._skeleton.quantized[weight], name.rpartition(".")[2]
-            return layer.packed(part, start, stop, partial(stored.read, weight))
+            return layer.packed(part, start, stop, partial(stored.read, weight), self._device)
         if stored and name in self._stored_names and not self._has_grown(name):
             return stored.read(self._stored_names[name], start, stop)
         return self._computed(name).reshape(-1)[start:stop]
@@ -59,8 +60,8 @@ class InitialWeights(WeightSource):
     def _quantized_from(self, name: str) -> str | None:
         """The weight whose codes or scales this parameter holds."""
         layer, _, part = name.rpartition(".")
-        weight = f"{layer}.weight"
-        return weight if part in PACKED_PARTS and weight in self._skeleton.quantized else None
+        weights = (layer, f"{layer}.weight") if part in PACKED_PARTS else ()
+        return next((weight for weight in weights if weight in self._skeleton.quantized), None)
 
     def _find_stored(self) -> dict[str, str]:
         stored, model = self._skeleton.stored, self._config.model
@@ -68,10 +69,10 @@ class InitialWeights(WeightSource):
         wanted = {
             name: (aliases, self._skeleton.shapes[name])
             for name, aliases in self._skeleton.names.items()
-            if ".lora_" not in name and not self._quantized_from(name)
+            if ".lora_" not in name and not name.endswith(TOKEN_ROWS) and not self._quantized_from(name)
         }
         for name, layer in self._skeleton.quantized.items():
-            wanted[name] = ([name], (layer.out_features, layer.in_features))
+            wanted[name] = ([name], layer.dense_shape)
         found = {}
         for name, (aliases, needed) in wanted.items():
             alias = next((alias for alias in aliases if alias in stored), None)
@@ -106,6 +107,8 @@ class InitialWeights(WeightSource):
             return torch.zeros(shape)
         if name.endswith("lora_magnitude_vector"):
             return self._row_norms(name.rpartition(".")[0])
+        if name.endswith(TOKEN_ROWS):
+            return self._token_rows(name.removesuffix(f".{TOKEN_ROWS}"))
         if stored:  # an added token starts as the average token, which disturbs the model least
             rows = stored.whole(self._stored_names[name]).float()
             return torch.cat([rows, rows.mean(dim=0).expand(shape[0] - len(rows), *shape[1:])])
@@ -114,14 +117,23 @@ class InitialWeights(WeightSource):
     def _row_norms(self, layer: str) -> torch.Tensor:
         if f"{layer}.weight" in self._skeleton.quantized:
             return self.dequantized(f"{layer}.weight", torch.float32).norm(dim=1)
-        name = next(name for name, aliases in self._skeleton.names.items() if f"{layer}.weight" in aliases)
         transposed = is_transposed(self._skeleton.model.get_submodule(layer).base_layer)
-        return self.whole(name).float().norm(dim=0 if transposed else 1)
+        return self._weight_of(layer).float().norm(dim=0 if transposed else 1)
+
+    def _token_rows(self, table: str) -> torch.Tensor:
+        assert self._skeleton.adapter is not None
+        return self._weight_of(table)[self._skeleton.adapter.token_ids]
+
+    def _weight_of(self, layer: str) -> torch.Tensor:
+        names = self._skeleton.names
+        return self.whole(next(name for name, aliases in names.items() if f"{layer}.weight" in aliases))
 
     @cached_property
     def _untouched_model(self) -> Any:
         architecture = self._skeleton.model.config
-        return empty_model(type(architecture).from_dict(architecture.to_dict()), torch.float32)
+        return empty_model(
+            type(architecture).from_dict(architecture.to_dict()), torch.float32, prefer_text=True
+        )
 
 
 @torch.no_grad()

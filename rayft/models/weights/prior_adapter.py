@@ -1,63 +1,49 @@
 """The adapter that `lora.init_from` names."""
 
-import json
-from pathlib import Path
+from collections.abc import Iterable
 
 import torch
 
 from rayft.config.sections import LoraConfig
+from rayft.edition import FIRST_EDITION
 from rayft.errors import ConfigError, ModelError
-from rayft.models.hub import adapter_files
-from rayft.models.lora import ADAPTER_KEY_PREFIX
+from rayft.models.adapters.prior import check_prior_settings, prior_files
+from rayft.models.classes import is_wrapper, language_paths
+from rayft.models.names import ADAPTER_KEY_PREFIX
 from rayft.models.skeleton import Skeleton
-from rayft.models.tensor_files import TensorFiles
 from rayft.storage.weight_source import Renamed
 
-_SETTINGS = {"r": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
-_UNSUPPORTED = ("rank_pattern", "alpha_pattern", "lora_bias", "target_parameters", "trainable_token_indices")
+# Where a language model's blocks lie in its own class, and in a wrapper now and in transformers 4.
+_DECODER_PATHS = ("model.language_model.", "language_model.model.", "model.")
 
 
 class PriorAdapter(Renamed):
     """Refuses an adapter that does not fit: PEFT would load what matches and say nothing."""
 
     def __init__(self, lora: LoraConfig, source: str, skeleton: Skeleton) -> None:
+        assert skeleton.adapter is not None
         self._source = source
-        settings, weights = adapter_files(source)
-        self._check_settings(lora, settings)
-        self.files = TensorFiles([weights])
-        # PEFT also saves the frozen weights of adapted embeddings.
-        keys = {
-            key.removeprefix(ADAPTER_KEY_PREFIX): key
-            for key in self.files.entries
-            if ".base_layer." not in key
-        }
+        if skeleton.edition > FIRST_EDITION:  # an older run passed the checks of its day
+            check_prior_settings(lora, source, skeleton.adapter.token_ids)
+        self.files = prior_files(source)
+        keys = adapter_keys(self.files.shapes, skeleton)
         taken: dict[str, str] = {}
         for name in skeleton.trainable:
             if found := [keys.pop(alias) for alias in skeleton.names[name] if alias in keys]:
                 taken[name] = found[0]
                 self._check_tensor(name, found, skeleton.shapes[name])
         missing = [name for name in skeleton.trainable if ".lora_" in name and name not in taken]
-        if missing or keys:
-            raise ConfigError(self._other_modules(missing, list(keys)))
+        extra = [
+            name for name, key in keys.items() if not (is_wrapper(skeleton.model) and self._adds_nothing(key))
+        ]
+        if missing or extra:
+            raise ConfigError(self._other_modules(missing, extra))
         super().__init__(self.files, taken)
 
-    def _check_settings(self, lora: LoraConfig, path: Path) -> None:
-        try:
-            saved = json.loads(path.read_text(encoding="utf-8-sig"))
-        except ValueError as error:
-            raise ModelError(
-                f"lora.init_from: {path} is not JSON ({error}). Save the adapter again."
-            ) from None
-        if saved.get("peft_type") != "LORA" or any(saved.get(key) for key in _UNSUPPORTED):
-            raise ModelError(
-                f"lora.init_from: {self._source} is not a plain LoRA adapter with one rank and scale. "
-                "Merge it into its model and fine-tune that."
-            )
-        theirs = {key: saved.get(name, False) for key, name in _SETTINGS.items()}
-        if needed := [
-            f"lora.{key}={json.dumps(value)}" for key, value in theirs.items() if value != getattr(lora, key)
-        ]:
-            raise ConfigError(f"lora.init_from: {self._source} has other settings. Add {' '.join(needed)}.")
+    def _adds_nothing(self, key: str) -> bool:
+        """As an adapter on a vision tower is after training on text."""
+        b = key.replace(".lora_A.", ".lora_B.")
+        return ".lora_B." in b and b in self.files and not self.files.whole(b).any()
 
     def _check_tensor(self, name: str, keys: list[str], shape: tuple[int, ...]) -> None:
         if (saved := self.files.entries[keys[0]].shape) != shape:
@@ -79,3 +65,18 @@ class PriorAdapter(Renamed):
             f"lora.init_from: {self._source} {fault}. It adapts lora.targets=[{','.join(adapted)}]; "
             "set that, and name in lora.train_modules any modules that it holds in full."
         )
+
+
+def adapter_keys(keys: Iterable[str], skeleton: Skeleton) -> dict[str, str]:
+    """An adapter file's keys by the skeleton's names, whichever class of the model it was saved for."""
+    known = {alias for aliases in skeleton.names.values() for alias in aliases}
+    decoder = language_paths(skeleton.model)[0]
+    found = {}
+    for key in keys:
+        name = key.removeprefix(ADAPTER_KEY_PREFIX)
+        moved = [f"{decoder}.{name.removeprefix(path)}" for path in _DECODER_PATHS if name.startswith(path)]
+        spellings = (name, *moved, name.removeprefix("language_model."))
+        # PEFT also saves the frozen weights of adapted embeddings.
+        if not name.endswith((".base_layer.weight", ".base_layer.bias")):
+            found[next((spelling for spelling in spellings if spelling in known), name)] = key
+    return found

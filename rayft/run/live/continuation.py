@@ -17,13 +17,16 @@ _JUDGED_BY_CONTENT = (*LOCATION_KEYS, "model.chat_template", "lora.init_from")
 
 
 def inheriting(config: Config, stored: RunRecord) -> Config:
-    """The config with what the run resolved at its start: the precision and the model's commit."""
+    """The config with what the run resolved at its start: precision, the model's commit, experts."""
     model, earlier = config.model, stored.config.model
     if model.precision == "auto":
         model = dataclasses.replace(model, precision=earlier.precision)
     if model.name == earlier.name and model.revision in (None, stored.resolved.requested_revision):
         model = dataclasses.replace(model, revision=earlier.revision)
-    return dataclasses.replace(config, model=model)
+    lora, before = config.lora, stored.config.lora
+    if lora and lora.init_from and lora.experts == "auto" and before and before.experts is False:
+        lora = dataclasses.replace(lora, experts=False)
+    return dataclasses.replace(config, model=model, lora=lora)
 
 
 def check_settings(config: Config, stored: RunRecord, place: str) -> None:

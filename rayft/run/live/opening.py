@@ -50,6 +50,7 @@ class Opening:
         self._vocabulary = vocabulary_for(self.model)
         check_sources(self.config, self._vocabulary)
         self._checked = check_model(self.config, self.model)
+        self.config = dataclasses.replace(self.config, lora=self._checked.lora)
 
     def needs_cluster(self) -> bool:
         return not is_prepared(self.config, self._vocabulary)
@@ -79,7 +80,7 @@ class Opening:
         )
         stored = earlier_record(self.folder)  # again: another driver may have been at it meanwhile
         if stored is None:
-            return RunRecord(self.config, resolved), []
+            return RunRecord(self.config, resolved), self._checked.skeleton.notices
         kept = {"run_id": stored.resolved.run_id, "requested_revision": stored.resolved.requested_revision}
         record = RunRecord(inheriting(self.config, stored), dataclasses.replace(resolved, **kept))  # type: ignore[arg-type]
         check_settings(record.config, stored, self.folder.uri)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.errors import DamagedCheckpointError, ModelError
-from rayft.models.lora import ADAPTER_KEY_PREFIX
 from rayft.models.skeleton import Skeleton
 from rayft.models.stored import StoredWeights
 from rayft.models.tensor_files import TensorFiles
+from rayft.models.weights.prior_adapter import adapter_keys
 from rayft.run.stored.snapshot import Snapshot
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
@@ -24,7 +24,8 @@ def trained_weights(snapshot: Snapshot, skeleton: Skeleton) -> Iterator[WeightSo
         if snapshot.manifest:
             found = stack.enter_context(CheckpointReader(folder, snapshot.manifest))
         elif skeleton.adapter:
-            found = Renamed(_files(folder), {name: ADAPTER_KEY_PREFIX + name for name in skeleton.trainable})
+            keys = adapter_keys((files := _files(folder)).shapes, skeleton)
+            found = Renamed(files, {name: keys[name] for name in skeleton.trainable if name in keys})
         else:
             found = Renamed(
                 StoredWeights(skeleton.model, _files(folder)), {name: name for name in skeleton.trainable}

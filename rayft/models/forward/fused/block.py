@@ -17,16 +17,18 @@ _LAYERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [
 
 def can_fuse(model: Any, blocks: list[nn.Module]) -> bool:
     """By the model's description. The probe then compares the results with the model's own."""
+    text = model.config.get_text_config()
     return (
-        model.config.model_type in FAMILIES
-        and model.config.hidden_act == "silu"
+        text.model_type in FAMILIES
+        and text.hidden_act == "silu"
         and bool(blocks)
         and all(can_project(block.get_submodule(name)) for block in blocks for name in _LAYERS)
     )
 
 
 def has_dropout(model: Any) -> bool:
-    return bool(model.config.attention_dropout) or any(isinstance(one, nn.Dropout) for one in model.modules())
+    rate = model.config.get_text_config().attention_dropout
+    return bool(rate) or any(isinstance(one, nn.Dropout) for one in model.modules())
 
 
 def fused_forward(

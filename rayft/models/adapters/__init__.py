@@ -1,0 +1,1 @@
+"""What LoRA adds to a model."""

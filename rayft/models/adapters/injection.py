@@ -1,0 +1,143 @@
+"""Putting PEFT's LoRA layers into a model."""
+
+import warnings
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from rayft.config.sections import LoraConfig
+from rayft.edition import FIRST_EDITION
+from rayft.errors import ConfigError
+from rayft.models.adapters.prior import prior_files
+from rayft.models.adapters.targets import (
+    FUSED_PARTS,
+    Targets,
+    find_targets,
+    first_edition_targets,
+    modules_trained_whole,
+)
+from rayft.models.adapters.token_rows import add_token_rows, trained_token_ids
+from rayft.models.experts import expert_adapters, fused_experts
+from rayft.models.names import is_transposed, shortest_names
+from rayft.models.opened import OpenedModel
+
+
+@dataclass(frozen=True)
+class ExpertAdapter:
+    owner: str  # what its A's and B's names begin with
+    experts: nn.Module
+    rank: int
+    alpha: float
+    scaling: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    settings: dict[str, Any]  # those of PEFT's that name no modules
+    scaling: float
+    targets: list[str]
+    experts: dict[str, ExpertAdapter]  # by the fused tensor's name
+    whole: list[str]
+    token_ids: list[int]
+    notices: list[str]
+
+
+def add_adapter(model: Any, lora: LoraConfig, opened: OpenedModel) -> Adapter:
+    import peft
+    from transformers.initialization import no_init_weights
+
+    modules, token_ids = dict(model.named_modules()), trained_token_ids(opened, lora.train_tokens)
+    if opened.edition == FIRST_EDITION:
+        targets = first_edition_targets(model, lora)
+        names = {"target_modules": _first_edition_names(targets.layers, modules)}
+    else:
+        targets = find_targets(model, lora, prior_files(lora.init_from).shapes if lora.init_from else None)
+        names = {"target_modules": targets.layers, "target_parameters": targets.experts}
+    whole = modules_trained_whole(model, lora, bool(opened.settings.add_tokens) and not token_ids)
+    _check_apart(targets, whole)
+    settings: dict[str, Any] = {
+        "r": lora.r,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rslora,
+        "use_dora": lora.dora,
+        "fan_in_fan_out": bool(targets.layers) and all(is_transposed(modules[one]) for one in targets.layers),
+    }
+    try:
+        with warnings.catch_warnings(action="ignore"), _bitsandbytes_hidden_from_peft(), no_init_weights():
+            peft.inject_adapter_in_model(peft.LoraConfig(**settings, **names), model, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise ConfigError(f"lora.targets: PEFT cannot adapt these modules: {error}") from error
+    for name in whole:
+        # PEFT's own wrapper would keep a frozen copy of each beside the trained one.
+        modules[name].requires_grad_(True)
+    for name in targets.sharing_a:
+        _share_a([getattr(modules[name], part) for part in FUSED_PARTS], lora.dropout)
+    if token_ids:
+        add_token_rows(model, token_ids)
+    scaling = lora.alpha / (lora.r**0.5 if lora.rslora else lora.r)
+    return Adapter(settings, scaling, targets.layers, _on_experts(model), whole, token_ids, targets.notices)
+
+
+def _first_edition_names(chosen: list[str], every_name: Collection[str]) -> list[str]:
+    """Given last parts alone, PEFT also adapts the fused experts of some families."""
+    short = sorted({name.rpartition(".")[2] for name in chosen})
+    return short if shortest_names(chosen, every_name) == short else chosen
+
+
+def _check_apart(targets: Targets, whole: list[str]) -> None:
+    for name in (*targets.layers, *targets.experts):
+        if any(f"{name}.".startswith(f"{other}.") for other in whole):
+            raise ConfigError(
+                f"{name} is both a LoRA target and trained in full (lora.train_modules, or the embeddings "
+                "under model.add_tokens). Take it out of one of them."
+            )
+
+
+def _on_experts(model: nn.Module) -> dict[str, ExpertAdapter]:
+    return {
+        f"{name}.{tensor}": ExpertAdapter(
+            name + ".base_layer" * depth,
+            experts,
+            *(values["default"] for values in (layer.r, layer.lora_alpha, layer.scaling)),
+        )
+        for name, experts in fused_experts(model).items()
+        for depth, (tensor, layer) in enumerate(expert_adapters(model.get_submodule(name)).items())
+    }
+
+
+def _bitsandbytes_hidden_from_peft() -> AbstractContextManager[Any]:
+    """Replaces private names of PEFT, which would import it in every run just to look for its layers."""
+    absent: dict[str, Any] = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    return mock.patch.multiple("peft.tuners.lora.model", create=True, **absent)
+
+
+def _share_a(layers: list[Any], dropout: float) -> None:
+    """One A and one dropout mask make three adapters equal to one on a fused projection."""
+    shared_dropout = _SharedDropout(dropout)
+    for layer in layers:
+        layer.lora_A["default"].weight = layers[0].lora_A["default"].weight
+        if dropout:
+            layer.lora_dropout["default"] = shared_dropout
+
+
+class _SharedDropout(nn.Dropout):
+    """Gives the same result each time that it is handed the same tensor."""
+
+    def __init__(self, probability: float) -> None:
+        super().__init__(probability)
+        self._dropped = WeakTensorKeyDictionary()
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return input
+        if input not in self._dropped:
+            self._dropped[input] = super().forward(input)
+        dropped: torch.Tensor = self._dropped[input]
+        return dropped

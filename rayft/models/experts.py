@@ -1,0 +1,140 @@
+"""A mixture's routed experts, fused into tensors of (expert, ., .), when they are adapted or held in 4 bits.
+
+PEFT adds a full-size update to every expert in each pass. Here a token meets only its own experts' factors.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from rayft.models.names import plain_name
+from rayft.models.packed import PackedWeight, packed_product
+
+_TENSORS = ("gate_up_proj", "up_proj", "down_proj")
+_EVERY_TOKEN = "Llama4TextExperts"  # each of its experts is given all tokens
+_ALIGNMENT = 16  # bytes, for the rows of a grouped product
+
+Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # rows, by matrices of (expert, in, out)
+
+
+def fused_experts(model: nn.Module) -> dict[str, Any]:
+    """Those that follow transformers' common interface, and Llama 4's."""
+    return {
+        plain_name(name): module
+        for name, module in model.named_modules()
+        if (hasattr(type(module), "_apply_gate") and hasattr(module, "has_gate"))
+        or type(module).__name__ == _EVERY_TOKEN
+    }
+
+
+def other_experts(model: nn.Module) -> list[str]:
+    """Fused in a way of their own, which rayft can neither adapt nor quantize."""
+    known = set(fused_experts(model).values())
+    return [
+        name
+        for name, module in model.named_modules()
+        if "Expert" in type(module).__name__
+        and module not in known
+        and any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+    ]
+
+
+def expert_tensors(experts: nn.Module) -> list[str]:
+    return [name for name in _TENSORS if getattr(experts, name, None) is not None]
+
+
+def expert_adapters(outermost: Any) -> dict[str, Any]:
+    """PEFT's nested wrappers around one module, from the outside in, by the tensor that each adapts."""
+    found, layer = {}, outermost
+    while hasattr(layer, "parameter_name"):
+        found[layer.parameter_name], layer = layer, layer.base_layer
+    return found
+
+
+def update_factors(experts: Any, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """From PEFT's A and B, two stacks whose product has the fused tensor's own layout."""
+    a = a.view(experts.num_experts, -1, a.shape[1])
+    b = b.view(len(b), -1, experts.num_experts).permute(2, 0, 1)
+    return (a.mT, b.mT) if getattr(experts, "is_transposed", False) else (b, a)
+
+
+def take_over_experts(model: nn.Module) -> None:
+    for name, experts in fused_experts(model).items():
+        outermost = model.get_submodule(name)
+        adapters = expert_adapters(outermost)
+        if adapters or any(isinstance(child, PackedWeight) for child in experts.children()):
+            forward = _on_every_token if type(experts).__name__ == _EVERY_TOKEN else _on_routed_tokens
+            outermost.forward = functools.partial(forward, experts, adapters)
+
+
+def _on_routed_tokens(
+    experts: Any,
+    adapters: dict[str, Any],
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    """Uses the experts' private steps between the two products, as transformers' own kernels do."""
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    each = torch.arange(experts.num_experts, device=chosen.device)
+    product = functools.partial(_grouped, torch.searchsorted(chosen, each, right=True, out_int32=True))
+
+    def through(name: str, rows: torch.Tensor) -> torch.Tensor:
+        rows = _projected(experts, name, adapters.get(name), rows, product, experts.is_transposed)
+        return rows + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else rows
+
+    # Unlike indexing, this sums a token's gradients in a fixed order.
+    rows = functional.embedding(order // top_k_index.shape[-1], hidden_states)
+    if experts.has_gate:
+        rows = through("down_proj", experts._apply_gate(through("gate_up_proj", rows)))
+    else:
+        rows = through("down_proj", experts.act_fn(through("up_proj", rows)))
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(rows, chosen)
+    by_token = functional.embedding(order.argsort(), rows).view(*top_k_index.shape, -1)
+    return (by_token * top_k_weights[..., None]).sum(dim=-2).to(hidden_states.dtype)
+
+
+def _on_every_token(experts: Any, adapters: dict[str, Any], hidden_states: torch.Tensor) -> torch.Tensor:
+    def through(name: str, rows: torch.Tensor) -> torch.Tensor:
+        return _projected(experts, name, adapters.get(name), rows, torch.bmm, is_in_by_out=True)
+
+    rows = hidden_states.view(experts.num_experts, -1, experts.hidden_size)
+    gate, up = through("gate_up_proj", rows).chunk(2, dim=-1)
+    return through("down_proj", up * experts.act_fn(gate)).flatten(0, 1)
+
+
+def _projected(
+    experts: Any, name: str, adapter: Any, rows: torch.Tensor, product: Product, is_in_by_out: bool
+) -> torch.Tensor:
+    def times(rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+        return product(rows, stack if is_in_by_out else stack.mT)
+
+    weight = getattr(experts, name)
+    if isinstance(weight, PackedWeight):
+        output = packed_product(rows, weight, times, lambda gradient, stack: times(gradient, stack.mT))
+    else:
+        output = times(rows, weight)
+    if adapter is None:
+        return output
+    left, right = update_factors(experts, adapter.lora_A["default"].weight, adapter.lora_B["default"].weight)
+    spare = -left.shape[2] % (_ALIGNMENT // rows.itemsize)
+    left = functional.pad(left, (0, spare)).contiguous()
+    right = functional.pad(right, (0, 0, 0, spare)).contiguous()
+    first, second = (left, right) if is_in_by_out else (right, left)
+    return output + times(times(rows, first) * adapter.scaling["default"], second)
+
+
+def _grouped(ends: torch.Tensor, rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+    """Rows up to each end, by that expert's matrix. Transformers privately picks the device's kernel."""
+    from transformers.integrations.moe import _grouped_mm
+
+    if any(size * stack.itemsize % _ALIGNMENT for size in stack.shape[1:]):
+        parts = rows.tensor_split(ends[:-1].tolist())
+        return torch.cat([part @ matrix for part, matrix in zip(parts, stack, strict=True)])
+    output: torch.Tensor = _grouped_mm(rows.contiguous(), stack, ends)
+    return output

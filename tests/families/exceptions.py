@@ -1,0 +1,3 @@
+"""What the general rules of shrinking get wrong, by model type."""
+
+SETTINGS = {}

@@ -1,0 +1,103 @@
+"""`make families`: every model type in the installed transformers, each in a process of its own.
+
+python -m tests.families.sweep [TYPE ...]
+
+Results gather in `build/families.json`. Once it has every type, `docs/models.md` is written from it.
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+
+from rayft.errors import RayftError
+from tests.families.checking import check_family, check_stock
+from tests.families.page import write_page
+from tests.families.shrinking import model_types, save_tiny
+from tests.support.ranks import in_this_process
+from tests.support.tiny import skeleton_of, tiny_config
+
+RESULTS = Path("build/families.json")
+_PATIENCE_S = 60
+_MOST_BYTES = 6 << 30
+
+
+def verdict_on(kind, folder):
+    base = str(folder / "base")
+    try:
+        save_tiny(kind, base)
+        reads_ahead = check_stock(base)
+    except Exception as error:
+        return _refusal(base, folder) or _verdict("unbuilt", error)
+    try:
+        run = check_family(base, folder, launch=in_this_process)
+        assert not reads_ahead, "it was trained, though its tokens see those after them"
+    except RayftError as error:
+        return _verdict("refused", str(error).replace(base, "the model"))
+    except Exception as error:
+        return _verdict("wrong" if isinstance(error, AssertionError) else "crashed", error)
+    skeleton = skeleton_of(tiny_config(base, folder))
+    path = "fused" if run.ready.fused_blocks else run.ready.path.partition(",")[0]
+    return {"verdict": "right", "path": path, "notices": run.ready.notices + skeleton.notices}
+
+
+def _refusal(base, folder):
+    try:
+        if Path(base, "config.json").exists():
+            skeleton_of(tiny_config(base, folder))
+    except RayftError as error:
+        return _verdict("refused", str(error).replace(base, "the model"))
+
+
+def _verdict(name, cause):
+    trace = traceback.format_exc(limit=-3) if isinstance(cause, Exception) else None
+    return {"verdict": name, "cause": " ".join(str(cause).split())[:400], "trace": trace}
+
+
+def _in_a_child(kind, folder):
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    (folder / "verdict.json").write_text(json.dumps(verdict_on(kind, folder)))
+    os._exit(0)
+
+
+def main(kinds):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as temporary:
+        verdict_on("llama", Path(temporary))  # what is imported on first use is then there for every fork
+    gc.freeze()
+    RESULTS.parent.mkdir(exist_ok=True)
+    results = json.loads(RESULTS.read_text()) if kinds and RESULTS.exists() else {}
+    for kind in kinds or sorted(model_types()):
+        with tempfile.TemporaryDirectory() as temporary:
+            child = multiprocessing.get_context("fork").Process(
+                target=_in_a_child, args=(kind, Path(temporary))
+            )
+            child.start()
+            child.join(_PATIENCE_S)
+            child.kill()
+            found = Path(temporary, "verdict.json")
+            results[kind] = (
+                json.loads(found.read_text()) if found.exists() else _verdict("crashed", "no answer")
+            )
+        print(kind, *(results[kind].get(key, "") for key in ("verdict", "path", "cause")), flush=True)
+        RESULTS.write_text(json.dumps(results, indent=1))
+    if faults := [kind for kind, result in results.items() if result["verdict"] in ("wrong", "crashed")]:
+        sys.exit(f"Wrong or crashed: {' '.join(faults)}. {RESULTS} has the details.")
+    if results.keys() >= model_types().keys():
+        write_page(results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

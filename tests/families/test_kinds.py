@@ -1,0 +1,39 @@
+"""One model of each kind in the sweep, on two workers."""
+
+import pytest
+
+from rayft.errors import ModelError
+from tests.families.checking import check_family
+from tests.families.shrinking import save_tiny
+from tests.support.tiny import skeleton_of, tiny_config
+
+KINDS = {
+    "qwen3_5": "padded",
+    "qwen3_5_moe": "padded",
+    "gemma3": "packed",
+    "gemma4": "packed",
+    "mistral3": "fused",
+    "gpt_oss": "padded",
+    "qwen3_moe": "packed",
+    "qwen2_moe": "packed",
+    "llama4": "padded",
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_trains_as_the_plain_loop_does_and_its_exports_stand_in_for_the_base(kind, tmp_path):
+    strategy = ("fsdp", "zero3")[list(KINDS).index(kind) % 2]
+    settings = [f"parallel.strategy={strategy}", "parallel.reshard=true"]
+    ready = check_family(save_tiny(kind, tmp_path / "base"), tmp_path, *settings, workers=2).ready
+    assert ("fused" if ready.fused_blocks else ready.path.partition(",")[0]) == KINDS[kind]
+
+
+@pytest.mark.parametrize("tuning", ["lora.r=4", "lora=null"])
+def test_a_tower_is_not_built(tuning, tmp_path):
+    skeleton = skeleton_of(tiny_config(save_tiny("gemma3", tmp_path / "base"), tmp_path, tuning))
+    assert all(name.startswith("model.language_model.") for name in skeleton.shapes)
+
+
+def test_an_encoder_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="bert model is an encoder"):
+        skeleton_of(tiny_config(save_tiny("bert", tmp_path / "base"), tmp_path))

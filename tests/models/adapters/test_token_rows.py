@@ -1,0 +1,78 @@
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+import rayft
+from rayft.errors import ConfigError
+from rayft.models.opened import OpenedModel
+from rayft.models.skeleton import build_skeleton
+from rayft.models.weights.end_tokens import untrained_end_notices
+from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
+from tests.support.runs import load_stock, make_run
+from tests.support.tiny import VOCABULARY, save_model, skeleton_of, tiny_config, token_rows
+
+
+def rows_with(ids):
+    return [
+        {key: [*values[:-1], *ids, values[-1], ids[0]] for key, values in row.items()}
+        for row in token_rows(8)
+    ]
+
+
+def assert_exports_reproduce(run, out):
+    rayft.export_run(run.uri, out, merge=True)
+    for folder in (run.path / "final", out):
+        assert mean_loss(load_stock(folder), run.eval_rows) == pytest.approx(run.eval_loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tied", "strategy"), [("llama", False, "fsdp"), ("gemma3_text", True, "zero3")]
+)
+def test_it_trains_as_pefts_trainable_tokens_do(kind, tied, strategy, tmp_path):
+    folder, rows = (
+        save_model(tmp_path / "model", kind, head_dim=8, tie_word_embeddings=tied),
+        rows_with([2, 4]),
+    )
+    tables = {"embed_tokens": [2, 4], "lm_head": [2, 4]}
+    model = with_adapter(load_model(folder), tmp_path / "prior", r=4, trainable_token_indices=tables)
+    settings = ["lora.train_tokens=[<a>,<|end|>]", f"lora.init_from={tmp_path / 'prior'}"]
+    settings += [f"parallel.strategy={strategy}", "parallel.reshard=true"]
+    run = make_run(tmp_path, folder, *settings, rows=rows, eval_rows=rows[:3], workers=2)
+    assert_same_steps(run.steps, train_plainly(model, rows, rayft.load_config(run.path / "config.yaml")))
+    assert run.ready.path == "packed, loss on targets only"
+    assert_exports_reproduce(run, tmp_path / "out")
+
+
+def test_added_tokens_then_train_their_own_rows_alone(tmp_path):
+    folder, rows = save_model(tmp_path / "model"), rows_with([VOCABULARY, 2])
+    settings = ["lora.train_tokens=[<|end|>]", "model.add_tokens=[<new>]"]
+    run = make_run(tmp_path, folder, *settings, rows=rows, eval_rows=rows[:3])
+    assert_exports_reproduce(run, tmp_path / "out")
+    before, after = load_model(folder).lm_head.weight, load_model(tmp_path / "out").lm_head.weight
+    assert (before != after[:VOCABULARY]).any(dim=1).nonzero().flatten().tolist() == [2]
+    assert peft.PeftConfig.from_pretrained(run.path / "final").modules_to_save is None
+
+
+def test_what_is_no_token_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="'<stop>' is not one token"):
+        skeleton_of(tiny_config(save_model(tmp_path / "model"), tmp_path, "lora.train_tokens=[<stop>]"))
+
+
+def test_an_end_token_that_the_base_never_learned_is_named_with_the_cure(tmp_path):
+    folder = save_model(tmp_path / "model")
+    tensors = safetensors.torch.load_file(f"{folder}/model.safetensors")
+    tensors["lm_head.weight"][2:7] = tensors["lm_head.weight"][2] + torch.randn(5, 32) * 0.005
+    safetensors.torch.save_file(tensors, f"{folder}/model.safetensors")
+
+    def notices(end, *settings):
+        config = tiny_config(folder, tmp_path, *settings)
+        opened = OpenedModel(config.model)
+        return untrained_end_notices(opened, build_skeleton(opened, config.lora, with_files=True), [end])
+
+    [notice] = notices(2)
+    cure = notice.split("'")[-2]
+    assert cure == 'lora.train_tokens=["<|end|>"]'
+    assert not any(
+        [notices(1), notices(2, cure), notices(2, "lora=null"), notices(2, "lora.train_modules=lm_head")]
+    )
