@@ -61,8 +61,9 @@ class DataConfig:
     """In place of `eval`: hold out this share of the training examples, chosen by `seed`."""
     columns: Columns = Columns()
     """Names of the columns to read, where they are not the usual ones."""
-    train_on: Literal["answers", "last_answer", "all"] = "answers"
-    """Which tokens of a conversation count in the loss."""
+    train_on: Literal["answers", "each_answer", "last_answer", "all"] = "answers"
+    """Which tokens of a conversation count in the loss. `each_answer` makes an example of each answer, with
+    the turns before it, for templates that keep only the last turn's thought."""
     max_length: Count = 2048
     """Tokens in an example; for an encoder-decoder model, in its source."""
     max_target_length: Count = 256

@@ -26,7 +26,9 @@ class ModelConfig:
     overrides: dict[str, Any] = field(default_factory=dict)
     """Values that replace those in the model's `config.json`, such as `num_hidden_layers`."""
     chat_template: str | None = None
-    """A Jinja template, or a file that holds one, to use in place of the tokenizer's."""
+    """A Jinja template, a file that holds one, or `chatml`, to use in place of the tokenizer's."""
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
     add_tokens: tuple[str, ...] = ()
     """Special tokens to add. The embeddings grow to hold them and are trained, under LoRA too."""
 

@@ -11,6 +11,7 @@ from rayft.config.sections import Config
 from rayft.deploy.instances import INSTANCES, worker_pods
 from rayft.deploy.pods import SHARED_FOLDER
 from rayft.errors import ConfigError
+from rayft.models.tokenizer import names_a_file
 from rayft.redaction import without_secrets
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -123,7 +124,7 @@ def _addresses(config: Config) -> Iterator[tuple[str, str]]:
 def _locations(config: Config) -> Iterator[tuple[str, str]]:
     yield "model.name", config.model.name
     template = config.model.chat_template
-    if template and "{{" not in template and "{%" not in template:
+    if template and names_a_file(template):
         yield "model.chat_template", template
     if config.lora and config.lora.init_from:
         yield "lora.init_from", config.lora.init_from

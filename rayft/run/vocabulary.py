@@ -7,4 +7,6 @@ from rayft.models.opened import OpenedModel
 def vocabulary_for(opened: OpenedModel) -> Vocabulary:
     size = opened.architecture.get_text_config().vocab_size
     size = max(size, len(opened.tokenizer)) if opened.settings.add_tokens else size
-    return Vocabulary(opened.tokenizer, size, opened.framing)
+    return Vocabulary(
+        opened.tokenizer, size, opened.framing, opened.settings.template_arguments, opened.edition
+    )

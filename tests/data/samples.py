@@ -58,19 +58,19 @@ REASONING = (
 
 
 @functools.cache
-def vocabulary(template=CHATML, frame="<s> $A", encoder_decoder=False):
+def vocabulary(template=CHATML, frame="<s> $A", encoder_decoder=False, more=()):
     """One token for each byte, so that expected labels can be written as text."""
     pieces = SPECIALS + sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(SPECIALS)
+    core.add_special_tokens([*SPECIALS, *more])
     framing = processors.TemplateProcessing(single=frame, special_tokens=[("<s>", 0), ("</s>", 1)])
     core.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=True), framing])
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )
-    return Vocabulary(tokenizer, len(pieces), EncoderDecoder() if encoder_decoder else Framing())
+    return Vocabulary(tokenizer, len(tokenizer), EncoderDecoder() if encoder_decoder else Framing())
 
 
 def seq2seq():

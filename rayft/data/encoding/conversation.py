@@ -1,167 +1,195 @@
 """The one type that every chat-like format becomes."""
 
-import ast
-import datetime
-import decimal
-import math
-import warnings
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from rayft.data.reading.rows import BadRow, Decimal, check_nesting, parse_json, shown
+from rayft.data.encoding.tools import calls_from, has_null, tools_from
+from rayft.data.encoding.values import as_flag, as_list, as_text, decoded, is_empty, is_missing, optional_text
+from rayft.data.reading.row_format import MEDIA
+from rayft.data.reading.rows import BadRow, shown
 
 MAX_MESSAGES = 10_000
+THOUGHT = "reasoning_content"
+THOUGHT_KEYS = (THOUGHT, "thinking", "reasoning", "thought", "tool_plan")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
 }
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_THOUGHT_PARTS = ("thinking", "reasoning")
+_PART_KEYS = ("text", "value", "content", *_THOUGHT_PARTS)
+# Each key, and the value with which it keeps a message out of the loss.
+_FLAGS = {"weight": False, "loss_weight": False, "train": False, "training": False, "masked": True}
+_MEDIA_FILE = re.compile(
+    r"^data:|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|webm|avi|wav|flac|ogg)$", re.IGNORECASE
+)
+
+Message = dict[str, Any]
+_Turn = tuple[Message, bool]  # and whether it is learned
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[dict[str, Any]]  # as chat templates take them; every content is a string
+    messages: list[Message]  # every content is a string, and a thought is under THOUGHT
     answers: list[int]  # the assistant messages to learn
     tools: list[Any] | None = None
+    remarks: set[str] = field(default_factory=set)  # keys of the tally's wording
+    unused: set[str] = field(default_factory=set)  # keys that hold something and play no part
+
+    def ending_with(self, answer: int) -> "Conversation":
+        return Conversation(self.messages[: answer + 1], [answer], self.tools)
 
 
 def conversation_from(cells: dict[str, Any]) -> Conversation:
     """`cells` holds a row's values by the part that they play."""
+    _check_text_only(cells, "it")
+    reader = _TurnReader()
+    reader.unused.update(name for name in MEDIA if not is_empty(cells.get(name)))
+    if not is_empty(label := cells.get("label")) and str(label).lower() != "true":
+        reader.unused.add("label")
+    turns = reader.history(cells.get("history"))
     if "messages" in cells:
-        turns = _turns(cells["messages"], "messages")
+        turns += reader.turns(cells["messages"], "messages")
     else:
-        turns = [(message, False) for message, _ in _side(cells["prompt"], "prompt", "user")]
-        if extra := _optional_text(cells.get("input"), "input"):
+        turns += [(message, False) for message, _ in reader.side(cells["prompt"], "prompt", "user")]
+        if extra := optional_text(cells.get("input"), "input"):
             turns[-1][0]["content"] += f"\n\n{extra}"
-        turns += _side(cells["completion"], "completion", "assistant")
-    if (system := _optional_text(cells.get("system"), "system")) and turns[0][0]["role"] != "system":
-        turns.insert(0, ({"role": "system", "content": system}, False))
+        turns += reader.side(cells["completion"], "completion", "assistant")
+    if system := optional_text(cells.get("system"), "system"):
+        if turns[0][0]["role"] != "system":
+            turns.insert(0, ({"role": "system", "content": system}, False))
+        elif system.strip() not in turns[0][0]["content"]:
+            reader.remarks.add("second_system")
     messages = [message for message, _ in turns]
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("it has no assistant message, so there is nothing to learn. Add the answer")
     answers = [i for i, (message, learned) in enumerate(turns) if learned and message["role"] == "assistant"]
-    tools = None if is_missing(cells.get("tools")) or not cells["tools"] else as_list(cells["tools"], "tools")
-    return Conversation(messages, answers, [_decoded(tool, "a tool") for tool in tools] if tools else None)
+    return Conversation(messages, answers, tools_from(cells.get("tools")), reader.remarks, reader.unused)
 
 
-def is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for none
+def is_marked_bad(cells: dict[str, Any]) -> bool:
+    """As data for KTO marks an answer. A label of 0 is more likely a class."""
+    label = cells.get("label")
+    return label is False or (isinstance(label, str) and label.strip().lower() == "false")
 
 
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if is_missing(value):
-        raise BadRow(f"{what} has no value. Fill it in")
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, Decimal):
-        return value.text
-    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
-        return str(value)
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            raise BadRow(f"{what} holds bytes that are not UTF-8. Store it as text") from None
-    raise BadRow(f"{what} is {shown(value)}, not text. Store it as a string")
+def _check_text_only(fields: dict[str, Any], what: str) -> None:
+    for name in MEDIA:
+        value = fields.get(name)
+        # An `image` may as well be a container's.
+        is_name = isinstance(value, str) and not name.endswith("s") and not _MEDIA_FILE.search(value)
+        if value is not None and not is_name and not is_empty(value):
+            raise BadRow(f"{what} has {name}, and rayft trains on text only. Remove the row or its {name}")
 
 
-def as_list(value: Any, what: str) -> list[Any]:
-    items = _decoded(value, what)
-    if not isinstance(items, list):
-        raise BadRow(f"{what} is {shown(value)}, not a list. Correct it")
-    return items
+class _TurnReader:
+    def __init__(self) -> None:
+        self.remarks: set[str] = set()
+        self.unused: set[str] = set()
 
-
-def _optional_text(value: Any, what: str) -> str:
-    text = "" if is_missing(value) else as_text(value, what)
-    return text if text.strip() else ""
-
-
-def _decoded(value: Any, what: str) -> Any:
-    """A structure that was stored in a cell, as JSON or as pandas prints it."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value)
-    except BadRow as fault:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                literal = ast.literal_eval(value.strip())
-        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            raise BadRow(f"{what} is text, and {fault}") from None
-    check_nesting(literal)
-    return literal
-
-
-def _side(value: Any, what: str, role: str) -> list[tuple[dict[str, Any], bool]]:
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
-        return _turns(value, what)
-    return [({"role": role, "content": as_text(value, f"the {what}")}, True)]
-
-
-def _turns(value: Any, what: str) -> list[tuple[dict[str, Any], bool]]:
-    items = as_list(value, what)
-    if not 0 < len(items) <= MAX_MESSAGES:
-        raise BadRow(f"it has {len(items):,} messages. A conversation has from 1 to {MAX_MESSAGES:,}")
-    return [_turn(item, f"message {number}") for number, item in enumerate(items, 1)]
-
-
-def _turn(item: Any, what: str) -> tuple[dict[str, Any], bool]:
-    item = _decoded(item, what)
-    if not isinstance(item, dict):
-        raise BadRow(f"{what} is {shown(item)}. Write it as an object with role and content")
-    fields = {key: value for key, value in item.items() if not is_missing(value)}
-    speaker = fields.get("role", fields.get("from"))
-    role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
-    if role is None:
-        raise BadRow(f"{what} has the role {shown(speaker)}. Use system, user, assistant or tool")
-    content, calls = fields.get("content", fields.get("value")), fields.get("tool_calls")
-    if speaker == "function_call":
-        content, calls = None, _decoded(content, what)
-    calls = calls or fields.get("function_call")
-    message: dict[str, Any] = {
-        "role": role,
-        "content": "" if calls and not content else _content(content, what),
-    }
-    if calls:
-        calls = _decoded(calls, f"tool_calls of {what}")
-        message["tool_calls"] = [
-            _call(call, what) for call in (calls if isinstance(calls, list) else [calls])
+    def history(self, value: Any) -> list[_Turn]:
+        """Alpaca's earlier turns: pairs of a question and its answer, or messages."""
+        if isinstance(value, str) and value.strip() and not value.lstrip().startswith("["):
+            self.unused.add("history")  # a patient's, say
+            return []
+        items = [] if is_empty(value) else as_list(value, "history")
+        if items and all(isinstance(item, dict) for item in items):
+            return self.turns(items, "history")
+        if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+            raise BadRow(f"history is {shown(items)}. Write it as a list of [question, answer] pairs")
+        _check_count(2 * len(items) + 1)
+        return [
+            ({"role": role, "content": as_text(text, "a turn of the history")}, True)
+            for pair in items
+            for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
-    for key in ("name", "tool_call_id"):
-        if key in fields:
-            message[key] = as_text(fields[key], f"{key} of {what}")
-    if reasoning := next((fields[key] for key in _REASONING if fields.get(key)), None):
-        message["reasoning_content"] = message["thinking"] = as_text(reasoning, f"the reasoning of {what}")
-    weight = fields.get("weight", 1)
-    if weight not in (0, 1, "0", "1"):
-        raise BadRow(f"{what} has the weight {shown(weight)}. Use 1 to learn it or 0 not to")
-    return message, bool(int(weight))
+
+    def side(self, value: Any, what: str, role: str) -> list[_Turn]:
+        if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+            return self.turns(value, what)
+        return [({"role": role, "content": as_text(value, f"the {what}")}, True)]
+
+    def turns(self, value: Any, what: str) -> list[_Turn]:
+        items = as_list(value, what)
+        _check_count(len(items))
+        return [self._turn(item, f"message {number}") for number, item in enumerate(items, 1)]
+
+    def _turn(self, item: Any, what: str) -> _Turn:
+        """Each key is taken out of `fields` as it is used."""
+        item = decoded(item, what)
+        if not isinstance(item, dict):
+            raise BadRow(f"{what} is {shown(item)}. Write it as an object with role and content")
+        fields = {key: value for key, value in item.items() if not is_missing(value)}
+        speaker = fields.pop("role" if "role" in fields else "from", None)
+        role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
+        if role is None:
+            raise BadRow(f"{what} has the role {shown(speaker)}. Use system, user, assistant or tool")
+        content = fields.pop("content" if "content" in fields else "value", None)
+        if not fields and isinstance(content, str) and speaker != "function_call":
+            return {"role": role, "content": content}, True
+        _check_text_only(fields, what)
+        if speaker == "function_call":
+            content, given = None, content
+        else:
+            given = fields.pop("function_call" if is_empty(fields.get("tool_calls")) else "tool_calls", None)
+        calls = [] if is_empty(given) else calls_from(given, what, self.unused)
+        text, thoughts = ("", []) if calls and not content else self._content(content, what)
+        thoughts += [optional_text(fields.pop(key, None) or None, f"{key} of {what}") for key in THOUGHT_KEYS]
+        message: Message = {"role": role, "content": text}
+        if calls:
+            message["tool_calls"] = calls
+            if any(has_null(call["function"]["arguments"]) for call in calls):
+                self.remarks.add("null_argument")
+        for key in ("name", "tool_call_id"):
+            if key in fields:
+                message[key] = as_text(fields.pop(key), f"{key} of {what}")
+        if thought := "\n\n".join(dict.fromkeys(filter(str.strip, thoughts))):
+            message[THOUGHT] = thought
+        learned = self._is_learned(fields, role, what)
+        self.unused.update(f"{key} (of a message)" for key, value in fields.items() if not is_empty(value))
+        return message, learned
+
+    def _is_learned(self, fields: dict[str, Any], role: str, what: str) -> bool:
+        learned = True
+        for key, masks in _FLAGS.items():
+            if key in fields:
+                if (flag := as_flag(value := fields.pop(key))) is None:
+                    choices = "1 to learn it or 0 not to" if "weight" in key else "true or false"
+                    raise BadRow(f"{what} has the {key} {shown(value)}. Use {choices}")
+                if role != "assistant" and flag and key.startswith("train"):
+                    self.remarks.add("flagged_question")
+                elif role == "assistant" and flag == masks:
+                    self.remarks.add("flagged_answer")
+                    learned = False
+        return learned
+
+    def _content(self, content: Any, what: str) -> tuple[str, list[str]]:
+        """Its text, and the thoughts among its parts."""
+        if not isinstance(content, list):
+            return as_text(content, f"the content of {what}"), []
+        texts: list[str] = []
+        thoughts: list[str] = []
+        for part in content:
+            kind = "text"
+            if isinstance(part, dict):
+                if (kind := part.get("type") or "text") not in _TEXT_PARTS + _THOUGHT_PARTS:
+                    raise BadRow(f"{what} has a part of type {shown(kind)}. rayft trains on text only")
+                key = next((key for key in _PART_KEYS if not is_missing(part.get(key))), None)
+                if key is None:
+                    raise BadRow(f"a part of {what} has nothing under the key 'text'. Fill it in")
+                self.unused.update(
+                    f"{name} (of a part)"
+                    for name, value in part.items()
+                    if name not in ("type", key) and not is_empty(value)
+                )
+                part = part[key]
+            (texts if kind in _TEXT_PARTS else thoughts).append(as_text(part, f"a part of {what}"))
+        return "".join(texts), thoughts
 
 
-def _content(content: Any, what: str) -> str:
-    if not isinstance(content, list):
-        return as_text(content, f"the content of {what}")
-    texts = []
-    for part in content:
-        if isinstance(part, dict):
-            if (kind := part.get("type") or "text") not in _TEXT_PARTS:
-                raise BadRow(f"{what} has a part of type {shown(kind)}. rayft trains on text only")
-            part = part.get("text")
-        texts.append(as_text(part, f"a part of {what}"))
-    return "".join(texts)
-
-
-def _call(call: Any, what: str) -> dict[str, Any]:
-    """Templates expect arguments as a mapping, while OpenAI's format has them as JSON text."""
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"a tool call in {what} has no function name. Add it")
-    arguments = _decoded(function.get("arguments") or {}, f"the arguments of a tool call in {what}")
-    identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _check_count(messages: int) -> None:
+    if not 0 < messages <= MAX_MESSAGES:
+        raise BadRow(f"it has {messages:,} messages. A conversation has from 1 to {MAX_MESSAGES:,}")

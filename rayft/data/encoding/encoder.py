@@ -3,6 +3,9 @@
 import bisect
 import functools
 import itertools
+import json
+import re
+from collections.abc import Collection, Set
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -10,9 +13,12 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from rayft.batch import IGNORED
-from rayft.data.encoding.conversation import Conversation, as_list, as_text, conversation_from, is_missing
+from rayft.data.encoding.conversation import THOUGHT, Conversation, Message, conversation_from, is_marked_bad
+from rayft.data.encoding.labelling.labeller import Labelled, Labeller
 from rayft.data.encoding.recipe import Recipe
-from rayft.data.encoding.template import PLAIN_TEMPLATE, ChatTemplate
+from rayft.data.encoding.template import PLAIN_TEMPLATE, TAG, ChatTemplate
+from rayft.data.encoding.values import as_list, as_text, is_missing
+from rayft.data.reading.row_format import CONVERSATIONS
 from rayft.data.reading.rows import BadRow, shown
 from rayft.errors import ModelError
 
@@ -26,7 +32,13 @@ class Encoded:
     ids: list[int]
     labels: list[int] | None  # None when the ids are their own labels
     cut: bool = False
-    empty_answer: bool = False
+
+
+@dataclass(frozen=True)
+class EncodedRow:
+    examples: list[Encoded]
+    remarks: Set[str] = frozenset()  # keys of the tally's wording
+    unused: Set[str] = frozenset()  # keys inside the row's cells that play no part
 
 
 class Encoder:
@@ -50,13 +62,20 @@ class Encoder:
         eos_id = None if eos is None else tokenizer.token_to_id(eos)
         self._eos = [] if eos_id is None else [eos_id]
 
-    def encode(self, cells: dict[str, Any]) -> Encoded:
+    def encode(self, cells: dict[str, Any]) -> EncodedRow:
         """`cells` holds a row's values by the part that they play."""
         if "input_ids" in cells:
-            return self._pre_tokenized(cells)
-        encoded = self._text(cells) if "text" in cells else self._conversation(conversation_from(cells))
-        self._check_ids(encoded.ids, "it")
-        return encoded
+            return EncodedRow([self._pre_tokenized(cells)])
+        if "text" in cells:
+            row = EncodedRow([self._text(cells)])
+        elif is_marked_bad(cells):
+            row = EncodedRow([], {"marked_bad"})
+        else:
+            conversation = conversation_from(cells)
+            row = EncodedRow(self._conversation(conversation), conversation.remarks, conversation.unused)
+        for encoded in row.examples:
+            self._check_ids(encoded.ids, "it")
+        return row
 
     def prompt_ids(self, text: str, format_name: str, system: str | None = None) -> list[int]:
         joined = f"{system}\n\n{text}" if system else text
@@ -67,10 +86,34 @@ class Encoder:
         ids = self._tokens(self.template.render(messages, prompt=True)).ids
         return ids if self.recipe.templates else self._with_head(ids)
 
-    def end_of_turn_ids(self, conversations: bool) -> tuple[int, ...]:
-        closings = self.template.closings if conversations else []
-        ends = [number for closing in closings for number in self._tokens(closing).ids[-1:]]
-        return tuple(dict.fromkeys([number for number in ends if number in self._added] + self._eos))
+    def end_of_turn_ids(self, formats: Collection[str]) -> tuple[int, ...]:
+        """What ends a final answer or a text. What ends an earlier answer may also end a mere thought."""
+        ends = self._final_stop if self.recipe.uses_template(formats) else []
+        only_answers = ends and CONVERSATIONS.issuperset(formats)
+        return tuple(dict.fromkeys(ends if only_answers else ends + self._eos))
+
+    def template_warning(self) -> str | None:
+        if self._final_stop:
+            return None
+        template = self.template
+        if not (markers := re.findall(TAG, "".join(template.closings[:1]) or template.after_earlier_answer)):
+            return (
+                "The chat template ends an answer with no token, so the model will not learn to stop. "
+                "Give one that does in model.chat_template."
+            )
+        marker = markers[-1 if template.closings else 0]
+        return (
+            f"The chat template ends an answer with {marker}, which is no token of this tokenizer, so the "
+            f"model will not learn to stop. Make it one: model.add_tokens={json.dumps([marker])}."
+        )
+
+    @functools.cached_property
+    def _final_stop(self) -> list[int]:
+        closing = "".join(self.template.closings[:1])
+        last = self._tokens(closing).ids[-1:]
+        spelling = self._tokenizer.id_to_token(last[0]) if last else None
+        is_marker = last and (last[0] in self._added or re.fullmatch(TAG, spelling or ""))
+        return last if is_marker and last != [self.unknown_id] else []
 
     @functools.cached_property
     def unknown_id(self) -> int | None:
@@ -78,19 +121,24 @@ class Encoder:
         number = self._tokenizer.token_to_id(self.recipe.special_tokens.get("unk_token", ""))
         return number if number is not None and number in self._tokens(_RARE_CHARACTER).ids else None
 
-    @functools.cached_property
+    @property
     def template(self) -> ChatTemplate:
+        return self._labeller.template
+
+    @functools.cached_property
+    def _labeller(self) -> Labeller:
         if not self.recipe.templates and not self._eos:
             raise ModelError("The tokenizer has no chat template and no EOS token. Set model.chat_template.")
         return self._compiled(self.recipe.templates.get("default", PLAIN_TEMPLATE))
 
     @functools.cached_property
-    def _tool_template(self) -> ChatTemplate:
+    def _tool_labeller(self) -> Labeller:
         source = self.recipe.templates.get("tool_use")
-        return self._compiled(source) if source else self.template
+        return self._compiled(source) if source else self._labeller
 
-    def _compiled(self, source: str) -> ChatTemplate:
-        return ChatTemplate(source, self.recipe.special_tokens, list(self._added.values()))
+    def _compiled(self, source: str) -> Labeller:
+        variables = self.recipe.special_tokens | self.recipe.template_arguments
+        return Labeller(ChatTemplate(source, variables, list(self._added.values())))
 
     def _tokens(self, text: str) -> Any:
         try:
@@ -112,33 +160,50 @@ class Encoder:
     def _with_head(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._head)] == self._head else self._head + ids
 
-    def _conversation(self, conversation: Conversation) -> Encoded:
-        limit, messages = self.recipe.max_length, conversation.messages
-        if self.recipe.train_on == "last_answer":
-            conversation = Conversation(messages, conversation.answers[-1:], conversation.tools)
-        template = self._tool_template if conversation.tools else self.template
-        text = template.render(messages, conversation.tools)
-        spans = template.answer_spans(conversation, text)
+    def _conversation(self, conversation: Conversation) -> list[Encoded]:
+        labeller = self._tool_labeller if conversation.tools else self._labeller
+        answers, train_on = conversation.answers, self.recipe.train_on
+        if train_on == "each_answer":
+            parts = [conversation.ending_with(answer) for answer in answers]
+        elif train_on == "all":
+            roles = (message["role"] for message in conversation.messages)
+            answers = [index for index, role in enumerate(roles) if role == "assistant"][-1:]
+            parts = [Conversation(conversation.messages, answers, conversation.tools)]
+        elif train_on == "last_answer":
+            parts = [Conversation(conversation.messages, answers[-1:], conversation.tools)]
+        else:
+            parts = [conversation]
+        conversation.remarks.discard("flagged_question" if train_on == "all" else "flagged_answer")
+        examples = []
+        for part in parts:
+            labelled = labeller.labelled(part)
+            elsewhere = set(answers) - set(part.answers) if train_on == "each_answer" else ()
+            lost = {what.removeprefix("inline_") for index, what in labelled.losses if index not in elsewhere}
+            conversation.remarks.update(f"lost_{what}" for what in lost)
+            if any(_is_blank(part.messages[index]) for index in part.answers):
+                conversation.remarks.add("empty_answer")
+            examples.append(self._labelled(labelled))
+        return examples
+
+    def _labelled(self, labelled: Labelled) -> Encoded:
+        limit, text = self.recipe.max_length, labelled.text
         tokens = self._first_tokens(text, limit)
         ids = tokens.ids
         head = [] if self.recipe.templates else self._head
         cut = len(head) + len(ids) > limit
-        empty = any(
-            len(messages[i]) == 2 and not messages[i]["content"].strip() for i in conversation.answers
-        )
         if self.recipe.train_on == "all":
-            return Encoded((head + ids)[:limit], None, cut, empty)
+            return Encoded((head + ids)[:limit], None, cut)
         offsets, labels = tokens.offsets, [IGNORED] * len(ids)
-        for start, end in spans:
+        for start, end in itertools.chain.from_iterable(labelled.spans.values()):
             first = bisect.bisect_right(offsets, start, key=itemgetter(1))
             if first >= min(limit, len(ids)):
-                break
+                continue
             if offsets[first][0] < start and ids[first] in self._added:
                 # A header's token may swallow the white space that an answer begins with.
                 first += self._added[ids[first]] in text[offsets[first][0] : start]
             last = bisect.bisect_left(offsets, end, key=itemgetter(0))
             labels[first:last] = ids[first:last]
-        return Encoded((head + ids)[:limit], ([IGNORED] * len(head) + labels)[:limit], cut, empty)
+        return Encoded((head + ids)[:limit], ([IGNORED] * len(head) + labels)[:limit], cut)
 
     def _text(self, cells: dict[str, Any]) -> Encoded:
         text = as_text(cells["text"], "the text")
@@ -184,6 +249,10 @@ class Encoder:
                 f"{what} has the token id {shown(wrong)}, but the model's ids run from 0 to {size - 1}. "
                 "Use the model's own tokenizer"
             )
+
+
+def _is_blank(answer: Message) -> bool:
+    return not (answer["content"].strip() or "tool_calls" in answer or THOUGHT in answer)
 
 
 def _whole_numbers(value: Any, what: str) -> list[int]:

@@ -3,12 +3,14 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rayft.config.data import DataConfig
 from rayft.data.reading.row_format import CONVERSATIONS
+from rayft.edition import EDITION
 from rayft.errors import ConfigError, ModelError
 from rayft.framing import Framing
 
@@ -18,6 +20,8 @@ class Vocabulary:
     tokenizer: Any
     size: int  # rows of the model's embedding
     framing: Framing
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    edition: int = EDITION
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Recipe:
     split_special_tokens: bool
     special_tokens: dict[str, str]
     templates: dict[str, str]  # "default" and perhaps "tool_use"; none for a base model
+    template_arguments: dict[str, Any]
     vocabulary_size: int
     framing: Framing
     train_on: str
@@ -55,6 +60,7 @@ def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
             f"The tokenizer has the chat templates {', '.join(templates)} and no default. "
             "Give one in model.chat_template."
         )
+    _check_template_arguments(vocabulary.template_arguments, templates)
     # A tokenizer keeps the padding and truncation of its last call.
     saved = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
     recipe = Recipe(
@@ -64,6 +70,7 @@ def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
             name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
         },
         templates=templates,
+        template_arguments=vocabulary.template_arguments,
         vocabulary_size=vocabulary.size,
         framing=vocabulary.framing,
         train_on=data.train_on,
@@ -75,8 +82,21 @@ def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
     )
     fields = dict(vars(recipe))  # stored shards are found by this digest, so its keys keep their names
     fields["encoder_decoder"] = not fields.pop("framing").is_causal
-    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    if not recipe.template_arguments:
+        del fields["template_arguments"]
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode()).hexdigest()
     return dataclasses.replace(recipe, digest=digest)
+
+
+def _check_template_arguments(arguments: dict[str, Any], templates: dict[str, str]) -> None:
+    for name in arguments:
+        if name in ("messages", "tools", "add_generation_prompt"):
+            raise ConfigError(f"model.template_arguments.{name} is set by rayft, from each row. Remove it.")
+        if not any(re.search(rf"\b{re.escape(str(name))}\b", source) for source in templates.values()):
+            raise ConfigError(
+                f"model.template_arguments.{name} would have no effect: the model has no chat template "
+                "that uses it. Check its spelling, or remove it."
+            )
 
 
 def _check_settings(data: DataConfig, is_causal: bool) -> None:

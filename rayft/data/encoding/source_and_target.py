@@ -15,7 +15,7 @@ class SourceAndTargetEncoder(Encoder):
             raise BadRow("it has no labels. Add them")
         return labels, self.recipe.max_target_length
 
-    def _conversation(self, conversation: Conversation) -> Encoded:
+    def _conversation(self, conversation: Conversation) -> list[Encoded]:
         *context, answer = conversation.messages
         roles = [message["role"] for message in context]
         if roles not in (["user"], ["system", "user"]) or conversation.tools or "tool_calls" in answer:
@@ -25,8 +25,14 @@ class SourceAndTargetEncoder(Encoder):
         labels, target_cut = self._framed(answer["content"], self.recipe.max_target_length)
         self._check_ids(labels, "it")
         if not conversation.answers:
-            return Encoded([], None)
-        return Encoded(ids, labels, source_cut or target_cut, not answer["content"].strip())
+            return []
+        if not answer["content"].strip():
+            conversation.remarks.add("empty_answer")
+        for message in conversation.messages:
+            conversation.unused.update(
+                f"{key} (of a message)" for key in message.keys() - {"role", "content"}
+            )
+        return [Encoded(ids, labels, source_cut or target_cut)]
 
     def _framed(self, text: str, limit: int) -> tuple[list[int], bool]:
         """As the tokenizer truncates: the special tokens at both ends stay."""

@@ -16,12 +16,13 @@ from rayft.data.preparing.pipeline import Corpus, Tokenize, checked, chunks_of, 
 from rayft.data.preparing.tally import Tally
 from rayft.data.reading.sources import SourceFile, find_files
 from rayft.data.store.shards import MANIFEST, ShardWriter, Written, expected_files
+from rayft.edition import FIRST_EDITION
 from rayft.errors import DataError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 
 # Raise it when the stored form changes, and also when the same rows would get other tokens or labels.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 KEPT, HELD_OUT, REPORT = "examples", "held-out", "skipped.jsonl"
 _REMEMBERED_FROM_BYTES = 2**28
 _SETTLED_NS = 5 * 10**9
@@ -33,8 +34,11 @@ class CacheManifest:
     sets: dict[str, Written]
 
 
-def cache_folder(root: Folder, corpus: Corpus, recipe: Recipe) -> Folder:
+def cache_folder(root: Folder, corpus: Corpus, recipe: Recipe, edition: int) -> Folder:
     files = [(_content_hash(root, file), file.suffix, vars(file.columns)) for file in corpus.files]
+    first = root / _hash([1, recipe.digest, corpus.holdout, files])[:32]
+    if edition == FIRST_EDITION and read_manifest(first):
+        return first
     return root / _hash([CACHE_VERSION, recipe.digest, corpus.holdout, files])[:32]
 
 

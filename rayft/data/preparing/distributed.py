@@ -4,6 +4,7 @@ The driver reads the files, since it may be alone in seeing them, and hands Ray 
 time, so that memory does not grow with the data.
 """
 
+import dataclasses
 import itertools
 import json
 import os
@@ -52,7 +53,7 @@ def _chunk_block(chunk: Chunk) -> pa.Table:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, chunk.table.schema) as writer:
         writer.write_table(chunk.table)
-    facts = json.dumps([chunk.file, vars(chunk.row_format), chunk.first_row, chunk.progress])
+    facts = json.dumps([chunk.file, dataclasses.asdict(chunk.row_format), chunk.first_row, chunk.progress])
     return pa.table({"facts": [facts], "rows": pa.array([sink.getvalue().to_pybytes()], pa.large_binary())})
 
 

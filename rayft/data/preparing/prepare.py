@@ -47,7 +47,8 @@ def is_prepared(config: Config, vocabulary: Vocabulary) -> bool:
     recipe, root = recipe_for(config.data, vocabulary), _root(config)
     with storage_errors(f"keep tokenized data in {root}"):
         return all(
-            cache.read_manifest(cache.cache_folder(root, item, recipe)) for item in find_corpora(config)
+            cache.read_manifest(cache.cache_folder(root, item, recipe, vocabulary.edition))
+            for item in find_corpora(config)
         )
 
 
@@ -62,7 +63,9 @@ def prepare(
     """`progress` is given the share that is done, and only if there is something to tokenize."""
     recipe, root = recipe_for(config.data, vocabulary), _root(config)
     with storage_errors(f"keep tokenized data in {root}"):
-        cached = list(_cached(find_corpora(config), root, recipe, on_cluster, notice, progress))
+        cached = list(
+            _cached(find_corpora(config), root, recipe, vocabulary.edition, on_cluster, notice, progress)
+        )
         prepared = _prepared(cached, recipe)
         if config.data.eval_fraction is not None and not prepared.eval_examples:
             raise DataError(
@@ -82,6 +85,7 @@ def _cached(
     corpora: list[Corpus],
     root: Folder,
     recipe: Recipe,
+    edition: int,
     on_cluster: bool,
     notice: Callable[[str], None],
     progress: Callable[[float], None] | None,
@@ -96,7 +100,7 @@ def _cached(
             progress(shown)
 
     for corpus, size in zip(corpora, sizes, strict=True):
-        folder = cache.cache_folder(root, corpus, recipe)
+        folder = cache.cache_folder(root, corpus, recipe, edition)
         if (manifest := cache.read_manifest(folder)) is None:
             if folder.exists(MANIFEST) and cache.read_manifest(folder) is None:
                 notice(f"{corpus.key}: the tokenized data in {folder} is damaged, and is made again.")
@@ -134,7 +138,7 @@ def _prepared(cached: list[_Cached], recipe: Recipe) -> PreparedData:
         longest=max(written.longest for _, _, manifest in cached for written in manifest.sets.values()),
         train_digest=_digest([*digests[True], *map(str, quotas)]),
         eval_digest=_digest(digests[False]) if sets[False] else None,
-        end_of_turn_ids=encoder_for(recipe).end_of_turn_ids(recipe.uses_template(formats)),
+        end_of_turn_ids=encoder_for(recipe).end_of_turn_ids(formats),
     )
 
 
@@ -156,8 +160,8 @@ def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> I
         for warning in manifest.tally.warnings(corpus.names, recipe, f"{folder}/{cache.REPORT}"):
             yield f"{corpus.key}: {warning}."
     conversations = recipe.uses_template(prepared.format.split(", "))
-    if conversations and not "".join(encoder_for(recipe).template.closings).strip():
-        yield "The chat template ends an answer with no token, so the model will not learn to stop."
+    if conversations and (endless := encoder_for(recipe).template_warning()):
+        yield endless
     if shared := _shared_examples(prepared):
         yield (
             f"{shared:,} of {counted(prepared.eval_examples, 'evaluation example')} also in the training "

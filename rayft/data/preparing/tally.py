@@ -24,6 +24,7 @@ class Tally:
 
     def add(self, tokenized: Tokenized) -> None:
         self.rows += tokenized.rows
+        self.unused_columns = list(dict.fromkeys([*self.unused_columns, *tokenized.unused]))[:12]
         for name, positions in (tokenized.remarks | {"bad": [row[0] for row in tokenized.bad_rows]}).items():
             if positions:
                 self.remarks.setdefault(name, [0, tokenized.file, positions[0]])[0] += len(positions)
@@ -47,10 +48,24 @@ class Tally:
         limit = f"data.max_length={recipe.max_length}"
         if not recipe.framing.is_causal:
             limit += f" or data.max_target_length={recipe.max_target_length}"
+        cure = ""
+        if recipe.train_on != "each_answer":
+            cure = ". If it keeps only a last turn's, data.train_on=each_answer learns them all"
         wording = {
             "cut": f"cut to {limit}",
             "too_long": f"left out: no target lies within {limit}",
             "no_target": "left out: empty, or without a target",
+            "marked_bad": "left out: marked as a bad answer by label: false",
+            "lost_thought": f"with a thought that the chat template leaves out{cure}",
+            "lost_aside": "with text beside a tool call, which the chat template leaves out",
+            "lost_stop": "with a tool call that the chat template ends with no token to stop at",
+            "lost_name": "with a speaker's name, which the chat template leaves out",
+            "second_system": "with a system column that is not used, as a system message comes first",
+            "null_argument": "with a tool call's argument of null, which is learned as written. If the nulls "
+            "only pad the rows to the same fields, use the data as Parquet or as a Dataset",
+            "flagged_question": "with a flag to learn a message that is no answer, which only "
+            "data.train_on=all does",
+            "flagged_answer": "with an answer flagged as not to be learned, which data.train_on=all learns",
             "empty_answer": "with an empty answer, which teaches the model to say nothing",
             "unknown": "with characters that the tokenizer lacks, which become its unknown token",
             "bad": "skipped as bad" + (f", listed in {report}" if report else ""),

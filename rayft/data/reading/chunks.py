@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rayft.data.reading import text_files
 from rayft.data.reading.json_files import json_records
-from rayft.data.reading.row_format import PASSAGES, RowFormat, detect, why_nothing_fits
+from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat, detect, why_nothing_fits
 from rayft.data.reading.rows import (
     MAX_ROW_SIZE,
     NOT_UTF8,
@@ -130,7 +130,7 @@ def _records(
         )
     if join_text:
         return text_files.passage_records(text), PASSAGES
-    return text_files.line_records(text), RowFormat("text", {"text": "text"}, [], {})
+    return text_files.line_records(text), LINES
 
 
 def _is_table(header: text_files.Header, kind: str | None) -> bool:
@@ -210,7 +210,7 @@ def _arrow_chunks(
     row_format = detect(first.schema.names, file.columns)
     if row_format is None:
         raise DataError(f"{file.name}: {why_nothing_fits(first.schema.names, file.columns)}")
-    used = [first.schema.names.index(name) for name in row_format.columns.values()]
+    used = [first.schema.names.index(name) for name in first.schema.names if name not in row_format.unused]
     group, total, row = [], 0, 1
     for batch in itertools.chain([first], batches, [None]):
         if batch is not None:

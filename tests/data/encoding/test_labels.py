@@ -93,7 +93,8 @@ def test_targets_are_the_answers_and_their_ends_whatever_the_messages_contain(st
     words, messages = vocabulary(template), chat(*(text for pair in pairs for text in pair))
     if system is not None and style != "Gemma":
         messages.insert(0, {"role": "system", "content": system})
-    encoded = encoder_for(recipe_for(config_for("unused").data, words)).encode({"messages": messages})
+    encoder = encoder_for(recipe_for(config_for("unused").data, words))
+    (encoded,) = encoder.encode({"messages": messages}).examples
     assert encoded.ids == words.tokenizer.apply_chat_template(messages, return_dict=False)
     expected = [target(answer, turn == len(pairs)) for turn, (_, answer) in enumerate(pairs, 1)]
     assert runs_of_targets(encoded.ids, encoded.labels) == expected

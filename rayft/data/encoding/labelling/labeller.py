@@ -1,0 +1,118 @@
+"""A conversation's text, the stretches of it to learn, and what the template left out."""
+
+import functools
+from dataclasses import dataclass, field
+
+from rayft.data.encoding.conversation import Conversation
+from rayft.data.encoding.labelling.bounds import Bounds, Span, answer_by_prefix
+from rayft.data.encoding.labelling.dialect import Dialect
+from rayft.data.encoding.labelling.marks import Marked
+from rayft.data.encoding.labelling.omissions import Losses, check_unmarked_arguments, dropped, omissions
+from rayft.data.encoding.labelling.thoughts import with_thought
+from rayft.data.encoding.template import STAND_INS, ChatTemplate, stand_ins
+from rayft.data.reading.rows import BadRow
+
+
+@dataclass(frozen=True)
+class Labelled:
+    text: str
+    spans: dict[int, list[Span]]  # of each answer to learn
+    losses: Losses = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """The template's own text around plain messages."""
+
+    pieces: list[str]
+    margins: dict[int, tuple[int, int]]  # how much of it, before and after each answer, belongs to that
+    missing_stop: str
+
+
+class Labeller:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, self._dialect = template, Dialect(template)
+        self._frame = functools.lru_cache(maxsize=256)(self._frame_of)
+
+    def labelled(self, conversation: Conversation) -> Labelled:
+        messages = conversation.messages
+        if conversation.tools is None and all(len(message) == 2 for message in messages):
+            text = self.template.render(messages)
+            return self._by_frame(conversation, text) or self._by_marks(conversation, text)
+        faults = []
+        for attempt in self._dialect.attempts(conversation):
+            try:
+                return self._by_marks(attempt, self._dialect.render(attempt.messages, attempt.tools))
+            except BadRow as fault:
+                faults.append(fault)
+        raise faults[-1]
+
+    def _by_marks(self, conversation: Conversation, text: str) -> Labelled:
+        template, dialect, messages = self.template, self._dialect, conversation.messages
+        marked = Marked(messages, text)
+        found = marked.found_in(dialect.render(marked.messages, conversation.tools))
+        losses = omissions(conversation, marked, found)
+        if found.text == text:
+            find = Bounds(template, dialect, conversation, marked, found).answer
+        else:
+            find = functools.partial(answer_by_prefix, template, dialect, conversation, text=text)
+        answers = {index: find(index) for index in conversation.answers}
+        for index, answer in answers.items():
+            if calls := messages[index].get("tool_calls"):
+                start, end = answer.spans[0]
+                check_unmarked_arguments(calls, text[start:end])
+                if template.stops and not answer.missing_stop and not template.ends_in_token(text[start:end]):
+                    losses.add((index, "stop"))
+        whole = text + "".join(answer.missing_stop for answer in answers.values())
+        last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        kind = next((kind for kind in ("thought", "inline_thought") if (last, kind) in losses), None)
+        if kind and last in answers:
+            inline = kind == "inline_thought"
+            if restored := with_thought(template, whole, answers[last], messages[last], inline=inline):
+                whole, answers[last] = restored
+                losses.remove((last, kind))
+        return Labelled(whole, {index: answer.spans for index, answer in answers.items()}, losses)
+
+    def _frame_of(self, roles: tuple[str, ...]) -> _Frame | None:
+        """None unless the template writes each of these messages once, in order."""
+        messages = stand_ins(*roles)
+        try:
+            text = self.template.render(messages)
+        except BadRow:
+            return None
+        contents = list(STAND_INS.finditer(text))
+        written = [int(content[1]) for content in contents]
+        if absent := sorted(set(range(len(roles))) - set(written)):
+            raise dropped(absent[0], roles[absent[0]])
+        if written != list(range(len(roles))):
+            return None
+        answers = [index for index, role in enumerate(roles) if role == "assistant"]
+        labelled = self._by_marks(Conversation(messages, answers), text)
+        margins = {
+            index: (contents[index].start() - spans[0][0], spans[0][1] - contents[index].end())
+            for index, spans in labelled.spans.items()
+        }
+        return _Frame(STAND_INS.split(text)[::2], margins, labelled.text[len(text) :])
+
+    def _by_frame(self, conversation: Conversation, text: str) -> Labelled | None:
+        """The usual case, with no further rendering: the text is the frame with the contents put in."""
+        messages = conversation.messages
+        frame = self._frame(tuple(message["role"] for message in messages))
+        if frame is None:
+            return None
+        for change in (str, str.strip):
+            contents = [change(message["content"]) for message in messages]
+            if text == frame.pieces[0] + "".join(map(str.__add__, contents, frame.pieces[1:])):
+                spans, at = {}, 0
+                for index, (before, content) in enumerate(zip(frame.pieces, contents, strict=False)):
+                    at += len(before) + len(content)
+                    if margins := frame.margins.get(index):
+                        if self._repeats_prompt(content):
+                            return None
+                        spans[index] = [(at - len(content) - margins[0], at + margins[1])]
+                return Labelled(text + frame.missing_stop, {i: spans[i] for i in conversation.answers})
+        return None
+
+    def _repeats_prompt(self, answer: str) -> bool:
+        """Whether it begins with the tag that the generation prompt ends with, as a thought does."""
+        return bool(self.template.opener) and answer.startswith(self.template.opener)
