@@ -54,7 +54,7 @@ def _every_type(results):
         groups[_heading(kind, result)].append(kind)
     counts = collections.Counter(result["verdict"] for result in results.values())
     paragraphs = [
-        f"Of the {len(results)} types in transformers {transformers.__version__}, {counts['right']} are right "
+        f"Of {len(results)} types in transformers {transformers.__version__}, {counts['right']} are right "
         f"and {counts['refused']} are refused. The other {counts['unbuilt']} are untested.",
         *(f"**{heading}** {_listed(groups[heading])}" for heading in sorted(groups, key=_order)),
     ]
