@@ -60,6 +60,8 @@ def _run_until_failure(checks: list[IsolatedCheck]) -> tuple[list[list[Finding]]
     """The findings of each check that finished, and what became of the next."""
     # Ray adds a job's working directory to sys.path, which a child would not inherit.
     search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    # A check is a first contact: as a part of a Ray job it would wait out S3's refusals for minutes.
+    variables = {name: value for name, value in os.environ.items() if name != "RAY_RAYLET_PID"}
     with tempfile.TemporaryDirectory(prefix="rayft-doctor-") as folder:
         answers, log = Path(folder, "answers"), Path(folder, "log")
         answers.touch()
@@ -69,7 +71,7 @@ def _run_until_failure(checks: list[IsolatedCheck]) -> tuple[list[list[Finding]]
                 input=json.dumps([dataclasses.asdict(check) for check in checks]).encode(),
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **_NO_TELEMETRY, "PYTHONPATH": search_path},
+                env={**variables, **_NO_TELEMETRY, "PYTHONPATH": search_path},
             )
         lines = [json.loads(line) for line in answers.read_text().splitlines()]
         printed = log.read_text(errors="replace").strip().splitlines()

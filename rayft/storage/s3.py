@@ -15,7 +15,7 @@ from pyarrow.fs import FileInfo, FileSelector, FileType, S3FileSystem
 
 from rayft.errors import ConfigError
 from rayft.storage.folder import Folder
-from rayft.storage.s3_bucket import Bucket, open_bucket
+from rayft.storage.s3_bucket import Access, Bucket, open_bucket
 
 T = TypeVar("T")
 
@@ -47,9 +47,10 @@ class S3Folder(Folder):
         return self._bucket.patient_filesystem
 
     def open_read(self, name: str) -> BinaryIO:
-        file = self._request(name, lambda filesystem, path: filesystem.open_input_file(path))
+        file = self._request(name, "read", lambda filesystem, path: filesystem.open_input_file(path))
         ranges = _RangeReader(
-            file.size(), lambda count, offset: self._request(name, lambda *_: file.read_at(count, offset))
+            file.size(),
+            lambda count, offset: self._request(name, "read", lambda *_: file.read_at(count, offset)),
         )
         return cast(BinaryIO, io.BufferedReader(ranges, _READ_AHEAD_BYTES))
 
@@ -61,7 +62,7 @@ class S3Folder(Folder):
                 if filesystem.get_file_info(path).size == len(content):
                     return content
 
-        return self._request(name, read_whole)
+        return self._request(name, "read", read_whole)
 
     @contextlib.contextmanager
     def open_write(self, name: str) -> Iterator[BinaryIO]:
@@ -90,41 +91,44 @@ class S3Folder(Folder):
 
     def exists(self, name: str) -> bool:
         return (
-            self._request(name, lambda filesystem, path: filesystem.get_file_info(path).type) == FileType.File
+            self._request(name, "read", lambda filesystem, path: filesystem.get_file_info(path).type)
+            == FileType.File
         )
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._request(name, lambda filesystem, path: filesystem.delete_file(path))
+            self._request(name, "write", lambda filesystem, path: filesystem.delete_file(path))
 
     def delete_all(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             if self.path == self._bucket_name:
-                self._request("", lambda filesystem, path: filesystem.delete_dir_contents(path))
+                self._request("", "write", lambda filesystem, path: filesystem.delete_dir_contents(path))
             else:
-                self._request("", lambda filesystem, path: filesystem.delete_dir(path))
+                self._request("", "write", lambda filesystem, path: filesystem.delete_dir(path))
 
     @property
     def _bucket(self) -> Bucket:
         return open_bucket(self._bucket_name)
 
-    def _request(self, name: str, action: Callable[[S3FileSystem, str], T]) -> T:
+    def _request(self, name: str, access: Access, action: Callable[[S3FileSystem, str], T]) -> T:
         bucket, path = self._bucket, (self / name).path
-        return bucket.with_retries(path, lambda: action(bucket.filesystem, path))
+        return bucket.with_retries(path, access, lambda: action(bucket.filesystem, path))
 
     def _listing(self, *, recursive: bool) -> list[FileInfo]:
         selector = FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        return self._request("", lambda filesystem, _: filesystem.get_file_info(selector))
+        return self._request("", "list", lambda filesystem, _: filesystem.get_file_info(selector))
 
     def _upload(self, name: str, content: pyarrow.Buffer) -> None:
         if content.size <= _BYTES_IN_FLIGHT:
-            self._request(name, lambda filesystem, path: _send(filesystem, path, content))
+            self._request(name, "write", lambda filesystem, path: _send(filesystem, path, content))
             return
         # The patient filesystem repeats one part rather than the file. Ctrl-C is raised in the main
         # thread only, so on another it cannot drop the stream half-way.
         patient = self.arrow_filesystem()
         with ThreadPoolExecutor(1) as thread:
-            self._request(name, lambda _, path: thread.submit(_send, patient, path, content).result())
+            self._request(
+                name, "write", lambda _, path: thread.submit(_send, patient, path, content).result()
+            )
 
 
 def _send(filesystem: S3FileSystem, path: str, content: pyarrow.Buffer) -> None:

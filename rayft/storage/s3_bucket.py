@@ -8,15 +8,17 @@ import random
 import re
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pyarrow.fs import AwsDefaultS3RetryStrategy, FileType, S3FileSystem, resolve_s3_region
 
 from rayft.errors import SetupError, StorageOutageError
 from rayft.redaction import printable
+from rayft.storage.s3_exit import prevent_hang_at_exit
 
 T = TypeVar("T")
+Access = Literal["list", "read", "write"]
 
 OUTAGE_PATIENCE_S = 180.0
 FIRST_CONTACT_PATIENCE_S = 10.0
@@ -27,12 +29,13 @@ _PATIENT_RETRIES = 12
 # Arrow gives the SDK's error only as text, and in two spellings.
 _REFUSED = re.compile(
     r"AWS Error [^:]*(ACCESS_?DENIED|INVALID_?ACCESS_?KEY|SIGNATURE_?DOES_?NOT|INVALID_?SIGNATURE"
-    r"|MISSING_?AUTHENTICATION|AuthorizationHeader|InvalidToken|HTTP status 40[13])",
+    r"|MISSING_?AUTHENTICATION|AuthorizationHeader|InvalidToken|ExpiredToken|HTTP status 40[13])",
     re.IGNORECASE,
 )
 _NO_BUCKET = re.compile(r"AWS Error [^:]*NO_?SUCH_?BUCKET", re.IGNORECASE)
 _NO_KEY = re.compile(r"AWS Error [^:]*NO_?SUCH_?KEY during GetObject", re.IGNORECASE)
 _UNACCEPTABLE = re.compile(r"AWS Error [^:]*HTTP status (30\d|400|405|41\d|501)")
+_PASSING = re.compile(r"IncompleteBody|BadDigest|RequestTimeout\b|Throttl|KMS\.KMSInternal", re.IGNORECASE)
 
 _log = logging.getLogger(__name__)
 _jitter = random.SystemRandom()  # ranks seed the global generator alike, and must not retry in step
@@ -42,9 +45,11 @@ class Bucket:
     def __init__(self, name: str, endpoint: str | None) -> None:
         self._name = name
         self._server = endpoint or "AWS"
+        self._granted: set[tuple[Access, str]] = set()
         if endpoint or os.environ.get("AWS_ACCESS_KEY_ID"):
             # Otherwise the SDK asks EC2's metadata address for a region and a role.
             os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+        prevent_hang_at_exit()
         connect = functools.partial(
             S3FileSystem,
             **_location(name, endpoint),
@@ -56,9 +61,30 @@ class Bucket:
         self.patient_filesystem = connect(retry_strategy=AwsDefaultS3RetryStrategy(_PATIENT_RETRIES))
         self._check_presence()
 
-    def with_retries(self, path: str, action: Callable[[], T], patience_s: float | None = None) -> T:
-        """Repeat `action` through throttling and outages. `path` is what an error names."""
-        patience_s = OUTAGE_PATIENCE_S if patience_s is None else patience_s
+    def with_retries(self, path: str, access: Access, action: Callable[[], T]) -> T:
+        """Repeat `action` through throttling and outages. `path` is `bucket/key`.
+
+        When the SDK cannot renew its credentials it sends requests unsigned, so a refusal is believed at
+        once only at a first contact: before this kind of access to this top folder has ever worked.
+        """
+        grant = (access, "".join(path.split("/")[1:2]))
+        try:
+            result = self._repeated(path, action, OUTAGE_PATIENCE_S, grant in self._granted or _in_cluster())
+        except FileNotFoundError:
+            self._granted.add(grant)
+            raise
+        except _RefusalError as refusal:
+            if grant not in self._granted:
+                raise
+            raise StorageOutageError(
+                f"{str(refusal).splitlines()[0]}\nIt had worked before, and has not for "
+                f"{OUTAGE_PATIENCE_S:.0f} s. Check whether the credentials have expired or the policy has "
+                "changed, then run the same command again."
+            ) from None
+        self._granted.add(grant)
+        return result
+
+    def _repeated(self, path: str, action: Callable[[], T], patience_s: float, doubt_refusals: bool) -> T:
         deadline, pause_s = None, 0.25
         while True:
             try:
@@ -66,53 +92,55 @@ class Bucket:
             except FileNotFoundError:
                 raise
             except OSError as error:
-                cause = self._passing_cause(path, str(error))
+                cause = self._cause(path, str(error))
+            refusal = self._refusal(path, cause)
+            if refusal and not doubt_refusals:
+                raise refusal
             if deadline is None:
                 deadline = time.monotonic() + patience_s
                 _log.warning(printable(f"s3://{path}: {cause}. Trying again for {patience_s:.0f} s."))
             if time.monotonic() >= deadline:
-                raise StorageOutageError(
+                raise refusal or StorageOutageError(
                     f"s3://{path}: {self._server} kept failing for {patience_s:.0f} s: {cause}.\n"
                     "Check the server, the network and AWS_ENDPOINT_URL, then run the same command again."
                 )
             time.sleep(pause_s * _jitter.uniform(0.5, 1.5))
             pause_s = min(2 * pause_s, 4.0)
 
-    def _passing_cause(self, path: str, message: str) -> str:
-        """The cause of a failure that may pass. Any other is raised."""
+    def _cause(self, path: str, message: str) -> str:
+        """The SDK's part of the message. An absence is raised."""
         cause = message[max(message.find("AWS Error"), 0) :].strip().rstrip(".")
         if _NO_KEY.match(cause):
             raise FileNotFoundError(f"s3://{path}") from None
         if _NO_BUCKET.match(cause):
             raise self._missing() from None
+        return cause
+
+    def _refusal(self, path: str, cause: str) -> "_RefusalError | None":
         if _REFUSED.match(cause):
-            raise _AccessError(
+            return _RefusalError(
                 f"s3://{path}: {self._server} refused access: {cause}.\nSet AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY on every node, or use a role, with the right to list, read, write "
                 "and delete there."
-            ) from None
-        if _UNACCEPTABLE.match(cause):
-            raise SetupError(
+            )
+        if _UNACCEPTABLE.match(cause) and not _PASSING.search(cause):
+            return _RefusalError(
                 f"s3://{path}: {self._server} rejected the request: {cause}.\n"
                 "Check the URI, AWS_REGION and AWS_ENDPOINT_URL."
-            ) from None
-        return cause
+            )
+        return None
 
     def _check_presence(self) -> None:
         """A missing bucket would otherwise read as an empty one."""
-        # Where a user has just typed the address, silence most likely means that it is wrong. In a
-        # process that Ray started it may well be an outage, which must not end the run for good.
-        in_worker = "RAY_RAYLET_PID" in os.environ
+        patience_s = OUTAGE_PATIENCE_S if _in_cluster() else FIRST_CONTACT_PATIENCE_S
         try:
-            found = self.with_retries(
-                self._name,
-                lambda: self.filesystem.get_file_info(self._name),
-                None if in_worker else FIRST_CONTACT_PATIENCE_S,
+            found = self._repeated(
+                self._name, lambda: self.filesystem.get_file_info(self._name), patience_s, False
             )
-        except _AccessError:
-            return  # a policy may grant one prefix and nothing on the bucket
+        except _RefusalError:
+            return  # a policy may grant one prefix and nothing on the bucket; the next request tells
         except StorageOutageError as error:
-            if in_worker:
+            if _in_cluster():
                 raise
             raise SetupError(str(error)) from None
         if found.type == FileType.NotFound:
@@ -125,8 +153,14 @@ class Bucket:
         )
 
 
-class _AccessError(SetupError):
-    """The credentials are missing, wrong or too weak."""
+class _RefusalError(SetupError):
+    """The server answered, and said no."""
+
+
+def _in_cluster() -> bool:
+    """Where a user has just typed the address, silence or a refusal most likely means that it is wrong. In
+    a process that Ray started it may well be an outage, which must not end the run for good."""
+    return "RAY_RAYLET_PID" in os.environ
 
 
 def open_bucket(name: str) -> Bucket:

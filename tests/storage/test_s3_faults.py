@@ -7,6 +7,7 @@ import pickle
 import random
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -40,7 +41,7 @@ def stored(s3, folder, name):
     return s3.client.open_input_file(f"{folder.path}/{name}").read()
 
 
-def test_throttling_that_outlasts_the_sdks_retries_is_waited_out(intercepted):
+def test_throttling_that_outlasts_the_sdks_retries_is_waited_out(intercepted, clock):
     refusals = []
     folder = intercepted(lambda *_: refusals.pop() if refusals else None)
     folder.write("first", b"")
@@ -136,6 +137,55 @@ def test_a_lasting_outage_is_not_mistaken_for_a_missing_file(intercepted, monkey
     with pytest.raises(s3_bucket.StorageOutageError, match="kept failing") as caught:
         folder.exists("a")
     assert caught.value.exit_code == 1
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The retries' time, which passes only while they sleep."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(s3_bucket, "time", clock)
+    return clock
+
+
+def answer(status, code):
+    return status, f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode()
+
+
+@pytest.mark.parametrize(("status", "code"), [(403, "AccessDenied"), (400, "ExpiredToken")])
+def test_a_minute_of_refusals_is_waited_out_once_access_has_worked(intercepted, clock, status, code):
+    until = 0
+    folder = intercepted(lambda *_: answer(status, code) if clock.now < until else None)
+    operations = [lambda: folder.write("a", b"1"), lambda: folder.read("a"), folder.files]
+    results = [operation() for operation in operations]
+    for operation, result in zip(operations, results, strict=True):
+        until = clock.now + 60
+        assert operation() == result
+        assert clock.now >= until
+    until = clock.now + 1000
+    with pytest.raises(s3_bucket.StorageOutageError, match="It had worked before"):
+        folder.read("a")
+
+
+@pytest.mark.parametrize("code", ["IncompleteBody", "BadDigest", "KMS.ThrottlingException"])
+def test_a_spoilt_or_throttled_upload_is_repeated_even_at_first_contact(intercepted, clock, code):
+    folder = intercepted(lambda method, *_: answer(400, code) if method == "PUT" and not clock.now else None)
+    folder.write("a", b"1")
+    assert clock.now and folder.read("a") == b"1"
+
+
+def test_a_first_write_that_is_refused_is_an_error_at_once_but_not_in_a_worker(
+    intercepted, clock, monkeypatch
+):
+    folder = intercepted(
+        lambda method, *_: answer(403, "AccessDenied") if method == "PUT" and clock.now < 60 else None
+    )
+    assert folder.files() == {} and not folder.exists("a")
+    with pytest.raises(SetupError, match="refused access"):
+        folder.write("a", b"1")
+    assert not clock.now
+    monkeypatch.setenv("RAY_RAYLET_PID", "1")
+    folder.write("a", b"1")
 
 
 def test_a_missing_bucket_is_named(s3):

@@ -181,9 +181,24 @@ def s3(s3_server, monkeypatch):
     return s3_server
 
 
+@pytest.fixture
+def web_identity(s3, tmp_path):
+    """The variables of a pod with a role. The server's keys take precedence, so no token is sent."""
+    (tmp_path / "token").write_text("generated")
+    return {
+        "AWS_ROLE_ARN": "arn:aws:iam::123456789012:role/rayft",
+        "AWS_WEB_IDENTITY_TOKEN_FILE": str(tmp_path / "token"),
+        "AWS_ENDPOINT_URL_STS": s3.environment["AWS_ENDPOINT_URL"],
+        "AWS_REGION": "us-east-1",
+    }
+
+
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    """Runs kubectl against an API server that knows KubeRay's schemas. It has no nodes and no operator."""
+    """Runs kubectl against an API server that knows KubeRay's schemas. It has no nodes and no operator.
+
+    `kubectl.scheduler()` is Kubernetes' scheduler for that server.
+    """
     schemas = sorted(Path(os.environ.get("KUBERAY_SCHEMAS") or os.devnull).glob("ray.io_*.yaml"))
     if not schemas:
         unavailable("KUBERAY_SCHEMAS must name a folder that holds KubeRay's ray.io_*.yaml")
@@ -209,6 +224,28 @@ def kubectl(tmp_path_factory):
     def run(*arguments, text=None):
         return subprocess.run([*client, *map(str, arguments)], input=text, capture_output=True, text=True)
 
+    def scheduler():
+        settings = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "tests",
+            "contexts": [{"name": "tests", "context": {"cluster": "tests", "user": "tests"}}],
+            "users": [{"name": "tests", "user": {"token": token}}],
+            "clusters": [
+                {
+                    "name": "tests",
+                    "cluster": {
+                        "server": f"https://127.0.0.1:{api_port}",
+                        "certificate-authority": f"{folder}/apiserver.crt",
+                    },
+                }
+            ],
+        }
+        (folder / "scheduler.json").write_text(json.dumps(settings))
+        flags = (f"--kubeconfig={folder}/scheduler.json", "--leader-elect=false", "--secure-port=0")
+        return Server([program("kube-scheduler"), *flags], folder / "scheduler.log", lambda: True)
+
+    run.scheduler = scheduler
     etcd = [
         *(program("etcd"), f"--data-dir={folder}/etcd", f"--initial-cluster=default={peer}"),
         *(f"--listen-client-urls={store}", f"--advertise-client-urls={store}"),
