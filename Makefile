@@ -55,5 +55,6 @@ image: install
 
 # Run it in a fresh environment. Build labels such as +cpu are dropped, so that one lock serves every machine.
 lock: $(FP8)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[aws]'
 	{ echo '# The one lock for laptop, CI and GPU image. Written by `make lock`.'; \
 	  $(BIN)/python -m pip freeze --exclude-editable --path .venv/lib/python*/site-packages --path $(FP8) | sed 's/+.*//'; } > constraints.txt

@@ -1,8 +1,9 @@
-"""Rewrite rayjob.yaml and raycluster.yaml from run.yaml. A test fails when they are out of date."""
+"""Rewrite eks.yaml, rayjob.yaml and raycluster.yaml from run.yaml. A test fails when they are out of date."""
 
 from pathlib import Path
 
 from rayft.config.loading import load_config
+from rayft.deploy.eks import eksctl_file
 from rayft.deploy.manifests import as_yaml, ray_cluster, ray_job
 
 FOLDER = Path(__file__).parent
@@ -13,9 +14,12 @@ NOTICE = "# Generated from run.yaml by `python cluster/generate.py`.\n"
 def generated() -> dict[str, str]:
     config = load_config(FOLDER / "run.yaml")
     return {
+        "eks.yaml": NOTICE
+        + "# What `rayft k8s --eksctl cluster/run.yaml` prints.\n"
+        + as_yaml([eksctl_file(config)]),
         "rayjob.yaml": NOTICE + "# What `rayft k8s cluster/run.yaml` prints.\n" + as_yaml(ray_job(config)),
         "raycluster.yaml": NOTICE
-        + "# A cluster for `ray job submit`. It holds one GPU node until it is deleted.\n"
+        + "# A cluster for `ray job submit`. It has GPU nodes only while a job asks for them.\n"
         + as_yaml([ray_cluster(config, CLUSTER_NAME)]),
     }
 

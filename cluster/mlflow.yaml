@@ -29,6 +29,7 @@ spec:
             - --artifacts-destination=s3://YOUR-BUCKET/mlflow
           env:
             - {name: MLFLOW_DISABLE_TELEMETRY, value: "true"}
+            - {name: MLFLOW_SERVER_ENABLE_JOB_EXECUTION, value: "false"} # a dozen processes that rayft never uses
             - name: PGPASSWORD # read by the driver itself, so it shows in no URI
               valueFrom:
                 secretKeyRef: {name: mlflow-database, key: password}

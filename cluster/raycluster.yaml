@@ -1,5 +1,5 @@
 # Generated from run.yaml by `python cluster/generate.py`.
-# A cluster for `ray job submit`. It holds one GPU node until it is deleted.
+# A cluster for `ray job submit`. It has GPU nodes only while a job asks for them.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -13,7 +13,7 @@ spec:
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
-    idleTimeoutSeconds: 900
+    idleTimeoutSeconds: 60
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"
@@ -73,8 +73,8 @@ spec:
                   - spot
   workerGroupSpecs:
   - groupName: gpu
-    replicas: 1
-    minReplicas: 1
+    replicas: 0
+    minReplicas: 0
     maxReplicas: 4
     rayStartParams: {}
     template:

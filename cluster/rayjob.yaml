@@ -20,6 +20,8 @@ data:
       workers:
       - 8
       - 32
+      device: gpu
+      max_wait_s: 604800.0
     mlflow:
       uri: http://mlflow:5000
 ---
@@ -70,7 +72,7 @@ spec:
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
-      idleTimeoutSeconds: 900
+      idleTimeoutSeconds: 60
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"
@@ -135,8 +137,8 @@ spec:
                     - spot
     workerGroupSpecs:
     - groupName: gpu
-      replicas: 1
-      minReplicas: 1
+      replicas: 0
+      minReplicas: 0
       maxReplicas: 4
       rayStartParams: {}
       template:

@@ -1,4 +1,4 @@
-# A run for the cluster of eks.yaml. rayjob.yaml and raycluster.yaml are generated from it.
+# A run on EKS. eks.yaml, rayjob.yaml and raycluster.yaml are generated from it.
 name: support-bot
 storage: s3://YOUR-BUCKET/runs
 model:

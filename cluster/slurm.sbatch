@@ -63,6 +63,9 @@ if [[ $out_of_time ]]; then
     exit 2
 fi
 
+if [[ ${SLURM_GPUS_ON_NODE:-0} != 0 && " $* " != *" parallel.device="* ]]; then
+    set -- "$@" parallel.device=gpu # never the CPUs, should Ray not see the allocation's GPUs
+fi
 rayft train "$@" &
 driver=$!
 # A trapped signal ends `wait` early, while the driver is still saving.

@@ -11,6 +11,8 @@ class K8sConfig:
     """The EC2 type of the workers' nodes. It decides each pod's GPUs, EFA devices, CPUs and memory."""
     spot: bool = True
     """Let workers run on spot nodes. `false` keeps them on on-demand nodes, where the head always is."""
+    efa: bool = True
+    """Use EFA, AWS's fast network between nodes, if the type has it. `false` is for nodes without."""
     service_account: str = "rayft"
     """The pods' service account, whose role gives them access to the bucket."""
     secret: str = "rayft"
@@ -19,3 +21,9 @@ class K8sConfig:
     """More variables for every pod, such as `AWS_ENDPOINT_URL`. They show in the manifest: no secrets."""
     volume_claim: str | None = None
     """A ReadWriteMany claim to mount at `/mnt/shared` in every pod, for storage, data or a model."""
+    cluster: str = "rayft"
+    """The EKS cluster's name, for `--eksctl`."""
+    region: str = "us-east-2"
+    """Its AWS region, for `--eksctl`. Keep the bucket in the same one."""
+    zones: tuple[str, ...] = ()
+    """Two or more of the region's zones, for `--eksctl`. The nodes go in the first. By default a and b."""

@@ -1,5 +1,6 @@
 """EC2's GPU machines, and how many of them a worker count takes."""
 
+import dataclasses
 import difflib
 import math
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ INSTANCES = {
     "g6e.48xlarge": Instance(gpus=8, cpus=192, memory_gib=1536, efa_devices=4),
     "p4d.24xlarge": Instance(gpus=8, cpus=96, memory_gib=1152, efa_devices=4),
     "p4de.24xlarge": Instance(gpus=8, cpus=96, memory_gib=1152, efa_devices=4),
+    "p5.4xlarge": Instance(gpus=1, cpus=16, memory_gib=256, efa_devices=1),
     "p5.48xlarge": Instance(gpus=8, cpus=192, memory_gib=2048, efa_devices=32),
     "p5e.48xlarge": Instance(gpus=8, cpus=192, memory_gib=2048, efa_devices=32),
     "p5en.48xlarge": Instance(gpus=8, cpus=192, memory_gib=2048, efa_devices=16),
@@ -47,6 +49,8 @@ class WorkerPods:
 def worker_pods(config: Config) -> WorkerPods:
     """Pods whose GPUs reach the minimum of `parallel.workers` and can grow towards its maximum."""
     node = _instance(config.k8s.instance_type)
+    if not config.k8s.efa:
+        node = dataclasses.replace(node, efa_devices=0)
     workers = config.parallel.workers
     if workers == "auto":
         return WorkerPods(node, 1, 1)

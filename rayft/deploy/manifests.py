@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from rayft.config.k8s import K8sConfig
-from rayft.config.sections import Config
+from rayft.config.sections import Config, ParallelConfig
 from rayft.config.validation import plain
 from rayft.deploy.instances import worker_pods
 from rayft.deploy.pods import CONFIG_FOLDER, head_pod, submitter_pod, worker_pod
@@ -20,14 +20,16 @@ RAY_VERSION = "2.61.0"
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob
 _CONFIG_FILE = "config.yaml"
 _CLUSTER_RETRIES = 3
-_IDLE_TIMEOUT_S = 900  # a node is idle while the workers restart, and must outlast that
+_IDLE_TIMEOUT_S = 60  # counts only once the driver no longer asks for the node
+_WAIT_FOR_ONE_POD_S = 7 * 24 * 3600.0  # no GPU is billed meanwhile
+_WAIT_FOR_SEVERAL_PODS_S = 4 * 3600.0  # those that have come are billed
 
 
 def ray_job(config: Config) -> list[dict[str, Any]]:
     """The run's config as a ConfigMap, and the RayJob that trains it."""
     check_portable(config)
     name = kubernetes_name(config.name)
-    settings = _changed(dataclasses.replace(config, k8s=K8sConfig()))
+    settings = _changed(_in_the_cluster(config))
     spec = {
         "entrypoint": f"rayft train {CONFIG_FOLDER}/{_CONFIG_FILE}",
         # rayft outlives its workers by itself. These retries are for a lost head: each makes a new
@@ -63,6 +65,17 @@ def as_yaml(documents: list[dict[str, Any]]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=math.inf)
 
 
+def _in_the_cluster(config: Config) -> Config:
+    """The job begins with no GPU node, and a shortage of them should not use up KubeRay's retries."""
+    parallel = config.parallel
+    if parallel.device == "auto":
+        parallel = dataclasses.replace(parallel, device="gpu")
+    if parallel.max_wait_s == ParallelConfig.max_wait_s:
+        wait_s = _WAIT_FOR_ONE_POD_S if worker_pods(config).fewest == 1 else _WAIT_FOR_SEVERAL_PODS_S
+        parallel = dataclasses.replace(parallel, max_wait_s=wait_s)
+    return dataclasses.replace(config, parallel=parallel, k8s=K8sConfig())
+
+
 def _changed(value: Any) -> Any:
     """The settings as plain values, without those that have their default."""
     if not dataclasses.is_dataclass(value):
@@ -82,14 +95,10 @@ def _identity(api_version: str, kind: str, name: str) -> dict[str, Any]:
 
 def _cluster_spec(config: Config, config_map: str | None) -> dict[str, Any]:
     pods = worker_pods(config)
-    autoscaling = {
-        "enableInTreeAutoscaling": True,
-        "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": _IDLE_TIMEOUT_S},
-    }
     workers = {
         "groupName": "gpu",
-        "replicas": pods.fewest,  # the job is submitted only when all of these are up
-        "minReplicas": pods.fewest,
+        "replicas": 0,  # the driver asks for nodes once its checks have passed
+        "minReplicas": 0,
         "maxReplicas": pods.most,
         "rayStartParams": {},
         "template": worker_pod(config.k8s, pods.each),
@@ -97,8 +106,9 @@ def _cluster_spec(config: Config, config_map: str | None) -> dict[str, Any]:
     return {
         "rayVersion": RAY_VERSION,
         "authOptions": {"mode": "token"},
-        **(autoscaling if pods.most > pods.fewest else {}),
-        # No CPUs on offer, so that tokenizing and training keep away from the driver.
+        "enableInTreeAutoscaling": True,
+        "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": _IDLE_TIMEOUT_S},
+        # No CPUs on offer, so that other tasks keep away from the driver.
         "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": head_pod(config.k8s, config_map)},
         "workerGroupSpecs": [workers],
     }

@@ -7,6 +7,9 @@ from rayft.deploy.instances import Instance
 
 SHARED_FOLDER = "/mnt/shared"
 CONFIG_FOLDER = "/etc/rayft"
+GPU = "nvidia.com/gpu"
+EFA = "vpc.amazonaws.com/efa"
+SPOT_TAINT = "spot"
 
 _MODEL_CACHE = "/var/cache/huggingface"
 _GRACE_PERIOD_S = 110  # EC2 gives a spot node two minutes
@@ -17,8 +20,7 @@ _VARIABLES = {
     "RAY_JOB_STOP_WAIT_TIME_S": str(_GRACE_PERIOD_S),
 }
 _NODE_SHARE = 0.85  # the kubelet and the daemon sets need the rest
-_WORKER_TAINTS = ("nvidia.com/gpu", "aws.amazon.com/efa")
-_SPOT_TAINT = "spot"
+_WORKER_TAINTS = (GPU, "aws.amazon.com/efa")
 _SPOT_LABELS = {"eks.amazonaws.com/capacityType": "SPOT", "karpenter.sh/capacity-type": "spot"}
 
 
@@ -32,13 +34,15 @@ def head_pod(k8s: K8sConfig, config_map: str | None) -> dict[str, Any]:
 
 
 def worker_pod(k8s: K8sConfig, share: Instance) -> dict[str, Any]:
-    limits = {"memory": f"{int(share.memory_gib * _NODE_SHARE)}Gi", "nvidia.com/gpu": str(share.gpus)}
+    limits = {"memory": f"{int(share.memory_gib * _NODE_SHARE)}Gi", GPU: str(share.gpus)}
     variables = {}
     if share.efa_devices:
-        limits["vpc.amazonaws.com/efa"] = str(share.efa_devices)
+        limits[EFA] = str(share.efa_devices)
         variables["FI_EFA_USE_HUGE_PAGE"] = "0"  # the pod has none, and a fork would run out of them
+    else:
+        variables["NCCL_NET_PLUGIN"] = "none"  # the image names EFA's
     resources = {"requests": {"cpu": str(int(share.cpus * _NODE_SHARE)), **limits}, "limits": limits}
-    taints = [*_WORKER_TAINTS, _SPOT_TAINT] if k8s.spot else _WORKER_TAINTS
+    taints = [*_WORKER_TAINTS, SPOT_TAINT] if k8s.spot else _WORKER_TAINTS
     spec = {
         **_ray_pod(k8s, "ray-worker", resources, variables, {}),
         "nodeSelector": {"node.kubernetes.io/instance-type": k8s.instance_type},

@@ -13,6 +13,7 @@ from rayft.deploy.pods import SHARED_FOLDER
 from rayft.errors import ConfigError
 from rayft.models.tokenizer import names_a_file
 from rayft.redaction import without_secrets
+from rayft.tracking.mlflow.address import check_service
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _OBJECT_NAME = re.compile(rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*")
@@ -35,23 +36,30 @@ _DATA_FILE = re.compile(r"[*?]|\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt)(\.\w+
 def check_portable(config: Config) -> None:
     for fault in (*_secret_faults(config), *_name_faults(config.k8s), *_storage_faults(config)):
         raise ConfigError(fault)
+    check_service(config, tracking_address(config))
+
+
+def tracking_address(config: Config) -> str:
+    """MLflow's, as the pods will see it."""
+    return config.mlflow.uri or config.k8s.env.get("MLFLOW_TRACKING_URI", "")
 
 
 def doubts(config: Config) -> Iterator[str]:
     """Likely mistakes that a custom image or cluster could make right."""
     if config.k8s.image == K8sConfig.image:
         yield f"k8s.image is {config.k8s.image}, which names no registry. Push it, and set k8s.image."
+    if config.parallel.device not in ("auto", "gpu"):
+        yield f"parallel.device is {config.parallel.device}, so the workers' GPUs would be idle."
     gpus, node = worker_pods(config).each.gpus, INSTANCES[config.k8s.instance_type]
     if gpus < node.gpus:
         yield (
             f"parallel.workers does not fill whole {config.k8s.instance_type} nodes, so each pod takes "
             f"{gpus} of {node.gpus} GPUs. Use a multiple of {node.gpus}, or a smaller k8s.instance_type."
         )
-    for key, location in _locations(config):
+    for key, location in locations(config):
         is_path = key == "model.chat_template" or _is_on_this_machine(location)
         if is_path and not _is_shared(config, location):
-            remedy = "Use s3://" if key.startswith("data.") else "Use the hub"
-            remedy = "Give the template's text" if key == "model.chat_template" else remedy
+            remedy = "Give the template's text" if key == "model.chat_template" else "Use s3://, the hub"
             yield (
                 f"{key} is {location}, a path that the pods have only if their image does. "
                 f"{remedy}, or a path under {SHARED_FOLDER} with k8s.volume_claim."
@@ -66,7 +74,7 @@ def _secret_faults(config: Config) -> Iterator[str]:
     for name in config.k8s.env:
         if _SECRET_VARIABLE.search(name):
             yield f"k8s.env.{name} looks like a secret, {remedy}."
-    for key, value in (*_addresses(config), *_locations(config), ("storage", config.storage)):
+    for key, value in (*_addresses(config), *locations(config), ("storage", config.storage)):
         if "://" in value and without_secrets(value) != value:
             hint = (
                 ", as MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
@@ -105,7 +113,7 @@ def _storage_faults(config: Config) -> Iterator[str]:
     if re.match(r"s3://(/|$)", config.storage):
         yield f"storage is {config.storage}, which names no bucket. Write s3://bucket/prefix."
     remedy = "Set mlflow.uri to a tracking server, such as http://mlflow:5000 from cluster/mlflow.yaml."
-    uri = config.mlflow.uri or config.k8s.env.get("MLFLOW_TRACKING_URI")
+    uri = tracking_address(config)
     if not uri:
         if not on_volume:
             yield (
@@ -121,7 +129,7 @@ def _addresses(config: Config) -> Iterator[tuple[str, str]]:
     yield from ((f"k8s.env.{name}", value) for name, value in config.k8s.env.items())
 
 
-def _locations(config: Config) -> Iterator[tuple[str, str]]:
+def locations(config: Config) -> Iterator[tuple[str, str]]:
     yield "model.name", config.model.name
     template = config.model.chat_template
     if template and names_a_file(template):

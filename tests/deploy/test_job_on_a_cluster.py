@@ -109,7 +109,7 @@ def ask_mlflow(address, path, question=None):
         return json.load(response)
 
 
-def test_a_killed_job_continues_on_a_new_cluster_of_another_size(s3, mlflow_server, tmp_path):
+def test_a_killed_job_continues_on_a_new_cluster_of_another_size(s3, web_identity, mlflow_server, tmp_path):
     model, rows = tiny.save_model(tmp_path / "model"), tiny.token_rows(4 * STEPS)
     bucket = open_folder(s3.new_uri())
     run = bucket / "runs/tiny"
@@ -139,11 +139,15 @@ def test_a_killed_job_continues_on_a_new_cluster_of_another_size(s3, mlflow_serv
         settings = [
             *tiny.tiny_settings(model, f"{bucket}/runs", f"{bucket}/data/train.jsonl"),
             *("lora=null", "data.shuffle=false", "checkpoint.every_steps=4", "parallel.workers=[1,2]"),
-            *(f"mlflow.uri={mlflow_server}", f"k8s.env.AWS_ENDPOINT_URL={endpoint}"),
+            *("parallel.device=cpu", f"mlflow.uri={mlflow_server}", f"k8s.env.AWS_ENDPOINT_URL={endpoint}"),
         ]
         manifest = CliRunner().invoke(app, ["k8s", *settings]).stdout
         secret = {name: value for name, value in s3.environment.items() if "KEY" in name}
-        secret |= {"MLFLOW_TRACKING_USERNAME": "me", "MLFLOW_TRACKING_PASSWORD": "correct-horse"}
+        secret |= {
+            "MLFLOW_TRACKING_USERNAME": "me",
+            "MLFLOW_TRACKING_PASSWORD": "correct-horse",
+            **web_identity,
+        }
 
         with job_running(manifest, secret, nodes=2) as (cluster, submitter):
             try:

@@ -5,12 +5,15 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import version
 
 import pytest
 import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from typer.testing import CliRunner
 
 from rayft.cli.app import app
@@ -53,42 +56,25 @@ def variables(pod):
     return {entry["name"]: entry["value"] for entry in pod["containers"][0]["env"]}
 
 
-def admits(pod, labels, taints=()):
-    """The scheduler's rules, for the operators that the manifests use."""
-    required = pod.get("affinity", {}).get("nodeAffinity", {})
-    terms = required.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [{}])
-    return (
-        pod.get("nodeSelector", {}).items() <= labels.items()
-        and set(taints) <= {toleration["key"] for toleration in pod.get("tolerations", [])}
-        and any(
-            all(
-                (labels.get(rule["key"]) in rule["values"]) == {"In": True, "NotIn": False}[rule["operator"]]
-                for rule in term.get("matchExpressions", [])
-            )
-            for term in terms
-        )
-    )
-
-
 @pytest.mark.parametrize(
-    ("workers", "instance", "gpus", "efa", "fewest", "most"),
+    ("workers", "instance", "gpus", "efa", "most"),
     [
-        ("[16,64]", "p5.48xlarge", "8", "32", 2, 8),
-        ("[4,30]", "p5en.48xlarge", "8", "16", 1, 3),
-        ("auto", "p6-b200.48xlarge", "8", "8", 1, 1),
-        ("24", "p4d.24xlarge", "8", "4", 3, 3),
-        ("[2,4]", "p5.48xlarge", "4", "16", 1, 1),
-        ("12", "p5.48xlarge", "6", "24", 2, 2),
-        ("[1,3]", "g5.2xlarge", "1", None, 1, 3),
+        ("[16,64]", "p5.48xlarge", "8", "32", 8),
+        ("[4,30]", "p5en.48xlarge", "8", "16", 3),
+        ("auto", "p6-b200.48xlarge", "8", "8", 1),
+        ("24", "p4d.24xlarge", "8", "4", 3),
+        ("[2,4]", "p5.48xlarge", "4", "16", 1),
+        ("12", "p5.48xlarge", "6", "24", 2),
+        ("[1,3]", "g5.2xlarge", "1", None, 3),
     ],
 )
-def test_the_group_follows_the_workers_and_the_instance(workers, instance, gpus, efa, fewest, most):
+def test_the_group_follows_the_workers_and_the_instance(workers, instance, gpus, efa, most):
     spec = cluster(f"parallel.workers={workers}", f"k8s.instance_type={instance}")
     (group,) = spec["workerGroupSpecs"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert (limits["nvidia.com/gpu"], limits.get("vpc.amazonaws.com/efa")) == (gpus, efa)
-    assert (group["replicas"], group["minReplicas"], group["maxReplicas"]) == (fewest, fewest, most)
-    assert spec.get("enableInTreeAutoscaling", False) == (most > fewest)
+    assert (group["replicas"], group["minReplicas"], group["maxReplicas"]) == (0, 0, most)
+    assert spec["enableInTreeAutoscaling"]
 
 
 @given(st.integers(1, 100), st.integers(0, 100), st.sampled_from(sorted(INSTANCES)))
@@ -96,9 +82,8 @@ def test_the_pods_gpus_always_lie_within_the_range(low, spread, instance):
     spec = cluster(f"parallel.workers=[{low},{low + spread}]", f"k8s.instance_type={instance}")
     (group,) = spec["workerGroupSpecs"]
     gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    assert low <= group["minReplicas"] * gpus < low + gpus
     assert low + spread - gpus < group["maxReplicas"] * gpus <= low + spread
-    assert group["minReplicas"] <= group["maxReplicas"]
+    assert low <= group["maxReplicas"] * gpus
 
 
 def test_rays_own_autoscaler_reads_the_resources_and_the_range():
@@ -106,32 +91,30 @@ def test_rays_own_autoscaler_reads_the_resources_and_the_range():
 
     resource = {"metadata": {"name": "a", "namespace": "b"}, "spec": cluster("parallel.workers=[16,64]")}
     kinds = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"]
-    assert (kinds["gpu"]["min_workers"], kinds["gpu"]["max_workers"]) == (2, 8)
+    assert (kinds["gpu"]["min_workers"], kinds["gpu"]["max_workers"]) == (0, 8)
     assert kinds["gpu"]["resources"]["GPU"] == 8
     assert kinds["gpu"]["resources"]["CPU"] > 8
     assert (kinds["headgroup"]["resources"]["CPU"], kinds["headgroup"]["resources"].get("GPU")) == (0, None)
 
 
-def test_only_workers_land_on_the_spot_nodes_of_the_eks_cluster():
-    system, gpu = yaml.safe_load((REPOSITORY / "cluster/eks.yaml").read_text())["managedNodeGroups"]
-    kind, capacity = "node.kubernetes.io/instance-type", "eks.amazonaws.com/capacityType"
-    system_node = {kind: system["instanceType"], capacity: "ON_DEMAND"}
-    gpu_node = {kind: gpu["instanceTypes"][0], capacity: "SPOT"}
-    taints = [taint["key"] for taint in gpu["taints"]]
-    head, worker = pods()
+@pytest.mark.parametrize(
+    ("overrides", "device", "wait_s"),
+    [
+        ("parallel.workers=[8,32]", "gpu", 604_800),
+        ("parallel.workers=[16,32]", "gpu", 14_400),
+        ("parallel.device=cpu parallel.max_wait_s=60", "cpu", 60),
+    ],
+)
+def test_the_job_waits_for_gpus_unless_told_otherwise(overrides, device, wait_s):
+    config_map, _ = yaml.safe_load_all(k8s(*overrides.split()).stdout)
+    parallel = validated(parse_yaml(config_map["data"]["config.yaml"], "the ConfigMap")).parallel
+    assert (parallel.device, parallel.max_wait_s) == (device, wait_s)
 
-    assert admits(worker, gpu_node, taints)
-    assert not admits(worker, system_node)
-    for pod in (head, job()["spec"]["submitterPodTemplate"]["spec"]):
-        assert admits(pod, system_node)
-        assert not admits(pod, {capacity: "SPOT"})
-        assert not admits(pod, {"karpenter.sh/capacity-type": "spot"})
-    on_demand = pods("k8s.spot=false")[1]
-    assert not admits(on_demand, gpu_node)
-    assert admits(on_demand, {**gpu_node, capacity: "ON_DEMAND"}, ["nvidia.com/gpu"])
-    for resource in ("nvidia.com/gpu", "vpc.amazonaws.com/efa"):
-        offered = gpu["tags"][f"k8s.io/cluster-autoscaler/node-template/resources/{resource}"]
-        assert worker["containers"][0]["resources"]["limits"][resource] == offered
+
+def test_nodes_without_efa_are_not_asked_for_it():
+    _, worker = pods("k8s.efa=false")
+    assert "vpc.amazonaws.com/efa" not in worker["containers"][0]["resources"]["limits"]
+    assert variables(worker)["NCCL_NET_PLUGIN"] == "none"
 
 
 def test_a_pod_has_time_to_save_within_ec2s_two_minutes():
@@ -180,7 +163,18 @@ def test_runs_with_like_names_get_different_jobs():
 @example("$(HOME) `id` '\"", "lora=null")
 def test_the_carried_config_is_the_config(text, lora):
     sources = "data.train=[a/b, {path: c/d, weight: 2, columns: {}}]"
-    config = load_config(None, [*BASE, lora, sources, "model.overrides.num_hidden_layers=2", "name=007"])
+    config = load_config(
+        None,
+        [
+            *BASE,
+            lora,
+            sources,
+            "model.overrides.num_hidden_layers=2",
+            "name=007",
+            "parallel.device=gpu",
+            "parallel.max_wait_s=5",
+        ],
+    )
     config = dataclasses.replace(config, data=dataclasses.replace(config.data, prefix=text))
     config_map, _ = yaml.safe_load_all(as_yaml(ray_job(config)))
     carried = validated(parse_yaml(config_map["data"]["config.yaml"], "the ConfigMap"))
@@ -238,6 +232,16 @@ def test_printing_opens_no_socket_and_loads_no_heavy_library():
         ("k8s.env.A-B=1", "cannot name a variable"),
         ("k8s.env.RAY_enable_autoscaler_v2=1", "KubeRay's to set"),
         ("k8s.instance_type=p5.48xlarg", "Did you mean p5.48xlarge?"),
+        ("mlflow.uri=databricks", "mlflow.experiment=/Shared/rayft"),
+        (
+            "mlflow.uri=databricks mlflow.experiment=/Shared/a mlflow.register_as=a",
+            "register_as does not work",
+        ),
+        ("--eksctl storage=/mnt/shared/runs k8s.volume_claim=fsx", "has no shared disk"),
+        ("--eksctl k8s.region=Ohio", "not an AWS region"),
+        ("--eksctl k8s.zones=[us-east-2a]", "two or more different zones"),
+        ("--eksctl k8s.region=eu-west-1 k8s.zones=[us-east-2a,us-east-2b]", "eu-west-1a"),
+        ("--eksctl k8s.cluster=My_Cluster", "k8s.cluster is"),
         ("k8s.image=", "not an image"),
         ("k8s.secret=My_Secret", "not a Kubernetes name"),
         (f"k8s.service_account={'a' * 51}", "KubeRay would alter"),
@@ -295,8 +299,26 @@ def test_the_default_image_is_this_release_everywhere():
 def test_the_image_is_given_every_file_that_it_copies():
     lines = (REPOSITORY / "cluster/Dockerfile").read_text().splitlines()
     copied = {
-        word for line in lines if line.startswith("COPY") for word in line.split()[1:-1] if word[0] != "-"
+        word
+        for line in lines
+        if re.match("COPY (?!--from)", line)
+        for word in line.split()[1:-1]
+        if word[0] != "-"
     }
     allowed = {line[1:] for line in (REPOSITORY / ".dockerignore").read_text().splitlines() if line[0] == "!"}
     assert copied == allowed
     assert [name for name in copied if not (REPOSITORY / name).exists()] == []
+
+
+def test_all_that_the_image_installs_is_in_the_lock():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    wanted = {
+        canonicalize_name(Requirement(one).name)
+        for one in (*project["dependencies"], *extras["qlora"], *extras["aws"])
+    }
+    locked = {
+        canonicalize_name(line.partition("==")[0])
+        for line in (REPOSITORY / "constraints.txt").read_text().splitlines()[1:]
+    }
+    assert wanted <= locked

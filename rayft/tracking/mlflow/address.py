@@ -6,11 +6,12 @@ import os
 import re
 import shlex
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from rayft.config.sections import Config
-from rayft.errors import ConfigError
+from rayft.errors import ConfigError, SetupError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
@@ -31,10 +32,32 @@ def tracking_uri(config: Config) -> str | None:
                 f"{setting} is {without_secrets(uri)!r}, which MLflow cannot store runs in. "
                 "Give a server (http://host:5000) or a database (sqlite:////path/mlflow.db)."
             )
+        check_service(config, uri)
+        if uri.startswith("arn:") and not entry_points(group="mlflow.tracking_store", name="arn"):
+            raise SetupError(
+                "MLflow reaches SageMaker only through AWS's plugin, which is not installed. "
+                "Run: pip install sagemaker-mlflow"
+            )
         path = sqlite_path(uri)
         return sqlite_uri(path) if path and "?" not in uri else uri
     storage = open_folder(config.storage).local_path
     return sqlite_uri(storage / "mlflow.db") if storage else None
+
+
+def check_service(config: Config, uri: str) -> None:
+    """Refuse the settings that the service at this address would."""
+    if not uri.startswith("databricks"):
+        return
+    if not config.mlflow.experiment.startswith("/"):
+        raise ConfigError(
+            f"mlflow.experiment is {config.mlflow.experiment!r}, but Databricks names an experiment by its "
+            f"path in the workspace. Set mlflow.experiment=/Shared/{config.mlflow.experiment}."
+        )
+    if config.mlflow.register_as:
+        raise ConfigError(
+            "mlflow.register_as does not work with Databricks, whose registry takes only models in MLflow's "
+            "own format. Remove it: the run's tag rayft.final says where the result is."
+        )
 
 
 def sqlite_uri(path: Path) -> str:
