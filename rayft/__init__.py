@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rayft.config.data import Columns, DataConfig, Source
 from rayft.config.k8s import K8sConfig
+from rayft.config.objective import ObjectiveConfig
 from rayft.config.sections import (
     CheckpointConfig,
     Config,
@@ -61,6 +62,7 @@ __all__ = [
     "LoraConfig",
     "MlflowConfig",
     "ModelConfig",
+    "ObjectiveConfig",
     "OptimizerConfig",
     "ParallelConfig",
     "RayftError",

@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 
 IGNORED = -100
+# An example of preference data holds one or two sequences. Each follows one of these, in place of an id.
+CHOSEN, REJECTED = -1, -2
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,25 @@ class Example:
 
     input_ids: np.ndarray
     labels: np.ndarray
+
+    @classmethod
+    def judged(cls, chosen: "Example | None", rejected: "Example | None") -> "Example":
+        """One example of a preferred and a rejected sequence, each with its prompt. One may be absent."""
+        sides = [(mark, side) for mark, side in ((CHOSEN, chosen), (REJECTED, rejected)) if side is not None]
+        return cls(
+            np.concatenate([np.append(mark, side.input_ids) for mark, side in sides]),
+            np.concatenate([np.append(IGNORED, side.labels) for _, side in sides]),
+        )
+
+    def sides(self) -> dict[int, "Example"]:
+        """Its sequences, by CHOSEN and REJECTED. A supervised example is its own chosen one."""
+        if self.input_ids[0] >= 0:
+            return {CHOSEN: self}
+        marks = np.flatnonzero(self.input_ids < 0).tolist()
+        return {
+            int(self.input_ids[at]): Example(self.input_ids[at + 1 : end], self.labels[at + 1 : end])
+            for at, end in zip(marks, [*marks[1:], None], strict=True)
+        }
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,20 @@
 import re
 from collections.abc import Iterator
 
+from rayft.config.objective import ObjectiveConfig
 from rayft.config.sections import Config
 from rayft.errors import ConfigError
 
 _RUN_NAME = re.compile(r"\w[\w .+@=,()-]{0,99}(?<![ .])")
+_PREFERENCES = ("dpo", "ipo", "simpo", "orpo", "kto")
+_USED_BY = {
+    "beta": _PREFERENCES,
+    "sft_weight": _PREFERENCES,
+    "gamma": ("simpo",),
+    "label_smoothing": ("dpo", "simpo"),
+    "desirable_weight": ("kto",),
+    "undesirable_weight": ("kto",),
+}
 
 
 def check_combinations(config: Config) -> None:
@@ -31,8 +41,18 @@ def _faults(config: Config) -> Iterator[str]:
         yield "lora.targets is empty. Name some modules, use all-linear, or set lora=null."
     if config.lora is not None and config.lora.quantize_base and config.model.precision == "fp8":
         yield "lora.quantize_base does not go with model.precision=fp8. Use bf16, or lora.quantize_base=null."
+    yield from _idle_objective_settings(config.objective)
     if config.parallel.hybrid and config.parallel.strategy != "fsdp":
         yield "parallel.hybrid works with FSDP only. Set parallel.strategy=fsdp or parallel.hybrid=false."
     workers = config.parallel.workers
     if isinstance(workers, tuple) and workers[0] > workers[1]:
         yield f"parallel.workers is {list(workers)}, but the minimum comes first: {sorted(workers)}."
+
+
+def _idle_objective_settings(objective: ObjectiveConfig) -> Iterator[str]:
+    for key, names in _USED_BY.items():
+        if objective.name not in names and getattr(objective, key) != getattr(ObjectiveConfig, key):
+            yield (
+                f"objective.{key} does nothing under objective.name={objective.name}. "
+                f"Leave it out, or use {' or '.join(names)}."
+            )

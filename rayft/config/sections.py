@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from rayft.config.bounds import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Bounds, Count, OptionalCount
 from rayft.config.data import DataConfig
 from rayft.config.k8s import K8sConfig
+from rayft.config.objective import ObjectiveConfig
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 ZERO_BUCKET_ELEMENTS = 50_000_000  # the most gradients that ZeRO-3 reduces at once
@@ -158,6 +159,7 @@ class Config:
     model: ModelConfig
     lora: LoraConfig | None = LoraConfig()
     """`lora: null` trains all weights."""
+    objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
