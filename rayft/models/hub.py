@@ -189,6 +189,13 @@ def fetch_model(config: Config) -> None:
         weight_files(config.model)
 
 
+def repository_file(source: str, name: str, revision: str | None = None) -> Path:
+    """A file of a folder or of a hub repository. Raises OSError or ValueError if it cannot be had."""
+    if path := open_repository(source, revision).file(name):
+        return path
+    raise FileNotFoundError(f"{source} has no {name}")
+
+
 def is_folder(model: ModelConfig) -> bool:
     """On a disk or in S3: it has no commit, so only its contents identify it."""
     return _is_folder(model.name)
