@@ -13,7 +13,8 @@ import yaml
 from rayft.errors import ConfigError
 
 MAX_BYTES = 1 << 20
-_MAX_VALUES = 100_000  # aliases can make a small file stand for billions
+_MAX_VALUES = 200_000  # aliases can make a small file stand for billions
+_MAX_CHARACTERS = 4 * MAX_BYTES
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _MERGE_KEY = "<<"
 
@@ -43,7 +44,8 @@ def read_yaml_file(path: Path) -> dict[str, Any]:
 
 def parse_yaml(text: str, place: str) -> Any:
     # Tabs after a value are invisible and mean nothing, yet the parser refuses them.
-    text = text if re.search(r": *[|>]", text) else re.sub(r"[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)
+    if not re.search(r": *[|>]", text):
+        text = re.sub(r"(?<![ \t])[ \t]++(?=\r?$)", "", text, flags=re.MULTILINE)
     try:
         node = yaml.compose(text, Loader=yaml.BaseLoader)
         return None if node is None else _Reader(place).value(node)
@@ -65,7 +67,7 @@ def parse_yaml(text: str, place: str) -> Any:
 class _Reader:
     def __init__(self, place: str) -> None:
         self._place = place
-        self._values = 0
+        self._values = self._characters = 0
 
     def value(self, node: yaml.Node) -> Any:
         self._values += 1
@@ -75,16 +77,27 @@ class _Reader:
             return [self.value(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node)
+        self._characters += len(node.value)
+        if self._characters > _MAX_CHARACTERS:
+            raise ConfigError(f"{self._place} stands for over 4 MiB of text. Use fewer aliases.")
         return None if getattr(node, "style", None) is None and node.value in _NULLS else node.value
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key = str(key_node.value)
-            if key in values:
-                line = key_node.start_mark.line + 1
+            line = key_node.start_mark.line + 1
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise ConfigError(
+                    f"{self._place}, line {line}: a key must be a plain word, not a list or a mapping. "
+                    "Put single quotes around text that begins with a brace."
+                )
+            self.value(key_node)  # it counts towards the limits
+            if (key := key_node.value) in values:
                 raise ConfigError(f"{self._place}, line {line}: {key!r} is set twice. Keep one of them.")
             values[key] = self.value(value_node)
-        if isinstance(values.get(_MERGE_KEY), dict):
-            return {**values.pop(_MERGE_KEY), **values}
+        merged = values.get(_MERGE_KEY)
+        merged = [merged] if isinstance(merged, dict) else merged
+        if isinstance(merged, list) and all(isinstance(one, dict) for one in merged):
+            del values[_MERGE_KEY]
+            return {key: value for one in (*reversed(merged), values) for key, value in one.items()}
         return values
