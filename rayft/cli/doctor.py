@@ -52,9 +52,11 @@ def _subject(arguments: list[str]) -> "Subject":
         return Subject()
     from rayft.config.loading import UNSET, partial_config
     from rayft.run.directory import lasting_path
+    from rayft.tracking.mlflow.address import tracking_uri
 
     config = partial_config(arguments)
     model = config.model
+    is_tracked = config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")
     # Nodes run in other folders, so relative paths are settled here.
     name = str(Path(model.name).absolute()) if os.path.isdir(model.name) else model.name  # noqa: PTH112
     return Subject(
@@ -66,7 +68,7 @@ def _subject(arguments: list[str]) -> "Subject":
         storage=config.storage
         if config.storage.startswith("s3://")
         else lasting_path(config.storage.removeprefix("file://")),
-        mlflow_uri=config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI"),
+        mlflow_uri=tracking_uri(config) if is_tracked else None,
     )
 
 

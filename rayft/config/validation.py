@@ -15,6 +15,7 @@ import pydantic
 from rayft.config.rules import check_combinations
 from rayft.config.sections import Config
 from rayft.errors import ConfigError
+from rayft.redaction import without_secrets
 
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 # What people who come from other trainers write.
@@ -139,7 +140,7 @@ def described(hint: Any) -> str:
 
 
 def _shown(value: Any) -> str:
-    text = json.dumps(value, default=repr)
+    text = without_secrets(json.dumps(value, default=repr))  # first: a cut address is not recognised
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

@@ -12,7 +12,7 @@ from rayft.deploy.instances import INSTANCES, worker_pods
 from rayft.deploy.pods import SHARED_FOLDER
 from rayft.errors import ConfigError
 from rayft.models.tokenizer import names_a_file
-from rayft.redaction import without_secrets
+from rayft.redaction import is_secret_name, without_secrets
 from rayft.tracking.mlflow.address import check_service
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -20,7 +20,8 @@ _OBJECT_NAME = re.compile(rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*")
 _LONGEST_ACCOUNT = 50  # KubeRay cuts a longer name, and then finds no such account
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_SECRET_VARIABLE = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$")
+_KEY_VARIABLE = re.compile(r"(?i)(^|_)KEY(_ID)?$")
+_PASSWORD_SETTING = re.compile(r"(?i)(^|[;\s])(password|pwd)\s*=")  # in a database's connection string
 _OPERATOR_VARIABLES = (
     "RAY_ADDRESS",
     "RAY_AUTH_MODE",
@@ -34,9 +35,9 @@ _DATA_FILE = re.compile(r"[*?]|\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt)(\.\w+
 
 
 def check_portable(config: Config) -> None:
+    check_service(config, tracking_address(config))
     for fault in (*_secret_faults(config), *_name_faults(config.k8s), *_storage_faults(config)):
         raise ConfigError(fault)
-    check_service(config, tracking_address(config))
 
 
 def tracking_address(config: Config) -> str:
@@ -71,8 +72,8 @@ def doubts(config: Config) -> Iterator[str]:
 
 def _secret_faults(config: Config) -> Iterator[str]:
     remedy = f"and a manifest is no place for one. Put it in the Secret {config.k8s.secret!r} (k8s.secret)"
-    for name in config.k8s.env:
-        if _SECRET_VARIABLE.search(name):
+    for name, value in config.k8s.env.items():
+        if is_secret_name(name) or _KEY_VARIABLE.search(name) or _PASSWORD_SETTING.search(value):
             yield f"k8s.env.{name} looks like a secret, {remedy}."
     for key, value in (*_addresses(config), *locations(config), ("storage", config.storage)):
         if "://" in value and without_secrets(value) != value:

@@ -8,10 +8,11 @@ import time
 
 import pytest
 
-from rayft.errors import ConfigError
+from rayft.errors import ConfigError, SetupError
 from rayft.storage.local import LocalFolder
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import Failed
+from rayft.tracking.mlflow import address
 from tests.tracking.drivers import end, metrics, new_tracker, save, start
 from tests.tracking.object_store import Store
 
@@ -53,6 +54,12 @@ def test_object_storage_without_a_server_says_that_mlflow_is_off_and_keeps_the_l
 def test_an_address_that_mlflow_can_never_use_is_refused_at_once(tracker, uri):
     with pytest.raises(ConfigError, match=r"mlflow\.uri is .* Give a server"):
         tracker(uri=uri)
+
+
+def test_sagemaker_without_its_plugin_is_refused_with_the_remedy(tracker, monkeypatch):
+    monkeypatch.setattr(address, "entry_points", lambda **_: ())
+    with pytest.raises(SetupError, match="pip install sagemaker-mlflow"):
+        tracker(uri="arn:aws:sagemaker:us-east-2:123456789012:mlflow-tracking-server/a")
 
 
 def test_a_driver_that_lost_its_lease_writes_no_more(tracker, store):

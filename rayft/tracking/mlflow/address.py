@@ -26,13 +26,13 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 def tracking_uri(config: Config) -> str | None:
     """None when nothing is configured and the storage cannot hold a sqlite file."""
     if uri := config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI"):
+        check_service(config, uri)
         if uri.startswith("file:") or not ("://" in uri or uri.startswith(("databricks", "arn:"))):
             setting = "mlflow.uri" if config.mlflow.uri else "MLFLOW_TRACKING_URI"
             raise ConfigError(
                 f"{setting} is {without_secrets(uri)!r}, which MLflow cannot store runs in. "
                 "Give a server (http://host:5000) or a database (sqlite:////path/mlflow.db)."
             )
-        check_service(config, uri)
         if uri.startswith("arn:") and not entry_points(group="mlflow.tracking_store", name="arn"):
             raise SetupError(
                 "MLflow reaches SageMaker only through AWS's plugin, which is not installed. "
@@ -46,6 +46,7 @@ def tracking_uri(config: Config) -> str | None:
 
 def check_service(config: Config, uri: str) -> None:
     """Refuse the settings that the service at this address would."""
+    _check_password(uri)
     if not uri.startswith("databricks"):
         return
     if not config.mlflow.experiment.startswith("/"):
@@ -57,6 +58,19 @@ def check_service(config: Config, uri: str) -> None:
         raise ConfigError(
             "mlflow.register_as does not work with Databricks, whose registry takes only models in MLflow's "
             "own format. Remove it: the run's tag rayft.final says where the result is."
+        )
+
+
+def _check_password(uri: str) -> None:
+    """A client would take parts of such a password for the host or the path, and send and print them."""
+    user, _, password = uri.partition("://")[2].rpartition("@")[0].partition(":")
+    if "/" not in user and re.search(r"[\s/?#\\]" if is_server(uri) else r"[\s@]", password):
+        variable = (
+            "MLFLOW_TRACKING_PASSWORD" if is_server(uri) else "the driver's variable, such as PGPASSWORD"
+        )
+        raise ConfigError(
+            "The password in MLflow's address (mlflow.uri) has a character that ends it early. "
+            f"Put it in {variable}, or escape it: %2F for /, %40 for @, %20 for a space."
         )
 
 
