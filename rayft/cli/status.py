@@ -23,13 +23,13 @@ def command(run: RunArgument, as_json: JsonFlag = False) -> None:
 
 
 def _report(run: str, as_json: bool) -> str:
-    from rayft.run.stored.status import summary_and_steps
+    from rayft.run.stored.status import summary_and_losses
     from rayft.tracking.summary.text import summary_text
 
-    summary, steps = summary_and_steps(run)
+    summary, losses = summary_and_losses(run)
     if as_json:
         return json.dumps(dataclasses.asdict(summary), indent=2)
     width = min(shutil.get_terminal_size().columns, _WIDEST_CURVE)
     ascii_only = "utf" not in (sys.stdout.encoding or "utf-8").lower()
-    text = summary_text(summary, steps, now=time.time(), width=width, ascii_only=ascii_only)
+    text = summary_text(summary, losses, now=time.time(), width=width, ascii_only=ascii_only)
     return printable_on(sys.stdout, text)

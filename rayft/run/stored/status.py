@@ -8,7 +8,7 @@ from rayft.run.lease import live_driver
 from rayft.run.record import read_record
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
-from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.log.runlog import RunLog
 from rayft.tracking.summary.run_summary import RunSummary, summarise
 
 _MOST_SUGGESTIONS = 10
@@ -16,19 +16,18 @@ _MOST_SUGGESTIONS = 10
 
 def status(run: str | os.PathLike[str]) -> RunSummary:
     """The state of the run in that folder or at that URI, whether it is live or has ended."""
-    return summary_and_steps(os.fspath(run))[0]
+    return summary_and_losses(os.fspath(run))[0]
 
 
-def summary_and_steps(run: str) -> tuple[RunSummary, list[LogLine]]:
+def summary_and_losses(run: str) -> tuple[RunSummary, list[tuple[int, float]]]:
     try:
         folder = open_folder(run)
         driver = live_driver(folder)  # before the logs, or a run that ends in between would look dead
         if driver is None:
             _check_is_run(folder)
         read_record(folder)  # refuses a format newer than this version knows
-        log, address = RunLog(folder), f"{driver.host}:{driver.pid}" if driver else None
-        events, steps = log.events(), log.steps()
-        return summarise(folder, steps, events, driver=address, now=time.time()), steps
+        digest, address = RunLog(folder).digest(), f"{driver.host}:{driver.pid}" if driver else None
+        return summarise(folder, digest, driver=address, now=time.time()), digest.steps.losses()
     except OSError as error:
         raise SetupError(
             f"Cannot read {run}: {error}. RUN is a run's folder, such as runs/default."

@@ -26,6 +26,11 @@ def read_lines(folder: Folder, name: str) -> list[bytes]:
     return [line for line in _stored_lines(folder, name) if _is_whole(line)]
 
 
+def lines_from(folder: Folder, name: str, index: int, offset: int) -> list[bytes]:
+    """The lines from `index` on, which begins at byte `offset`. Unchecked: one may be torn."""
+    return _stored_lines(folder, name, index, offset)
+
+
 def open_journal(folder: Folder, name: str) -> "Journal":
     path = folder.local_path
     return SegmentJournal(folder, name) if path is None else DiskJournal(folder, name, path / name)
@@ -122,7 +127,7 @@ def _segment_names(folder: Folder, name: str) -> list[str]:
     return [child for child in _segment_folder(folder, name).children() if _SEGMENT_NAME.fullmatch(child)]
 
 
-def _stored_lines(folder: Folder, name: str) -> list[bytes]:
+def _stored_lines(folder: Folder, name: str, index: int = 0, offset: int = 0) -> list[bytes]:
     lines: list[bytes] = []
     segments = _segment_names(folder, name)
     contents: dict[str, bytes] = {}  # kept between attempts, so that a slow reader catches up with the writer
@@ -132,15 +137,24 @@ def _stored_lines(folder: Folder, name: str) -> list[bytes]:
                 if segment not in contents:
                     contents[segment] = _segment_folder(folder, name).read(segment)
         try:
-            lines = folder.read(name).splitlines(keepends=True)
+            lines = _read_from(folder, name, offset).splitlines(keepends=True)
         except FileNotFoundError:
             lines = []
         for segment in filter(contents.__contains__, segments):
-            lines[int(segment.partition("-")[2]) :] = contents[segment].splitlines(keepends=True)
+            first = int(segment.partition("-")[2]) - index
+            lines[max(first, 0) :] = contents[segment].splitlines(keepends=True)[max(-first, 0) :]
         listed_before, segments = segments, _segment_names(folder, name)
         if segments == listed_before:
             break
     return lines
+
+
+def _read_from(folder: Folder, name: str, offset: int) -> bytes:
+    if not offset:
+        return folder.read(name)
+    with folder.open_read(name) as file:
+        file.seek(offset)
+        return file.read()
 
 
 def _is_whole(line: bytes) -> bool:

@@ -4,18 +4,20 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rayft.errors import RayftError, SetupError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
-from rayft.tracking.log.events import Event, event_from
-from rayft.tracking.log.journal import Journal, open_journal, read_lines
+from rayft.tracking.log.digest import Digest, Position, StandingEvents, StepTotals, stored_digest
+from rayft.tracking.log.events import Event, Saved, Start, event_from
+from rayft.tracking.log.journal import Journal, lines_from, open_journal, read_lines
 
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 SEGMENT_INTERVAL_S = 5.0
+LINES_PER_DIGEST = 1000
 
 LogLine = dict[str, Any]
 
@@ -30,6 +32,8 @@ class RunLog:
         self._folder = folder
         self._journals: dict[str, Journal] = {}
         self._next_write = 0.0
+        self._digest: Digest | None = None
+        self._undigested = 0  # lines that the stored digest does not cover
 
     def add_step(self, metrics: LogLine) -> LogLine:
         """Add a step in place of any earlier line for it or for a later step. Returns it as stored."""
@@ -55,10 +59,12 @@ class RunLog:
     def flush(self) -> None:
         """Make all that was added durable."""
         self._for_each_journal(lambda journal: journal.sync())
+        self._store_digest()
 
     def close(self) -> None:
         """Flush, and leave each log that was written to as one whole file."""
         self._for_each_journal(lambda journal: journal.close())
+        self._store_digest()
         self._journals.clear()
 
     def take_over(self) -> None:
@@ -71,6 +77,49 @@ class RunLog:
 
     def events(self) -> list[Event]:
         return [event_from(line) for line in self._lines(EVENTS)]
+
+    def digest(self) -> Digest:
+        """Of all that is stored. It reads only what the stored digest does not cover."""
+        digest = stored_digest(self._folder)
+        if (lines := self._stored_after(EVENTS, digest.standing.position)) is None:
+            digest.standing, lines = StandingEvents(), lines_from(self._folder, EVENTS, 0, 0)
+        digest.standing.add(map(event_from, _parsed(lines)))
+        if (lines := self._stored_after(METRICS, digest.steps.position)) is None:
+            digest.steps, lines = StepTotals(), lines_from(self._folder, METRICS, 0, 0)
+        digest.steps.add(_parsed(lines), _latest_start(digest))
+        return digest
+
+    def _stored_after(self, name: str, position: Position) -> list[bytes] | None:
+        lines = lines_from(self._folder, name, position.index, position.offset) if position.line else []
+        return lines[1:] if lines[:1] == [position.line.encode()] else None
+
+    def _store_digest(self) -> None:
+        """It covers steps only as far as the latest checkpoint, since later ones may be cut back."""
+        if self._journals.keys() != {METRICS, EVENTS}:
+            return
+        steps, events = self._journals[METRICS].lines, self._journals[EVENTS].lines
+        if len(steps) + len(events) < LINES_PER_DIGEST:
+            return
+        with contextlib.suppress(OSError, RayftError):  # readers do without
+            digest = self._digest = self._digest or stored_digest(self._folder)
+            if not _holds(events, digest.standing.position):
+                digest.standing = StandingEvents()
+            if not _holds(steps, digest.steps.position):
+                digest.steps = StepTotals()
+            digest.standing.add(map(event_from, self._covering(events, digest.standing.position, math.inf)))
+            saved = max((one.step for one in digest.standing.events if isinstance(one, Saved)), default=0)
+            digest.steps.add(self._covering(steps, digest.steps.position, saved), _latest_start(digest))
+            if self._undigested >= LINES_PER_DIGEST:
+                digest.write(self._folder)
+                self._undigested = 0
+
+    def _covering(self, lines: list[bytes], position: Position, last_step: float) -> Iterator[LogLine]:
+        for line in lines[position.index + 1 :]:
+            if ((values := json.loads(line)).get("step") or 0) > last_step:
+                return
+            position.advance(line)
+            self._undigested += 1
+            yield values
 
     def _lines(self, name: str) -> list[LogLine]:
         lines = self._journals[name].lines if name in self._journals else read_lines(self._folder, name)
@@ -108,6 +157,24 @@ class RunLog:
                     f"Cannot write {self._folder}/{name}: {error}. Check that the storage is reachable and "
                     "has room, then run the same command again."
                 ) from error
+
+
+def _holds(lines: list[bytes], position: Position) -> bool:
+    return lines[position.index : position.index + 1] == [position.line.encode()]
+
+
+def _latest_start(digest: Digest) -> Start | None:
+    return next((event for event in reversed(digest.standing.events) if isinstance(event, Start)), None)
+
+
+def _parsed(lines: list[bytes]) -> Iterator[LogLine]:
+    for line in lines:
+        try:
+            values = json.loads(line)
+        except ValueError:  # torn by a kill
+            continue
+        if isinstance(values, dict) and line.endswith(b"\n"):
+            yield values
 
 
 def _storable(value: Any) -> Any:

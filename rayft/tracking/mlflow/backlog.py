@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from rayft.tracking.log.digest import StandingEvents
 from rayft.tracking.log.events import Event, event_from
 from rayft.tracking.log.runlog import LogLine
 
@@ -22,11 +23,12 @@ class Target:
 
 @dataclass
 class Backlog:
-    """Steps and manifests stay until they are delivered. Events stay for good."""
+    """Steps and the latest manifest stay until they are delivered. Events stay for good."""
 
     steps: list[LogLine] = field(default_factory=list)
-    manifests: dict[int, str] = field(default_factory=dict)
+    manifest: str | None = None
     events: list[Event] = field(default_factory=list)
+    standing: StandingEvents = field(default_factory=StandingEvents)
     config_text: str | None = None
     training: bool = False
     """Whether this driver has begun an attempt, and is not only delivering what is missing."""
@@ -35,10 +37,11 @@ class Backlog:
     def add(self, message: LogLine) -> None:
         if "cut_back" in message:
             self.steps = [step for step in self.steps if step["step"] <= message["cut_back"]]
-        if "manifest" in message:
-            self.manifests[message["manifest"]["step"]] = message["manifest"]["text"]
+        self.manifest = message.get("manifest", self.manifest)
         self.steps += message.get("steps", [])
-        self.events += map(event_from, message.get("events", []))
+        events = [event_from(line) for line in message.get("events", [])]
+        self.events += events
+        self.standing.add(events)
         self.config_text = message.get("config_text") or self.config_text
         self.training = message.get("training", self.training)
         self.closing = "close" in message

@@ -80,7 +80,7 @@ def _take(messages: queue.SimpleQueue[LogLine], backlog: Backlog, wait_s: float)
         except queue.Empty:
             return
         backlog.add(message)
-        if "events" in message and history.stopping(backlog.events):
+        if "events" in message and history.stopping(backlog.standing.events):
             deadline = 0  # SIGKILL may follow within seconds
 
 

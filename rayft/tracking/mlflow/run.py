@@ -1,7 +1,6 @@
 """Bringing one MLflow run up to date with a rayft run. Every write can be repeated without harm."""
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -9,10 +8,9 @@ from collections.abc import Callable, Iterator
 from mlflow import MlflowException
 from mlflow.entities import Param, RunTag
 
-from rayft.storage.checkpoint_paths import checkpoint_name, manifest_name
 from rayft.tracking.console import wording
 from rayft.tracking.log import history
-from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, End, Event, Failed, Saved, Workers
+from rayft.tracking.log.events import CheckpointRemoved, End, Event, Failed, Saved, Workers
 from rayft.tracking.log.runlog import EVENTS
 from rayft.tracking.mlflow.backlog import Backlog, Target
 from rayft.tracking.mlflow.datasets import dataset_inputs
@@ -39,12 +37,13 @@ class MlflowRun:
         self._metrics = MetricWriter(self._client, self._run)
         self._described = False
         self._config_text: str | None = None
+        self._kept: list[history.SavedCheckpoint] = []
         self._linked: End | None = None
         self._refused: set[str] = set()
 
     def deliver(self, backlog: Backlog) -> None:
         """Metrics and state go first, so that trouble with the artifact store does not hold them up."""
-        end = history.ending(backlog.events)
+        end = history.ending(backlog.standing.events)
         if not self._described:
             self._write_parameters()
         self._metrics.write_steps(backlog.steps)
@@ -54,12 +53,13 @@ class MlflowRun:
             self._metrics.write_steps([{"step": end.step, "time": end.time, **figures}])
         elif backlog.training:
             self._metrics.sample_system()
-        self._write_state(backlog.events, end)
+        self._write_state(backlog.standing.events, end)
         with self._unless_refused("the run's files"):
             if backlog.config_text != self._config_text:
                 self._client.log_text(self.run_id, backlog.config_text, "config.yaml")
                 self._config_text = backlog.config_text
-            self._write_event_files(backlog)
+            self._write_checkpoints(backlog)
+            self._write_events(backlog)
         if not self._described and (datasets := dataset_inputs(self._target.parameters)):
             with self._unless_refused("the run's datasets"):
                 self._client.log_inputs(self.run_id, datasets)  # MLflow skips those that it has
@@ -103,25 +103,26 @@ class MlflowRun:
                 self._client.update_run(self.run_id, "RUNNING")
             self._status = state
 
-    def _write_event_files(self, backlog: Backlog) -> None:
-        times = [repr(event.time) for event in backlog.events]
-        delivered = self._tags.get(_DELIVERED_TAG, "")
-        news = backlog.events[times.index(delivered) + 1 :] if delivered in times else backlog.events
-        if not news:
-            return
-        touched = {
-            event.step for event in news if isinstance(event, Saved | CheckpointRemoved | CheckpointDamaged)
-        }
-        for step, record in history.saved_checkpoints(backlog.events).items():
-            if step in touched:
-                name = checkpoint_name(step)
-                if step in backlog.manifests:
-                    self._client.log_text(self.run_id, backlog.manifests[step], manifest_name(step))
-                    del backlog.manifests[step]
-                self._client.log_dict(self.run_id, dataclasses.asdict(record), f"{name}/location.json")
-        text = "".join(json.dumps(event.as_line()) + "\n" for event in backlog.events)
-        self._client.log_text(self.run_id, text, EVENTS)
-        self._write_tags({_DELIVERED_TAG: times[-1]})
+    def _write_checkpoints(self, backlog: Backlog) -> None:
+        """Under fixed names, so that the artifacts do not grow with the run."""
+        if backlog.manifest:
+            self._client.log_text(self.run_id, backlog.manifest, "checkpoints/latest-manifest.json")
+            backlog.manifest = None
+        kept = history.kept_checkpoints(backlog.standing.events)
+        if kept != self._kept:
+            places = [{"step": one.step, "uri": one.uri, "bytes": one.bytes} for one in kept]
+            self._client.log_text(self.run_id, json.dumps(places, indent=2), "checkpoints/kept.json")
+            self._kept = kept
+
+    def _write_events(self, backlog: Backlog) -> None:
+        """An artifact cannot be added to, so a mere save is no reason to send the whole file again."""
+        news = (
+            one for one in reversed(backlog.standing.events) if not isinstance(one, Saved | CheckpointRemoved)
+        )
+        if (latest := next(news, None)) and repr(latest.time) != self._tags.get(_DELIVERED_TAG):
+            text = "".join(json.dumps(event.as_line()) + "\n" for event in backlog.events)
+            self._client.log_text(self.run_id, text, EVENTS)
+            self._write_tags({_DELIVERED_TAG: repr(latest.time)})
 
     def _write_model(self, uri: str, step: int) -> None:
         model_id = None

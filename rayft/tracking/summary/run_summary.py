@@ -1,12 +1,12 @@
 """A run at one moment, live or ended, from its folder alone. Its fields are `rayft status --json`."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rayft.storage.checkpoint_paths import checkpoint_name, committed_steps
 from rayft.storage.folder import Folder
 from rayft.tracking.log import history
+from rayft.tracking.log.digest import Digest, StepTotals
 from rayft.tracking.log.events import Event, Failed, Recovered, Start, Waiting, Workers
 from rayft.tracking.log.runlog import LogLine
 from rayft.tracking.mlflow.address import read_link
@@ -61,9 +61,8 @@ class RunSummary:
     mlflow: str | None
 
 
-def summarise(
-    folder: Folder, steps: Sequence[LogLine], events: Sequence[Event], *, driver: str | None, now: float
-) -> RunSummary:
+def summarise(folder: Folder, digest: Digest, *, driver: str | None, now: float) -> RunSummary:
+    steps, events = digest.steps.recent, digest.standing.events
     start, end = history.last_event(events, Start), history.ending(events)
     state, cause = _state(steps, events, live=driver is not None)
     total_steps = start.total_steps if start else None
@@ -79,10 +78,10 @@ def summarise(
         total_steps=total_steps,
         seconds_left=history.seconds_left(steps, total_steps) if driver and total_steps and not end else None,
         loss=steps[-1].get("loss") if steps else None,
-        eval_loss=next((step["eval_loss"] for step in reversed(steps) if "eval_loss" in step), None),
+        eval_loss=digest.steps.eval_loss,
         tokens_per_s=history.tokens_per_s(steps),
-        goodput=end.goodput if end else _goodput(steps, start, now if driver else updated),
-        workers=_worker_spans(steps),
+        goodput=end.goodput if end else _goodput(digest.steps, now if driver else updated),
+        workers=[WorkerSpan(*span) for span in digest.steps.spans],
         failures=_failures(events),
         checkpoints=_kept_checkpoints(folder, events),
         final=f"{folder}/final" if end and end.final else None,
@@ -108,18 +107,11 @@ def _state(steps: Sequence[LogLine], events: Sequence[Event], *, live: bool) -> 
     return "waiting" if isinstance(latest, Waiting) else "recovering", latest.cause
 
 
-def _goodput(steps: Sequence[LogLine], start: Start | None, until: float | None) -> float | None:
+def _goodput(steps: StepTotals, until: float | None) -> float | None:
     """Of an attempt that has not recorded its own."""
-    own = [step for step in steps if start and step["step"] > start.step]
-    own = [step for step in own if start and step["time"] >= start.time and "step_s" in step]
-    if not own or until is None or (elapsed := until - (own[0]["time"] - own[0]["step_s"])) <= 0:
+    if steps.first_step_began is None or until is None or (elapsed := until - steps.first_step_began) <= 0:
         return None
-    return min(sum(step["step_s"] for step in own) / elapsed, 1.0)
-
-
-def _worker_spans(steps: Sequence[LogLine]) -> list[WorkerSpan]:
-    groups = (list(group) for _, group in itertools.groupby(steps, lambda step: step["workers"]))
-    return [WorkerSpan(group[0]["step"], group[-1]["step"], group[0]["workers"]) for group in groups]
+    return min(steps.busy_s / elapsed, 1.0)
 
 
 def _failures(events: Sequence[Event]) -> list[PastFailure]:

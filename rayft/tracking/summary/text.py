@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from rayft.tracking.console import wording
-from rayft.tracking.log.runlog import LogLine
 from rayft.tracking.summary.curve import draw_curve
 from rayft.tracking.summary.run_summary import PastFailure, RunSummary
 from rayft.words import counted
@@ -14,14 +13,13 @@ _LABEL_WIDTH = 13
 
 
 def summary_text(
-    summary: RunSummary, steps: Sequence[LogLine], *, now: float, width: int, ascii_only: bool
+    summary: RunSummary, losses: Sequence[tuple[int, float]], *, now: float, width: int, ascii_only: bool
 ) -> str:
     lines = [
         f"{'' if index else label:<{_LABEL_WIDTH}}{line}"
         for label, texts in _rows(summary, now)
         for index, line in enumerate(texts)
     ]
-    losses = [(step["step"], step["loss"]) for step in steps if step.get("loss") is not None]
     curve = draw_curve(losses, width, _CURVE_HEIGHT, ascii_only=ascii_only)
     return "\n".join([*lines, "", *curve] if curve else lines)
 

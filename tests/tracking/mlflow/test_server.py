@@ -93,6 +93,8 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
 
     server.start()
     tick_until(tracker, lambda: "MLflow has caught up." in console.said)
+    (events,) = server.log.parent.glob("mlartifacts/**/events.jsonl")
+    assert b'"save"' not in events.read_bytes()  # a save alone does not send the log again
     for step in (5, 6):
         tracker.step(metrics(step))
     end(tracker, "finished", 6, final=f"{folder}/final")
@@ -103,7 +105,7 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
     run = only_run(client)
     assert run.info.status == "FINISHED"
     assert history(client, run, "loss") == [(step, 1 / step) for step in range(1, 7)]
-    assert len(list(server.log.parent.glob("mlartifacts/**/step-000004/manifest.json"))) == 1
+    assert len(list(server.log.parent.glob("mlartifacts/**/latest-manifest.json"))) == 1
     (version,) = client.search_model_versions("name = 'tickets'")
     assert version.tags["rayft.uri"] == f"{folder}/final"
     (output,) = client.get_run(run.info.run_id).outputs.model_outputs

@@ -124,13 +124,13 @@ def test_the_commit_failures_goodput_and_system_metrics_are_there(resumed):
     assert resumed.run.data.metrics["system/system_memory_usage_megabytes"] > 1
 
 
-def test_checkpoints_are_linked_with_their_manifests_and_marked_when_deleted(resumed):
+def test_the_kept_checkpoints_are_linked_and_deleted_ones_leave_no_artifact(resumed):
     artifacts = LocalFolder(Path(resumed.run.info.artifact_uri.removeprefix("file://")))
-    for step, state in ((2, "deleted"), (4, "deleted"), (6, "kept")):
-        name = f"checkpoints/step-{step:06d}"
-        assert json.loads(artifacts.read(f"{name}/manifest.json")) == {"step": step}
-        location = json.loads(artifacts.read(f"{name}/location.json"))
-        assert (location["uri"], location["state"]) == (f"{resumed.folder}/{name}", state)
+    assert (artifacts / "checkpoints").children() == ["kept.json", "latest-manifest.json"]
+    assert json.loads(artifacts.read("checkpoints/latest-manifest.json")) == {"step": 6}
+    assert json.loads(artifacts.read("checkpoints/kept.json")) == [
+        {"step": 6, "uri": f"{resumed.folder}/checkpoints/step-000006", "bytes": 3_000_000}
+    ]
     assert artifacts.read("events.jsonl") == resumed.folder.read("events.jsonl")
 
 

@@ -40,8 +40,7 @@ def folder(tmp_path):
 
 
 def summary_of(folder, driver):
-    log = RunLog(folder)
-    return summarise(folder, log.steps(), log.events(), driver=driver, now=132)
+    return summarise(folder, RunLog(folder).digest(), driver=driver, now=132)
 
 
 def status(*arguments):
