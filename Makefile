@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-FP8 := .venv/fp8
+TRITON := .venv/triton
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
 .PHONY: install demo test families lint services image lock
@@ -21,13 +21,14 @@ demo: install
 	$(BIN)/python jobs/llama_fsdp.py name=demo data.eval=examples/tickets/eval.jsonl train.eval_every=25
 	$(BIN)/rayft generate runs/demo --base --system 'File the ticket as JSON.' --prompt '$(TICKET)'
 
-# Apart from the other packages, where only the fp8 tests look: transformers would import it in every process.
-$(FP8): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ torchao
+# Apart from the other packages, where only the kernels' checks look: libraries would import it in every process.
+# PyTorch's CUDA builds bring their own, which is why the lock leaves it out.
+$(TRITON): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ 'triton==3.7.*'
 	touch $@
 
 # Ray clusters run alone: beside other work, their workers would look frozen.
-test: install $(FP8)
+test: install $(TRITON)
 	$(BIN)/python -m tests.support.hub_models
 ifdef PYTEST_ARGS
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -54,7 +55,7 @@ image: install
 	docker build -f cluster/Dockerfile -t "$$($(BIN)/python -c 'import rayft; print(rayft.K8sConfig().image)')" .
 
 # Run it in a fresh environment. Build labels such as +cpu are dropped, so that one lock serves every machine.
-lock: $(FP8)
+lock: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[aws]'
 	{ echo '# The one lock for laptop, CI and GPU image. Written by `make lock`.'; \
-	  $(BIN)/python -m pip freeze --exclude-editable --path .venv/lib/python*/site-packages --path $(FP8) | sed 's/+.*//'; } > constraints.txt
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt

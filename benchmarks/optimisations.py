@@ -68,7 +68,7 @@ def variant(name: str, assembly: Assembly) -> Iterator[Assembly]:
 def tokens_per_s(assembly: Assembly, ranks: Ranks, share: Share) -> float:
     passes, began = Passes(assembly, ranks), machine.now()
     work = passes.divide(share)
-    passes.accumulate(work, 1.0, lambda: None)
+    passes.accumulate(work, 1.0, lambda: None, "seed")
     assembly.backend.update(0.0, 1.0)
     return work.tokens / (machine.now() - began)
 

@@ -19,8 +19,9 @@ class ModelConfig:
     revision: str | None = None
     """A branch, tag or commit on the hub. A run keeps the commit that it began with."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
-    """`auto` takes bf16 where the hardware has it and fp32 elsewhere, once, and the run keeps that.
-    `fp8` runs as bf16, but with the blocks' large matrix products in 8 bits, through torchao. It is for
+    """`auto` takes bf16 where the hardware has it, fp16 on older GPUs if the model is known to suit that,
+    and fp32 elsewhere. It chooses once, and the run keeps that.
+    `fp8` runs as bf16, but with the blocks' large matrix products in 8 bits. It is for
     H100 and later, is emulated, slowly, elsewhere, and is never chosen by `auto`."""
     pretrained: bool = True
     """`false` draws the weights from `seed`, by the model's own scheme. Needs `lora: null`."""

@@ -10,23 +10,30 @@ import torch
 from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
-from rayft.engine.allocator import reuse_freed_memory
-from rayft.engine.device import current_device, free_memory_bytes, has_fast_bf16
+from rayft.edition import FIRST_EDITION
+from rayft.engine.allocator import grow_segments, reuse_freed_memory
+from rayft.engine.device import current_device, has_fast_bf16, has_fast_fp16
+from rayft.engine.fitting import Fitting
 from rayft.engine.job import Job, Planned, Ready
-from rayft.engine.probe import Probe
+from rayft.engine.probe.choice import Probe
+from rayft.engine.probe.gradients import stirred
 from rayft.engine.ranks import Ranks
 from rayft.engine.weight_cache import cached
 from rayft.errors import ModelError
-from rayft.memory.budget import Budget, choose_budget, longest_example
+from rayft.memory.budget import Budget, longest_example
 from rayft.memory.sizes import sizes_of
+from rayft.models.forward.attention import keep_cudnn_for_recurring_lengths
+from rayft.models.forward.fused import fp8
+from rayft.models.forward.limits import has_sinks
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.names import parameter_names
 from rayft.models.opened import OpenedModel
-from rayft.models.precision import DTYPES, resolved_precision
+from rayft.models.precision import DTYPES, resolved_precision, suits_fp16
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.models.weights.end_tokens import untrained_end_notices
 from rayft.models.weights.initial import InitialWeights
 from rayft.sharding.backend import Backend, Placement, Slice
+from rayft.sharding.flat import FlatBackend
 from rayft.storage.location import open_folder
 
 
@@ -48,32 +55,34 @@ def assemble(
     opened: OpenedModel | None = None,
 ) -> tuple[Assembly, Progress, Ready]:
     config, device = job.config, current_device()
-    precision = resolved_precision(config.model.precision, ranks.all(has_fast_bf16(device)))
+    opened = opened or OpenedModel(config.model, job.edition)
+    precision = _precision(job, ranks, opened, device)
     shard_count = math.gcd(*job.node_sizes) if config.parallel.hybrid else ranks.count
     placement = Placement(
         device, DTYPES[precision], ranks.rank, ranks.count, shard_count, config.parallel.offload
     )
+    if device.type == "cuda":
+        grow_segments()
+        keep_cudnn_for_recurring_lengths()
 
-    opened = opened or OpenedModel(config.model, job.edition)
     skeleton = build_skeleton(opened, config.lora, placement.dtype, with_files=True)
     initial = InitialWeights(config, skeleton, device)
     initial.load_buffers()
-    free_bytes = int(ranks.gather(free_memory_bytes(device, max(job.node_sizes))).min())
-    sizes, longest = sizes_of(skeleton), longest_example(config.data, opened.framing, job.longest)
-    budget, can_back_off = choose_budget(
-        config.parallel,
-        sizes,
-        placement,
-        longest,
-        free_bytes,
-        job.memory_backoffs,
-        math.ceil(config.train.batch_size / ranks.count) * longest,
-    )
-    tell(Planned(budget.micro_batch_tokens, budget.recomputed_blocks, can_back_off))
+    sizes = sizes_of(skeleton, job.longest, job.edition)
+    fitting = Fitting(job, placement, ranks, longest_example(config.data, opened.framing, job.longest), tell)
+    budget = fitting.before_loading(sizes)
     placement = dataclasses.replace(placement, reshard=budget.reshard)
 
-    model = ModelWrapper(skeleton.model, skeleton.blocks, budget.recomputed_blocks)
-    backend = _backend_class(config.parallel.strategy)(model, skeleton.blocks, placement, config.optimizer)
+    # The first edition drew dropout by rank, and padded a model with sinks.
+    is_first = job.edition == FIRST_EDITION
+    may_pack = not (is_first and has_sinks(skeleton.model) and config.lora and config.lora.dropout)
+    model = ModelWrapper(
+        skeleton.model, skeleton.blocks, budget.recomputed_blocks, places_dropout=not is_first
+    )
+    is_flat = not budget.reshard and sizes.suits_flat_buffers
+    backend = _backend_class(config.parallel.strategy, is_flat)(
+        model, skeleton.blocks, placement, config.optimizer
+    )
     names = parameter_names(skeleton.model)
     trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
     progress = _restore(job, skeleton, trained) if job.resume_step else Progress()
@@ -82,12 +91,22 @@ def assemble(
         part.value.copy_(source.read(names[parameter][0], part.start, part.stop))
     backend.filled(progress.step)
 
-    path, notices = Probe(model, backend, placement, ranks, job.longest).choose(skeleton.blocks)
+    is_new = config.lora and not (job.resume_step or config.lora.init_from)
+    with stirred(
+        backend, [part for name, part in trained.items() if is_new and name.endswith("lora_B.weight")]
+    ):
+        probe = Probe(model, backend, placement, ranks, job.longest, list(trained))
+        path, notices = probe.choose(skeleton.blocks, fitting.pass_tokens, precision == "fp8", may_pack)
     if precision == "fp8" and not path.fused:
         raise ModelError(f"model.precision=fp8 needs rayft's own blocks. {' '.join(notices)} Use bf16.")
-    model.take(dataclasses.replace(path, fp8=precision == "fp8"))
     if ranks.rank == 0 and not job.resume_step:
         notices += untrained_end_notices(opened, skeleton, job.end_ids)
+    budget = fitting.on_path(sizes.on_path(path))
+    model.recomputed_blocks = budget.recomputed_blocks
+    model.take(path)
+    if path.fp8 and config.parallel.strategy == "fsdp" and placement.holds_frozen_whole:
+        for weight in fp8.hold_frozen(skeleton.blocks):
+            del backend.frozen[weight]
     if device.type == "cpu":
         reuse_freed_memory()
     ready = Ready(
@@ -105,7 +124,15 @@ def assemble(
     return Assembly(model, backend, placement, budget, trained, skeleton, lanes), progress, ready
 
 
-def _backend_class(strategy: str) -> type:
+def _precision(job: Job, ranks: Ranks, opened: OpenedModel, device: torch.device) -> str:
+    may_take_fp16 = job.edition > FIRST_EDITION and has_fast_fp16(device) and suits_fp16(opened.architecture)
+    bf16, fp16 = ranks.gather(has_fast_bf16(device), may_take_fp16).all(dim=1).tolist()
+    return resolved_precision(job.config.model.precision, bf16, fp16)
+
+
+def _backend_class(strategy: str, is_flat: bool) -> type:
+    if is_flat:
+        return FlatBackend
     if strategy == "zero3":
         from rayft.sharding.zero3 import Zero3Backend
 

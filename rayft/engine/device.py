@@ -37,3 +37,11 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return torch.accelerator.max_memory_allocated()
+
+
+def has_fast_fp16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7
+
+
+def device_name(device: torch.device) -> str:
+    return "CPU" if device.type == "cpu" else str(torch.get_device_module(device).get_device_name())

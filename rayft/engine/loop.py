@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.device import peak_memory_bytes
 from rayft.engine.job import Job, Outcome, Reporter, StepDone, reaches_target
 from rayft.engine.keeping import Keeper
+from rayft.engine.lookahead import Lookahead
 from rayft.engine.passes import Passes, Work
 from rayft.engine.ranks import Ranks
 from rayft.engine.saving import Saver
@@ -39,6 +40,15 @@ def run(job: Job, feed: Feed, reporter: Reporter) -> Outcome:
         getattr(shares, "close", lambda: None)()
 
 
+class _Votes(NamedTuple):
+    """Each is the highest of any rank's."""
+
+    stop: float
+    save_can_wait: float
+    peak_memory_bytes: float
+    data_wait_s: float
+
+
 class _Loop:
     def __init__(
         self, job: Job, feed: Feed, reporter: Reporter, ranks: Ranks, assembly: Assembly, saver: Saver
@@ -55,15 +65,12 @@ class _Loop:
 
     def run(self, shares: Iterator[Share]) -> Outcome:
         job, saver, reporter = self._job, self._saver, self._reporter
+        upcoming = Lookahead(shares, self._passes.divide, self._assembly.placement.device)
         for step in range(saver.progress.step + 1, job.last_step + 1):
             began = time.monotonic()
             reporter.advance(step, "data")
-            share = next(shares)
-            data_wait_s = time.monotonic() - began
-            work = self._passes.divide(share)
-            loss, grad_norm, progress = self._gradient(
-                work, step, functools.partial(reporter.advance, step, "step")
-            )
+            work, data_wait_s = upcoming.take()
+            loss, grad_norm, progress, votes = self._gradient(work, step, upcoming, data_wait_s)
             lr = learning_rate(job.config.optimizer, step, job.total_steps, job.steps_per_epoch)
             evaluates = self._evaluates(step)
             with saver.changing(slowly=evaluates):
@@ -72,45 +79,52 @@ class _Loop:
                 evaluation = self._evaluation(step) if evaluates else {}
                 saver.progress = _with_eval_loss(progress, evaluation.get("eval_loss"))
                 self._keeper.keep(saver.progress, train_s)  # before the driver hears of the step
-                memory = peak_memory_bytes(self._assembly.placement.device)
-                votes = self._ranks.gather(
-                    reporter.stop.is_set(), not saver.is_due(step), memory, data_wait_s
-                )
-                stop, save_can_wait, memory, data_wait_s = votes.amax(dim=1).tolist()
+                if evaluates:  # much may have happened meanwhile
+                    votes = _Votes(*self._ranks.gather(*self._votes(step, data_wait_s)).amax(dim=1).tolist())
                 metrics = {"step": step, "time": time.time(), "loss": loss, "grad_norm": grad_norm, "lr": lr}
                 metrics |= self._counts(work, step, train_s) | evaluation
-                metrics |= {"step_s": time.monotonic() - began, "data_wait_s": data_wait_s}
+                metrics |= {"step_s": time.monotonic() - began, "data_wait_s": votes.data_wait_s}
                 if self._ranks.rank == 0:
-                    reporter.send(StepDone(metrics | {"peak_memory_bytes": int(memory)}))
-            outcome = self._outcome(step, bool(stop))
-            if cause := outcome or self._reason_to_save(due=not save_can_wait):
+                    reporter.send(StepDone(metrics | {"peak_memory_bytes": int(votes.peak_memory_bytes)}))
+            outcome = self._outcome(step, bool(votes.stop))
+            if cause := outcome or self._reason_to_save(due=not votes.save_can_wait):
                 reporter.advance(step, "save")
                 saver.save(cause)
             if outcome:
                 return outcome
         return "paused"
 
-    def _gradient(self, work: Work, step: int, advance: Callable[[], None]) -> tuple[float, float, Progress]:
+    def _gradient(
+        self, work: Work, step: int, upcoming: Lookahead, data_wait_s: float
+    ) -> tuple[float, float, Progress, _Votes]:
         """An fp16 overflow redoes the step at half the scale: skipping it would lose its examples."""
         scale, steady = self._saver.progress.loss_scale, self._saver.progress.steps_at_this_scale
         if self._scales_loss and steady >= _STEPS_BEFORE_RAISING_SCALE:
             scale, steady = scale * 2, 0
+        advance, seed = functools.partial(self._reporter.advance, step, "step"), self._job.config.seed
         while True:
             advance()
-            torch.manual_seed(derived_seed(self._job.config.seed, "dropout", step, self._ranks.rank))
-            loss, grad_norm = self._passes.accumulate(work, scale if self._scales_loss else 1.0, advance)
+            torch.manual_seed(derived_seed(seed, "dropout", step, self._ranks.rank))
+            sums = self._passes.accumulate(
+                work, scale if self._scales_loss else 1.0, advance, f"{seed}/{step}"
+            )
+            if step < self._job.last_step:
+                upcoming.look_ahead(functools.partial(self._reporter.advance, step))
+            table = self._ranks.gather_from_device(sums, *self._votes(step, data_wait_s))
+            loss, grad_norm = table[0].sum().item(), table[1].sum().sqrt().item()
             if not math.isfinite(loss):
                 raise NotFiniteError("loss", step)
             if math.isfinite(grad_norm):
-                return (
-                    loss,
-                    grad_norm,
-                    Progress(step, None, self._saver.progress.best_eval_loss, scale, steady + 1),
-                )
+                progress = Progress(step, None, self._saver.progress.best_eval_loss, scale, steady + 1)
+                return loss, grad_norm, progress, _Votes(*table[2:].amax(dim=1).tolist())
             if not self._scales_loss or scale <= 1:
                 raise NotFiniteError("gradient", step)
             self._assembly.backend.discard_gradients()
             scale, steady = scale / 2, 0
+
+    def _votes(self, step: int, data_wait_s: float) -> _Votes:
+        memory = peak_memory_bytes(self._assembly.placement.device)
+        return _Votes(self._reporter.stop.is_set(), not self._saver.is_due(step), memory, data_wait_s)
 
     def _update(self, lr: float, grad_norm: float, progress: Progress) -> None:
         limit = self._job.config.optimizer.max_grad_norm

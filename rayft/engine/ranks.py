@@ -1,4 +1,4 @@
-"""Small sums over all ranks. They go through gloo on the host, so they never wait for a device."""
+"""Small sums over all ranks. Those of the host's values go through gloo, so they never wait for a device."""
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,16 @@ class Ranks:
         table = torch.zeros(len(values), self.count, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
         return self.sum(table)
+
+    def gather_from_device(self, sums: torch.Tensor, *values: float) -> torch.Tensor:
+        """As `gather`, with the device's sums first. It waits for the device once, and for no host."""
+        table = sums.new_zeros(len(sums) + len(values), self.count)
+        own = torch.tensor(values, dtype=sums.dtype)
+        own = own if sums.is_cpu else own.pin_memory().to(sums.device, non_blocking=True)
+        table[:, self.rank] = torch.cat([sums, own])
+        if self.count > 1:
+            dist.all_reduce(table)
+        return table.cpu()
 
     def all(self, condition: bool) -> bool:
         return bool(self.gather(condition).all())

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from rayft.config.data import DataConfig
 from rayft.config.sections import ParallelConfig
 from rayft.framing import Framing
-from rayft.memory.estimate import Execution, needed_bytes
+from rayft.memory.estimate import Execution, needed_bytes, peak_memory
 from rayft.memory.sizes import ModelSizes
-from rayft.sharding.backend import Placement
+from rayft.memory.speed import relative_time
 
 # On the CPU and off it. Beyond these a larger micro-batch costs memory and gains no speed.
 _ENOUGH_TOKENS = {True: 1280, False: 16384}
 _ENOUGH_FOR_LANES = 1920  # which share them
-# Below these, matrix products run so far under their peak that a larger pass is worth resharding for.
-_EFFICIENT_TOKENS = {True: 256, False: 2048}
-# The rest is for the estimate's error, the allocator's fragments and the collectives' own buffers.
-_USABLE_SHARE = 0.8
+FITTING_SHARE = 0.95  # an allocator cannot use the last of a device's memory
+_SHARE_OF_A_HOST = 0.8  # other processes come and go there
+# Weights and optimizer state are known exactly. This is for the error in the rest and for its fragments,
+_MARGIN = 0.12
+# and these are for what CUDA's libraries and NCCL take outside the allocator.
+_WORKSPACE_BYTES = 2**29
 _SHARE_AFTER_BACKOFF, _MOST_BACKOFFS = 0.5, 4
 
 
@@ -37,73 +39,83 @@ def longest_example(data: DataConfig, framing: Framing, longest_sequence: int = 
 
 
 def choose_budget(
-    parallel: ParallelConfig,
-    sizes: ModelSizes,
-    placement: Placement,
-    longest: int,
-    free_bytes: int,
-    backoffs: int = 0,
-    largest_share: int = sys.maxsize,
+    parallel: ParallelConfig, sizes: ModelSizes, run: Execution, free_bytes: int, backoffs: int = 0
 ) -> tuple[Budget, bool]:
-    """The budget, and whether a smaller one is left.
-
-    Call it with the memory that is free on every rank, and the most tokens that a rank can get in a step.
-    """
-    run = Execution(
-        strategy=parallel.strategy,
-        shard_count=placement.shard_count,
-        itemsize=placement.dtype.itemsize,
-        offload=placement.offload,
-        on_cpu=placement.device.type == "cpu",
-        longest=longest,
-    )
+    """The budget, and whether a smaller one is left. Call it with the memory that is free on every rank."""
     budget, smallest = budget_for(parallel, sizes, run, free_bytes), budget_for(parallel, sizes, run, 0)
     for number in range(1, backoffs + 1):
         # The plan was wrong, so what is free says little: halve what this budget needs beyond the least.
-        used = dataclasses.replace(budget, micro_batch_tokens=min(budget.micro_batch_tokens, largest_share))
-        least, needed = (_needed(sizes, run, one) for one in (smallest, used))
-        allowed = least + (needed - least) * _SHARE_AFTER_BACKOFF
-        smaller = budget_for(parallel, sizes, run, int(allowed / _USABLE_SHARE))
-        budget = smaller if number < _MOST_BACKOFFS and _needed(sizes, run, smaller) < needed else smallest
+        used = dataclasses.replace(
+            budget, micro_batch_tokens=min(budget.micro_batch_tokens, run.largest_share)
+        )
+        least, needed = (_with_reserve(sizes, under(run, one)) for one in (smallest, used))
+        smaller = budget_for(parallel, sizes, run, int(least + (needed - least) * _SHARE_AFTER_BACKOFF))
+        helps = number < _MOST_BACKOFFS and _with_reserve(sizes, under(run, smaller)) < needed
+        budget = smaller if helps else smallest
     return budget, budget != smallest
 
 
 def budget_for(parallel: ParallelConfig, sizes: ModelSizes, run: Execution, free_bytes: int) -> Budget:
-    """Gives up the cheapest things first: tokens in a pass, then whole weights, then kept activations."""
-    blocks = len(sizes.kept)
-    tokens, reshard = parallel.micro_batch_tokens, parallel.reshard
+    """Of the budgets that fit, the one that should be fastest. If none does, the smallest."""
+    blocks, recomputes = len(sizes.kept), parallel.activation_checkpointing
+    counts = range(blocks + 1) if recomputes == "auto" else [blocks if recomputes else 0]
+    reshards = _reshard_options(parallel, sizes, run)
 
-    def fits(tokens: int, recomputed: int, reshard: bool) -> bool:
-        return _needed(sizes, run, Budget(tokens, recomputed, reshard)) <= free_bytes * _USABLE_SHARE
+    def fits(budget: Budget) -> bool:
+        return _with_reserve(sizes, under(run, budget)) <= free_bytes
 
-    recomputed = blocks if parallel.activation_checkpointing is True else 0
-    if parallel.strategy != "fsdp" or parallel.offload:
-        reshard = True
-    elif reshard == "auto":
-        # A lone worker that trains all weights would save no traffic, and hold a second copy for it.
-        gains = run.shard_count > 1 or sizes.whole.frozen > sizes.whole.trained
-        reshard = not (
-            gains and fits(_EFFICIENT_TOKENS[run.on_cpu] if tokens == "auto" else tokens, recomputed, False)
-        )
-    if parallel.activation_checkpointing == "auto":
-        least = 0 if tokens == "auto" else tokens
-        recomputed = next((count for count in range(blocks) if fits(least, count, reshard)), blocks)
-    if tokens == "auto":
-        has_lanes = run.on_cpu and sizes.suits_lanes and not reshard
-        enough = _ENOUGH_FOR_LANES if has_lanes else _ENOUGH_TOKENS[run.on_cpu]
-        fitting = bisect.bisect(
-            range(1, enough + 1), False, key=lambda size: not fits(size, recomputed, reshard)
-        )
-        # The longest example goes alone whatever the budget, so a smaller one would save nothing.
-        tokens = max(fitting, min(enough, run.longest))
-    return Budget(tokens, recomputed, reshard)
+    def with_fewest_recomputed(tokens: int, reshard: bool) -> list[Budget]:
+        first = bisect.bisect(counts, False, key=lambda count: fits(Budget(tokens, count, reshard)))
+        return [Budget(tokens, count, reshard) for count in counts[first : first + 1]]
 
+    def time(budget: Budget) -> float:
+        tokens = min(budget.micro_batch_tokens, run.largest_share)
+        return relative_time(under(run, dataclasses.replace(budget, micro_batch_tokens=tokens)), blocks)
 
-def _needed(sizes: ModelSizes, run: Execution, budget: Budget) -> int:
-    tokens = max(budget.micro_batch_tokens, run.longest)
-    return needed_bytes(
-        sizes,
-        dataclasses.replace(
-            run, tokens=tokens, recomputed_blocks=budget.recomputed_blocks, reshard=budget.reshard
-        ),
+    passes = _pass_sizes(run) if parallel.micro_batch_tokens == "auto" else [parallel.micro_batch_tokens]
+    fitting = [
+        one for reshard in reshards for tokens in passes for one in with_fewest_recomputed(tokens, reshard)
+    ]
+    best = min(fitting, key=time, default=Budget(passes[0], counts[-1], reshards[-1]))
+    if parallel.micro_batch_tokens != "auto":
+        return best
+    has_lanes = run.on_cpu and sizes.suits_lanes and not best.reshard
+    larger = range(passes[0], (_ENOUGH_FOR_LANES if has_lanes else _ENOUGH_TOKENS[run.on_cpu]) + 1)
+    count = bisect.bisect(
+        larger, False, key=lambda size: not fits(dataclasses.replace(best, micro_batch_tokens=size))
     )
+    return dataclasses.replace(best, micro_batch_tokens=larger[max(0, count - 1)])
+
+
+def under(run: Execution, budget: Budget) -> Execution:
+    """The longest example goes alone whatever the budget."""
+    tokens = max(budget.micro_batch_tokens, run.longest)
+    return dataclasses.replace(
+        run, tokens=tokens, recomputed_blocks=budget.recomputed_blocks, reshard=budget.reshard
+    )
+
+
+def _reshard_options(parallel: ParallelConfig, sizes: ModelSizes, run: Execution) -> list[bool]:
+    """The one that needs least memory comes last."""
+    if parallel.strategy != "fsdp" or parallel.offload:
+        return [True]
+    if parallel.reshard != "auto":
+        return [parallel.reshard]
+    # A lone worker that trains all weights would save no traffic, and hold a second copy for it.
+    return [False, True] if run.shard_count > 1 or sizes.whole.frozen > sizes.whole.trained else [True]
+
+
+def _pass_sizes(run: Execution) -> list[int]:
+    """One, two, four or more of the longest example."""
+    enough = _ENOUGH_TOKENS[run.on_cpu]
+    return [
+        min(enough, run.longest << doublings) for doublings in range((enough // run.longest).bit_length() + 1)
+    ]
+
+
+def _with_reserve(sizes: ModelSizes, run: Execution) -> float:
+    if run.on_cpu:
+        return needed_bytes(sizes, run) / _SHARE_OF_A_HOST
+    memory = peak_memory(sizes, run)
+    reserve = _MARGIN * (memory.activations + memory.buffers) + _WORKSPACE_BYTES * min(2, run.shard_count)
+    return max(memory.total + reserve, memory.total / FITTING_SHARE)

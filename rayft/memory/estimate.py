@@ -5,6 +5,7 @@ activations and buffers, and the fullest of them is the peak. benchmarks/plan_ac
 """
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,6 +24,9 @@ class Execution:
     offload: bool
     on_cpu: bool
     longest: int  # tokens in the longest example
+    largest_share: int = sys.maxsize  # the most tokens that a worker can get in a step
+    tokens_to_hide_gathers: int = 0
+    has_flash: bool = True  # a GPU from Ampere on
     tokens: int = 0  # in the largest forward pass
     recomputed_blocks: int = 0
     reshard: bool = True
@@ -61,13 +65,14 @@ def peak_memory(sizes: ModelSizes, run: Execution) -> Memory:
     trained = sizes.whole.trained * _FP32 // run.shard_count
     # ZeRO-3 keeps a working copy beside each master weight, unless that is already what it works with.
     has_copy = run.strategy == "zero3" and (run.itemsize < _FP32 or run.offload)
-    working = sizes.whole.total if has_copy else sizes.whole.frozen
-    weights = working * run.itemsize // (run.shard_count if run.reshard else 1) + trained
+    working = sizes.whole.bytes(run.itemsize) if has_copy else sizes.whole.frozen_bytes(run.itemsize)
+    weights = working // (run.shard_count if run.reshard else 1) + trained
     saving = checkpoint_bytes(sizes) // run.shard_count
     candidates = []
     for moment in _zero3_moments(sizes, run) if run.strategy == "zero3" else _fsdp_moments(sizes, run):
         gradients = trained if run.accumulates else int(trained * moment.gradients_made)
-        memory = Memory(weights, 2 * trained, gradients, int(moment.activations), int(moment.buffers), saving)
+        buffers = int(moment.buffers) + sizes.largest_packed * run.itemsize  # which is unpacked for each use
+        memory = Memory(weights, 2 * trained, gradients, int(moment.activations), buffers, saving)
         if run.offload and not run.on_cpu:
             host = saving + weights + 3 * trained
             memory = dataclasses.replace(memory, weights=0, optimizer=0, gradients=0, host=host)
@@ -83,16 +88,24 @@ def needed_bytes(sizes: ModelSizes, run: Execution) -> int:
 
 def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float]:
     """Bytes while the loss is taken, while the last block is differentiated, and while the first is."""
-    kept = [block.bytes(run.itemsize, run.longest, run.on_cpu) for block in sizes.kept]
-    stream = sizes.hidden * run.itemsize
+    route, itemsize, blocks = sizes.route, run.itemsize, sizes.kept
+    flex = route.flex and run.has_flash and not run.on_cpu
+    kept = [block.bytes(itemsize, run.longest, run.on_cpu, flex) for block in blocks]
+    stream = sizes.hidden * itemsize
     stored = sizes.share_of_blocks * (run.recomputed_blocks * stream + sum(kept[run.recomputed_blocks :]))
-    flowing = 3 * max(block.widest for block in sizes.kept) * run.itemsize + 2 * stream
+    flowing = run.tokens * (max(block.flowing for block in blocks) * itemsize + 2 * stream)
+    if not flex:  # the scores' gradients, which packed examples have one at a time
+        queries = run.longest if route.packed else run.tokens
+        scores = max(block.score_rows for block in blocks) * run.longest * queries
+        flowing = max(flowing, scores * (2 * _FP32 - itemsize))
     logits = run.tokens * sizes.vocabulary
-    logits = logits if sizes.whole_logits else min(logits, logits_per_chunk(run.on_cpu))
+    logits = logits if route.whole_logits else min(logits, logits_per_chunk(run.on_cpu))
+    is_one_kernel = route.compiled and not (run.on_cpu or route.whole_logits)
+    logits *= 2 * itemsize if is_one_kernel else 2 * _FP32 + (_FP32 if route.whole_logits else itemsize)
     return (
-        run.tokens * (stored + sizes.hidden * _FP32 + 4 * stream) + logits * (2 * _FP32 + run.itemsize),
-        run.tokens * (stored + flowing + max(kept) * (run.recomputed_blocks == len(kept))),
-        run.tokens * (flowing + max(kept)),
+        run.tokens * (stored + sizes.hidden * _FP32 + 4 * stream) + logits,
+        run.tokens * (stored + max(kept) * (run.recomputed_blocks == len(kept))) + flowing,
+        run.tokens * max(kept) + flowing,
     )
 
 
@@ -105,7 +118,8 @@ def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
     at_loss, at_last_block, at_first_block = _activations(sizes, run)
     split = (run.shard_count > 1 and run.reshard) or run.offload
     root, block = (
-        run.itemsize * (part.total if split else part.trained) for part in (sizes.outside_blocks, sizes.block)
+        part.bytes(run.itemsize) if split else part.trained * run.itemsize
+        for part in (sizes.outside_blocks, sizes.block)
     )
     # A gather fills one flat buffer and copies out of it; gloo goes through one more.
     in_flight = (2 if run.on_cpu else 1) * (run.shard_count > 1)
@@ -118,6 +132,16 @@ def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
     backward += sizes.block.trained * (run.itemsize + _FP32)
     if not run.reshard:  # all that is trained stays gathered, and its whole gradient is summed in fp32
         held = sizes.whole.trained * (run.itemsize + _FP32)
+        if sizes.suits_flat_buffers:
+            # Alone, a worker's sums are the gradients themselves. A pass's own are added when it ends.
+            held -= sizes.whole.trained * _FP32 * (run.shard_count == 1)
+            yield _Moment(at_loss, held + _head_gradient(sizes, run))
+            yield _Moment(at_last_block, held + (sizes.head.trained + sizes.block.trained) * run.itemsize)
+            yield _Moment(at_first_block, held + sizes.whole.trained * run.itemsize)
+            yield _Moment(0, held + sizes.whole.trained * _FP32 * in_flight)
+            return
+        if not run.accumulates:  # each block's is reduced at once
+            held = sizes.whole.trained * run.itemsize
         yield _Moment(at_loss, held + _head_gradient(sizes, run), 0)
         yield _Moment(at_last_block, held + sizes.block.trained * run.itemsize, 0)
         yield _Moment(0, held + reducing(max(sizes.block.trained, sizes.outside_blocks.trained)))
@@ -132,7 +156,7 @@ def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
 
 def _zero3_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
     at_loss, at_last_block, _ = _activations(sizes, run)
-    head, block = sizes.head.total * run.itemsize, sizes.block.total * run.itemsize
+    head, block = sizes.head.bytes(run.itemsize), sizes.block.bytes(run.itemsize)
     in_flight = (2 if run.on_cpu else 1) * (run.shard_count > 1)
     bucket = min(sizes.block.total, ZERO_BUCKET_ELEMENTS, sizes.whole.trained) * run.itemsize
     yield _Moment(at_loss, bucket + head + _head_gradient(sizes, run))

@@ -1,24 +1,37 @@
 """The few numbers about a model that decide how much memory it takes, read from its skeleton."""
 
+import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from rayft.edition import EDITION, FIRST_EDITION
 from rayft.models.classes import is_wrapper
 from rayft.models.forward.fused.block import can_fuse, has_dropout
+from rayft.models.forward.limits import fastest_arrangement, has_sinks
+from rayft.models.forward.wrapper import ForwardPath
 from rayft.models.names import is_transposed
 from rayft.models.packed import PackedWeight
 from rayft.models.skeleton import Skeleton
 
 _MOST_TRAINED_IN_LANES = 0.05  # of the weights
+_SCORE_SETTINGS = ("attn_logit_softcapping", "relative_attention_num_buckets", "alibi")
 
 
 @dataclass(frozen=True)
 class Parameters:
     frozen: int
     trained: int
+    packed: int = 0  # of `frozen`: 4-bit weights count as the half-precision numbers that fill their bytes
+
+    def frozen_bytes(self, itemsize: int) -> int:
+        return (self.frozen - self.packed) * itemsize + 2 * self.packed
+
+    def bytes(self, itemsize: int) -> int:
+        return self.frozen_bytes(itemsize) + self.trained * itemsize
 
     @property
     def total(self) -> int:
@@ -32,14 +45,27 @@ class Kept:
     working: float  # in the run's precision
     fp32: float  # norms compute in fp32 whatever the precision
     score_rows: float  # rows of attention scores, each as long as the example; none under a fused kernel
-    widest: int  # its largest single activation
+    flowing: float  # not kept: the most that its backward pass makes at once
     attention_inputs: int  # of `working`; a CPU keeps them in fp32
+    capped: bool = False  # a soft cap keeps the scores once more
+    masked: bool = False  # a fused kernel is given a row of a mask
 
-    def bytes(self, itemsize: int, longest: int, on_cpu: bool) -> float:
-        scores = self.score_rows * longest * (4 + itemsize)
-        if on_cpu and not self.score_rows:
-            scores = self.attention_inputs * (4 - itemsize)
+    def bytes(self, itemsize: int, longest: int, on_cpu: bool, flex: bool = False) -> float:
+        scores = 0 if flex else self.score_rows * longest * (4 + itemsize * (1 + self.capped))
+        if not self.score_rows:
+            scores = self.attention_inputs * (4 - itemsize) * on_cpu + self.masked * longest * itemsize
         return self.working * itemsize + self.fp32 * 4 + scores
+
+
+@dataclass(frozen=True)
+class Route:
+    """What of the forward path bears on memory. Until the probe has run, it is what the config promises."""
+
+    packed: bool
+    fused: bool
+    whole_logits: bool  # the loss is not taken in chunks
+    flex: bool  # where the device has it
+    compiled: bool = True  # likewise
 
 
 @dataclass(frozen=True)
@@ -50,26 +76,47 @@ class ModelSizes:
     head: Parameters
     hidden: int
     vocabulary: int
-    kept: tuple[Kept, ...]  # for each block
+    kept_by_route: dict[tuple[bool, bool], tuple[Kept, ...]]  # by `packed` and `fused`, for each block
     share_of_blocks: float  # that a token passes through: half in an encoder-decoder
-    whole_logits: bool  # the head is adapted, so the loss cannot be taken in chunks
+    largest_packed: int  # weights in a 4-bit layer
     suits_lanes: bool
+    route: Route
+
+    @property
+    def kept(self) -> tuple[Kept, ...]:
+        return self.kept_by_route[self.route.packed, self.route.fused]
+
+    @property
+    def suits_flat_buffers(self) -> bool:
+        """So little is trained that one collective for all of it beats one for each block."""
+        return self.whole.trained * 4 < self.whole.frozen
+
+    def on_path(self, path: ForwardPath) -> "ModelSizes":
+        route = Route(
+            path.arrangement == "packed", path.fused, not path.head, path.flex, bool(path.compiled_for)
+        )
+        return dataclasses.replace(self, route=route)
 
 
-def sizes_of(skeleton: Skeleton) -> ModelSizes:
+def sizes_of(skeleton: Skeleton, longest: int = 0, edition: int = EDITION) -> ModelSizes:
     model, blocks = skeleton.model, skeleton.blocks or [skeleton.model]
-    text, head = model.config.get_text_config(), model.get_output_embeddings()
+    head = model.get_output_embeddings()
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     in_blocks = {weight for block in blocks for weight in block.parameters()}
-    fused = can_fuse(model, skeleton.blocks)
+    packed = fastest_arrangement(model, longest)[0] == "packed"
+    fused = packed and can_fuse(model, skeleton.blocks)
     whole = _counted(model.parameters())
-    # Lanes would draw their dropout from one generator in no fixed order, and each has its own gradients.
-    suits_lanes = (
-        fused
-        and not is_wrapper(model)
-        and not has_dropout(model)
-        and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
-    )
+    # Lanes share the modules that hold a pass's dropout, and each has its own gradients.
+    suits_lanes = fused and not has_dropout(model) and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
+    kept = {
+        (packs, False): tuple(_kept(block, model, hidden, packs) for block in blocks)
+        for packs in (packed, False)
+    }
+    if fused:
+        kept[True, True] = tuple(
+            _kept_when_fused(block, keeps_masks=edition == FIRST_EDITION) for block in blocks
+        )
+    layers = (module for module in model.modules() if isinstance(module, PackedWeight))
     return ModelSizes(
         whole=whole,
         block=max((_counted(block.parameters()) for block in blocks), key=lambda size: size.total),
@@ -77,45 +124,47 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
         head=_counted(head.parameters() if head else ()),
         hidden=hidden,
         vocabulary=vocabulary,
-        kept=tuple(
-            _kept_when_fused(block) if fused else _kept(block, text, hidden, _stores_scores(model))
-            for block in blocks
-        ),
+        kept_by_route=kept,
         share_of_blocks=0.5 if model.config.is_encoder_decoder else 1.0,
-        whole_logits=type(head) is not nn.Linear,
-        suits_lanes=suits_lanes and type(head) is nn.Linear,
+        largest_packed=max((math.prod(layer.dense_shape) for layer in layers), default=0),
+        suits_lanes=suits_lanes and not is_wrapper(model) and type(head) is nn.Linear,
+        route=Route(packed, fused, whole_logits=type(head) is not nn.Linear, flex=packed),
     )
 
 
 def _counted(weights: Iterable[nn.Parameter]) -> Parameters:
-    counts = [0, 0]
+    counts, packed = [0, 0], 0
     for weight in weights:
-        # Packed weights count as the half-precision numbers that would fill their bytes.
-        counts[weight.requires_grad] += weight.numel() if weight.is_floating_point() else weight.nbytes // 2
-    return Parameters(*counts)
+        if weight.is_floating_point():
+            counts[weight.requires_grad] += weight.numel()
+        else:
+            packed += weight.nbytes // 2
+    return Parameters(counts[False] + packed, counts[True], packed)
 
 
-def _stores_scores(model: Any) -> bool:
-    """Capped scores and added position biases take attention off the fused kernels."""
+def _stores_scores(model: Any, packed: bool) -> bool:
+    """Soft caps, sinks and added position biases take attention off the usual fused kernels."""
     text = model.config.get_text_config()
-    settings = ("attn_logit_softcapping", "relative_attention_num_buckets", "alibi")
-    return any(getattr(text, setting, None) for setting in settings) or text.model_type in ("bloom", "mpt")
+    if any(getattr(text, setting, None) for setting in _SCORE_SETTINGS) or has_sinks(model):
+        return True
+    return not packed and text._attn_implementation == "eager"
 
 
-def _kept_when_fused(block: Any) -> Kept:
+def _kept_when_fused(block: Any, keeps_masks: bool) -> Kept:
     """Each norm's input and output, what attention takes and gives, and the gate's two inputs."""
     attention, inner = block.self_attn, block.mlp.up_proj.out_features
     query, key = attention.q_proj.out_features, attention.k_proj.out_features
     normed = 2 * attention.q_proj.in_features + (query + key) * hasattr(attention, "q_norm")
     working: float = normed + 2 * attention.q_proj.in_features + 2 * query + 2 * key + 2 * inner
     for layer in (module for module in block.modules() if hasattr(module, "lora_A")):
-        has_mask = not isinstance(layer.lora_dropout["default"], nn.Identity)
+        has_mask = keeps_masks and not isinstance(layer.lora_dropout["default"], nn.Identity)
         working += layer.r["default"] + has_mask * layer.in_features / 2
-    return Kept(working, 0, 0, inner, query + 2 * key)
+    return Kept(working, 0, 0, 4 * inner, query + 2 * key)
 
 
-def _kept(block: nn.Module, text: Any, hidden: int, stores_scores: bool) -> Kept:
+def _kept(block: nn.Module, model: Any, hidden: int, packed: bool) -> Kept:
     """Counted for a transformer block: sublayers that each have a norm and add to the residual stream."""
+    text = model.config.get_text_config()
     matrices = list(_matrices(block, getattr(text, "num_experts_per_tok", None) or 1))
     modules = list(block.modules())
     norms = [module for module in modules if "Norm" in type(module).__name__]
@@ -129,10 +178,18 @@ def _kept(block: nn.Module, text: Any, hidden: int, stores_scores: bool) -> Kept
     working += hidden * sum(any(weight.requires_grad for weight in norm.parameters()) for norm in norms)
     if any(type(module).__name__ == "NewGELUActivation" for module in modules):
         working += 3 * inner  # written as separate operations, each of which keeps its input
+    if getattr(text, "swiglu_limit", None):
+        working += 3 * inner  # likewise: a gate with clamps
     if getattr(text, "dropout_rate", 0):
         working += 2 * inner + sublayers * hidden
     heads = (sublayers - 1) * getattr(text, "num_attention_heads", 0)
-    return Kept(working, len(norms) * hidden, heads * stores_scores, max(inner, hidden), 3 * attended)
+    score_rows, capped = (
+        heads * _stores_scores(model, packed),
+        bool(getattr(text, "attn_logit_softcapping", None)),
+    )
+    return Kept(
+        working, len(norms) * hidden, score_rows, 3 * max(inner, hidden), 3 * attended, capped, not packed
+    )
 
 
 def _matrices(block: nn.Module, experts_per_token: int) -> Iterator[tuple[int, int]]:

@@ -1,13 +1,20 @@
 """What `model.precision` stands for."""
 
+from typing import Any
+
 import torch
 
 # fp8 is a way to multiply: weights and activations are held in bf16.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+_SAFE_IN_FP16 = ("llama", "mistral", "qwen2", "qwen3")  # Gemma's and T5's activations overflow, for instance
 
 
-def resolved_precision(setting: str, has_fast_bf16: bool) -> str:
-    return setting if setting != "auto" else "bf16" if has_fast_bf16 else "fp32"
+def resolved_precision(setting: str, has_fast_bf16: bool, may_take_fp16: bool = False) -> str:
+    return setting if setting != "auto" else "bf16" if has_fast_bf16 else "fp16" if may_take_fp16 else "fp32"
+
+
+def suits_fp16(architecture: Any) -> bool:
+    return architecture.model_type in _SAFE_IN_FP16 or architecture.dtype == torch.float16
 
 
 def working_dtype(setting: str) -> torch.dtype:

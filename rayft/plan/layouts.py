@@ -5,13 +5,12 @@ import math
 from dataclasses import dataclass
 
 from rayft.config.sections import Config
-from rayft.memory.budget import budget_for
+from rayft.memory.budget import FITTING_SHARE, budget_for
 from rayft.memory.estimate import Execution, Memory, needed_bytes, peak_memory
 from rayft.memory.sizes import ModelSizes
+from rayft.memory.speed import tokens_to_hide_gathers
 from rayft.models.precision import DTYPES, resolved_precision
 from rayft.plan.hardware import Hardware
-
-_FITTING_SHARE = 0.95  # an allocator cannot use the last of a device's memory
 
 
 @dataclass(frozen=True)
@@ -34,24 +33,33 @@ class Scenario:
     hardware: Hardware
     workers: int
     longest: int
+    suits_fp16: bool = False
 
     def layout(self) -> Layout:
         config, parallel, hardware = self.config, self.config.parallel, self.hardware
-        precision = resolved_precision(config.model.precision, hardware.bf16)
+        precision = resolved_precision(
+            config.model.precision, hardware.bf16, self.suits_fp16 and not hardware.on_cpu
+        )
         per_node = math.ceil(self.workers / hardware.count) if hardware.on_cpu else hardware.per_node
         in_one_copy = self.workers if self.workers <= per_node else math.gcd(self.workers, per_node)
+        shard_count = in_one_copy if parallel.hybrid else self.workers
+        largest_share = math.ceil(config.train.batch_size / self.workers) * self.longest
         run = Execution(
             strategy=parallel.strategy,
-            shard_count=in_one_copy if parallel.hybrid else self.workers,
+            shard_count=shard_count,
             itemsize=DTYPES[precision].itemsize,
             offload=parallel.offload,
             on_cpu=hardware.on_cpu,
             longest=self.longest,
+            largest_share=largest_share,
+            tokens_to_hide_gathers=tokens_to_hide_gathers(
+                hardware.device, shard_count, per_node, parallel.offload
+            ),
+            has_flash=hardware.bf16,
         )
         free = hardware.free_for_each(self.workers)
         budget = budget_for(parallel, self.sizes, run, free)
         largest_pass = max(self.longest, budget.micro_batch_tokens)
-        largest_share = math.ceil(config.train.batch_size / self.workers) * self.longest
         run = dataclasses.replace(
             run,
             tokens=min(largest_pass, largest_share),
@@ -59,7 +67,7 @@ class Scenario:
             reshard=budget.reshard,
             accumulates=largest_share > largest_pass,
         )
-        fits = needed_bytes(self.sizes, run) <= free * _FITTING_SHARE
+        fits = needed_bytes(self.sizes, run) <= free * FITTING_SHARE
         memory = peak_memory(self.sizes, run)
         return Layout(
             self.workers,

@@ -13,6 +13,7 @@ from rayft.memory.estimate import checkpoint_bytes
 from rayft.memory.sizes import ModelSizes, sizes_of
 from rayft.models.forward.limits import check_length, check_precision
 from rayft.models.opened import OpenedModel
+from rayft.models.precision import suits_fp16
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.plan.data_size import DataSize, assumed_size, data_size
 from rayft.plan.hardware import Hardware
@@ -39,7 +40,7 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
     opened = OpenedModel(config.model)
     skeleton = build_skeleton(opened, config.lora, torch.bfloat16)
     check_precision(skeleton.model, config.model.precision)
-    sizes, notices = sizes_of(skeleton), list(skeleton.notices)
+    notices = list(skeleton.notices)
     data = assumed_size(config, opened.framing)
     if read_data:
         try:
@@ -51,7 +52,8 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
     if data.basis == "counted":
         check_length(skeleton.model, min(data.longest, config.data.max_length))
 
-    scenarios = [Scenario(config, sizes, hardware, workers, data.longest) for workers in worker_counts]
+    sizes, fp16 = sizes_of(skeleton, data.longest), suits_fp16(opened.architecture)
+    scenarios = [Scenario(config, sizes, hardware, workers, data.longest, fp16) for workers in worker_counts]
     too_large = next((scenario for scenario in scenarios if not scenario.layout().fits), None)
     if not hardware.on_cpu and worker_counts[-1] > hardware.count:
         notices.append(f"parallel.workers asks for {worker_counts[-1]} GPUs, and there are {hardware.count}.")

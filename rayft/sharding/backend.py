@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rayft.config.sections import OptimizerConfig
 
@@ -23,6 +24,11 @@ class Placement:
     @property
     def shard_index(self) -> int:
         return self.rank % self.shard_count
+
+    @property
+    def holds_frozen_whole(self) -> bool:
+        """Under FSDP, which with nothing to split would still copy each frozen weight for every pass."""
+        return (self.shard_count == 1 or not self.reshard) and not self.offload
 
     @property
     def in_first_replica(self) -> bool:
@@ -62,7 +68,7 @@ class Backend(Protocol):
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def recover(self) -> None:
-        """Return to a clean state after a forward pass that raised."""
+        """Return to a clean state after a pass that raised."""
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         """Add the gradient, averaged over ranks in fp32, to what has accumulated."""
@@ -74,7 +80,13 @@ class Backend(Protocol):
         """Take an optimizer step on the gradients times `factor`, and forget them."""
 
     def discard_gradients(self) -> None:
-        """Forget gradients that are not finite."""
+        """Forget what has accumulated. Not before the last backward pass."""
+
+
+def mesh_of(placement: Placement) -> DeviceMesh:
+    replicas = placement.world_size // placement.shard_count
+    layout = ({"replicate": replicas} if replicas > 1 else {}) | {"shard": placement.shard_count}
+    return init_device_mesh(placement.device.type, tuple(layout.values()), mesh_dim_names=tuple(layout))
 
 
 def allocate(

@@ -5,22 +5,33 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from rayft.config.sections import OptimizerConfig
-from rayft.sharding.backend import Placement, Slice, adamw, allocate, create_adam_state, scale, set_adam_steps
+from rayft.sharding.backend import (
+    Placement,
+    Slice,
+    adamw,
+    allocate,
+    create_adam_state,
+    mesh_of,
+    scale,
+    set_adam_steps,
+)
 
 
 class FsdpBackend:
+    gathers_at_once = False
+
     def __init__(
         self, model: nn.Module, blocks: list[nn.Module], placement: Placement, optimizer: OptimizerConfig
     ) -> None:
         self._model: Any = model
         self._units = _shard(model, blocks, placement)
-        self.gathers_at_once = len(self._units) == 1 and not placement.reshard
         self._reshards = placement.reshard
+        # Under offload, sums that wait for the other replicas would stay on the device.
+        self._defers_replicas = placement.shard_count < placement.world_size and not placement.offload
         slices = {parameter: _slice(parameter, placement) for parameter in model.parameters()}
         self.frozen = {parameter: part for parameter, part in slices.items() if not parameter.requires_grad}
         self.trained = {parameter: part for parameter, part in slices.items() if parameter.requires_grad}
@@ -31,12 +42,15 @@ class FsdpBackend:
 
     def filled(self, steps_taken: int) -> None:
         set_adam_steps(self._optimizer, steps_taken)
+        for unit in self._units:
+            unit.reshard()  # a forward pass may have left the old weights gathered
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
 
     def recover(self) -> None:
         self._model.reset_iter_state()
+        self.discard_gradients()
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         if not self._reshards:
@@ -44,6 +58,9 @@ class FsdpBackend:
                 unit.unshard()  # FSDP fails to hold back the gradients of a block that has never run
                 unit.set_reshard_after_backward(last, recurse=False)
                 unit.set_requires_gradient_sync(last, recurse=False)
+        elif self._defers_replicas:  # nodes meet once a step
+            for unit in self._units:
+                unit.set_requires_all_reduce(last, recurse=False)
         loss.backward()
 
     def gradients(self) -> list[torch.Tensor]:
@@ -69,26 +86,16 @@ class FsdpBackend:
 
 def _shard(model: nn.Module, blocks: list[nn.Module], placement: Placement) -> list[Any]:
     """Returns the modules whose weights are gathered, and whose gradients are reduced, together."""
-    replicas = placement.world_size // placement.shard_count
-    layout = (
-        {"replicate": replicas, "shard": placement.shard_count}
-        if replicas > 1
-        else {"shard": placement.shard_count}
-    )
-    mesh = init_device_mesh(placement.device.type, tuple(layout.values()), mesh_dim_names=tuple(layout))
+    mesh = mesh_of(placement)
     precision = MixedPrecisionPolicy(placement.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = (
         CPUOffloadPolicy(pin_memory=placement.device.type != "cpu") if placement.offload else OffloadPolicy()
     )
-    # With nothing to split, FSDP would still copy each frozen weight for every pass.
-    unsplit = (placement.shard_count == 1 or not placement.reshard) and not placement.offload
+    unsplit = placement.holds_frozen_whole
     whole = {
         weight for weight in model.parameters() if not weight.requires_grad and (unsplit or weight.ndim == 0)
     }
-    # Adapters alone are so small that one collective for all of them beats one for each block.
-    sent = sum(weight.numel() for weight in model.parameters() if weight not in whole)
-    as_one = not placement.reshard and sent * 4 < sum(weight.numel() for weight in whole)
-    units = [model] if as_one else [*blocks, model]
+    units = [*blocks, model]
     for unit in units:
         # One block at a time, so that no rank ever allocates more than it keeps.
         allocate(unit.parameters(), placement.device, frozen=placement.dtype, trained=torch.float32)

@@ -56,6 +56,7 @@ class Zero3Backend:
 
     def filled(self, steps_taken: int) -> None:
         set_adam_steps(self._optimizer, steps_taken)
+        _release_gathered(self.engine.optimizer)  # a forward pass may have left the old weights gathered
         # DeepSpeed copies master weights to the working ones only after a step.
         for weight, part in self.trained.items():
             _working_partition(weight)[: part.value.numel()].copy_(part.value)
@@ -65,6 +66,7 @@ class Zero3Backend:
 
     def recover(self) -> None:
         self.engine.empty_partition_cache()
+        self.discard_gradients()
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         self.engine.backward(loss, scale_wrt_gas=False)
@@ -85,9 +87,7 @@ class Zero3Backend:
             raise TrainingError("DeepSpeed skipped an update whose gradients rayft had found finite.")
 
     def discard_gradients(self) -> None:
-        self.engine.step()  # it sees the overflow, and clears up without updating
-        if self.engine.was_step_applied():
-            raise TrainingError("DeepSpeed applied an update whose gradients were not finite.")
+        _forget_gradients(self.engine.optimizer)
 
     def _scale_gradients(self, *_: Any) -> None:
         """Only now are they in the buffers that the optimizer reads, with offload or without."""
@@ -179,6 +179,17 @@ def _finish_accumulating(zero: Any) -> None:
     zero._fill_missing_grad_partitions()  # or an unused parameter would keep an earlier step's
     if zero.offload_optimizer:
         get_accelerator().synchronize()  # those copies do not block
+
+
+def _release_gathered(zero: Any) -> None:
+    zero._partition_all_parameters()
+
+
+def _forget_gradients(zero: Any) -> None:
+    """What DeepSpeed's step does when it sees an overflow."""
+    zero._pre_step()
+    _release_gathered(zero)
+    zero._overflow_clean_up(zero.loss_scale)
 
 
 def _gradient_partition(zero: Any, weight: nn.Parameter) -> torch.Tensor:

@@ -50,7 +50,7 @@ FAMILIES = {
     "gpt_neox": ("packed", {"use_parallel_residual": True}),
     "mixtral": ("packed", {**EXPERTS, "sliding_window": WINDOW, "output_router_logits": True}),
     "qwen3_moe": ("packed", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}),
-    "gpt_oss": ("padded", {**EXPERTS, "head_dim": 8, "sliding_window": WINDOW}),
+    "gpt_oss": ("packed", {**EXPERTS, "head_dim": 8, "sliding_window": WINDOW}),
     "llama4_text": (
         "padded",
         {**EXPERTS, "head_dim": 8, "intermediate_size_mlp": 20, "attention_chunk_size": WINDOW},

@@ -175,4 +175,4 @@ def test_without_resharding_a_step_gathers_and_reduces_once_however_many_passes_
     run = train_bare(
         tiny_config(llama, tmp_path, *settings), token_rows(18), 2, function=counting_collectives
     )
-    assert (run.ready.reshard, run.results) == (False, [[3, 3], [3, 3]])
+    assert (run.ready.reshard, run.results) == (False, [[1 + 3, 2 + 3]] * 2)  # the probe's come first

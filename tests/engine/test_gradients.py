@@ -8,11 +8,13 @@ from torch import nn
 
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.config.sections import OptimizerConfig
+from rayft.engine import lookahead
+from rayft.engine.passes import squared_norm
 from rayft.errors import NotFiniteError
 from rayft.sharding.backend import Placement
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
-from tests.support.ranks import RankError, on_ranks, train_bare
+from tests.support.ranks import RankError, on_ranks, run_engine, train_bare
 from tests.support.tiny import save_model, tiny_config, token_rows
 
 ONE_AND_NINE_TARGETS = [
@@ -43,6 +45,37 @@ def test_a_short_last_step_is_a_plain_batch_of_the_remaining_rows(llama, tmp_pat
     rows, config = token_rows(6), tiny_config(llama, tmp_path, "lora=null", "optimizer.lr=0")
     [alone] = train_plainly(load_model(llama), rows[4:], config)
     assert_same_steps(train_bare(config, rows, 2).steps[1:], [{**alone, "step": 2}])
+
+
+def test_the_norm_of_a_large_gradient_is_exact_however_it_is_sliced():
+    gradient = torch.full((1 << 25,), 0.125)
+    for count in (1, 3):
+        assert squared_norm(list(gradient.chunk(count))).item() == pytest.approx(1 << 19, rel=1e-12)
+
+
+def counting_sums_between_replicas(send, job, feed):
+    """It looks ahead to the next step's data too, as on a GPU."""
+    lookahead.runs_behind_the_host = lambda _: True
+    all_reduce, sizes = torch.distributed.all_reduce, []
+
+    def counted(tensor, *args, **options):
+        sizes.append(tensor.dtype == torch.float32 and len(tensor) > 1)
+        return all_reduce(tensor, *args, **options)
+
+    torch.distributed.all_reduce = counted
+    run_engine(send, job, feed)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize(("reshard", "units"), [(True, 2), (False, 1)])
+def test_replicas_meet_once_a_step_however_many_passes_it_has(llama, tmp_path, reshard, units):
+    model, rows = with_adapter(load_model(llama), tmp_path / "adapter", r=2), token_rows(22)
+    settings = [f"lora.init_from={tmp_path / 'adapter'}", "lora.r=2", "train.batch_size=12"]
+    settings += ["parallel.hybrid=true", f"parallel.reshard={reshard}", "parallel.micro_batch_tokens=1"]
+    config = tiny_config(llama, tmp_path, *settings)
+    run = train_bare(config, rows, 4, node_sizes=(2, 2), function=counting_sums_between_replicas)
+    assert_same_steps(run.steps, train_plainly(model, rows, config))
+    assert run.results == [units * (2 + 2)] * 4  # the probe's two gradients, and the steps'
 
 
 class OneWeight(nn.Module):

@@ -1,8 +1,10 @@
 """Models whose config gives no warning: only trying them shows that the fast path would be wrong."""
 
 import pytest
+import torch
 from transformers.models.llama import modeling_llama as llama_code
 
+from rayft.models.forward.fused import lowering, pointwise
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly
 from tests.support.ranks import run_engine, train_bare
 from tests.support.tiny import tiny_config
@@ -49,3 +51,30 @@ def test_the_run_falls_back_with_a_notice_and_stays_right(
     assert (run.ready.path, len(run.ready.notices)) == (path, 1)
     monkeypatch.setattr(owner, "forward", forward)
     assert_same_steps(run.steps, train_plainly(load_model(llama), rows, config))
+
+
+def run_with_a_wrong_derivative(send, job, feed):
+    """The forward pass is right. A new adapter's B is zero, so A's first real gradient is too."""
+    if job.config.name == "rotation":
+        pointwise.Rotation.backward = staticmethod(lambda _, grad: (grad, None, None))
+    else:
+        right = lowering.Lowering.a_gradients
+        lowering.Lowering.a_gradients = lambda *all: list(map(torch.neg, right(*all)))
+    return run_engine(send, job, feed)
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings"),
+    [
+        ("rotation", ["parallel.strategy=zero3", "parallel.offload=true"]),
+        ("adapter", ["parallel.reshard=false", "model.precision=bf16"]),
+    ],
+)
+def test_a_wrong_gradient_costs_the_fused_blocks_and_nothing_else(llama, rows, tmp_path, fault, settings):
+    config = tiny_config(llama, tmp_path, "lora.r=2", f"name={fault}", *settings)
+    run = train_bare(config, rows, 2, function=run_with_a_wrong_derivative)
+    assert (run.ready.path, run.ready.fused_blocks) == ("packed, loss on targets only", False)
+    [notice] = run.ready.notices
+    assert "another gradient" in notice
+    sound = train_bare(tiny_config(llama, tmp_path / "sound", "lora.r=2"), rows).steps
+    assert_same_steps(run.steps[:1], sound[:1], 1e-4 if fault == "rotation" else 2e-2)

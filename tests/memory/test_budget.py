@@ -3,42 +3,68 @@
 import itertools
 
 import pytest
-import torch
 import transformers
 
-from benchmarks.architectures import LLAMA_8B
+from benchmarks.architectures import LLAMA_8B, LLAMA_70B
 from rayft.config.sections import ParallelConfig
 from rayft.memory.budget import Budget, choose_budget
+from rayft.memory.estimate import Execution
 from rayft.memory.sizes import sizes_of
-from rayft.sharding.backend import Placement
+from rayft.memory.speed import tokens_to_hide_gathers
 from tests.support.tiny import skeleton_of, tiny_config
 
 GIB = 2**30
 LONGEST = 4096
 
 
+def chooser(folder, architecture, *overrides):
+    transformers.LlamaConfig.from_dict(architecture).save_pretrained(folder)
+    sizes = sizes_of(skeleton_of(tiny_config(folder, folder, *overrides)))
+
+    def choose(
+        free_gib, backoffs=0, share=10**6, gpu="NVIDIA H100 80GB HBM3", workers=8, longest=LONGEST, **settings
+    ):
+        to_hide = tokens_to_hide_gathers(gpu, workers, 8, offload=False)
+        run = Execution(
+            strategy="fsdp",
+            shard_count=workers,
+            itemsize=2,
+            offload=False,
+            on_cpu=False,
+            longest=longest,
+            largest_share=share,
+            tokens_to_hide_gathers=to_hide,
+        )
+        return choose_budget(ParallelConfig(**settings), sizes, run, int(free_gib * GIB), backoffs)
+
+    return choose
+
+
 @pytest.fixture(scope="module")
 def choose(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("8b")
-    transformers.LlamaConfig.from_dict(LLAMA_8B).save_pretrained(folder)
-    sizes = sizes_of(skeleton_of(tiny_config(folder, folder)))
-    placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 8, 8, offload=False)
-    return lambda free_gib, backoffs=0, share=10**6, **settings: choose_budget(
-        ParallelConfig(**settings), sizes, placement, LONGEST, free_gib * GIB, backoffs, share
-    )
+    return chooser(tmp_path_factory.mktemp("8b"), LLAMA_8B)
 
 
-def test_less_memory_costs_first_tokens_then_whole_weights_then_some_blocks_then_all(choose):
+def test_over_nvlink_less_memory_costs_first_tokens_then_whole_weights_then_blocks(choose):
     """The weights take 15 GiB, and the activations of the longest example about 14."""
-    roomy, whole, sharded, some, every = (choose(free)[0] for free in (140, 48, 32, 18, 4))
+    roomy, whole, sharded, some, every = (choose(free)[0] for free in (140, 44, 26, 16, 4))
     assert roomy == Budget(16384, 0, reshard=False)
-    assert LONGEST <= whole.micro_batch_tokens < 8192 and (whole.recomputed_blocks, whole.reshard) == (
-        0,
-        False,
-    )
+    assert LONGEST <= whole.micro_batch_tokens < 8192
+    assert (whole.recomputed_blocks, whole.reshard) == (0, False)
     assert (sharded.recomputed_blocks, sharded.reshard) == (0, True)
     assert 0 < some.recomputed_blocks < 32 and some.reshard
     assert every == Budget(LONGEST, 32, reshard=True)
+
+
+@pytest.mark.parametrize("gpu", ["NVIDIA A10G", "NVIDIA GeForce RTX 4090", "NVIDIA A100-PCIE-40GB"])
+def test_over_pcie_blocks_are_recomputed_rather_than_gathered(choose, gpu):
+    budget, _ = choose(21.5, gpu=gpu, workers=4, longest=2048)
+    assert not budget.reshard and 0 < budget.recomputed_blocks < 32
+
+
+def test_gathers_between_nodes_get_passes_that_are_long_enough_to_hide_them(tmp_path):
+    choose = chooser(tmp_path, LLAMA_70B, "lora=null")
+    assert choose(78.6, workers=64, longest=2048)[0].micro_batch_tokens >= 8192
 
 
 def test_each_backoff_gives_something_up_until_nothing_is_left(choose):

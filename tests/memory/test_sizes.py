@@ -6,7 +6,6 @@ import torch
 
 from rayft.batch import Example
 from rayft.memory.sizes import sizes_of
-from rayft.models.forward.collate import collate
 from rayft.models.forward.fused.block import can_fuse
 from rayft.models.forward.wrapper import ForwardPath, ModelWrapper
 from rayft.sharding.backend import allocate
@@ -29,7 +28,7 @@ def kept_by_second_block(skeleton, dtype):
             kept[storage.data_ptr()] = storage.nbytes()
         return tensor
 
-    model = ModelWrapper(skeleton.model, skeleton.blocks).train()
+    model = ModelWrapper(skeleton.model, skeleton.blocks, places_dropout=True).train()
     model.take(ForwardPath("packed", None, fused=can_fuse(skeleton.model, skeleton.blocks)))
     block = skeleton.blocks[1]
     forward = block.forward
@@ -40,7 +39,7 @@ def kept_by_second_block(skeleton, dtype):
 
     block.forward = recorded
     ids = np.arange(TOKENS + 1)
-    model(collate([Example(ids, ids)], "packed", skeleton.model, torch.device("cpu")))
+    model(model.batch([Example(ids, ids)], torch.device("cpu"), ["seed"]))
     return sum(kept.values())
 
 

@@ -3,21 +3,21 @@ import json
 import random
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
+from benchmarks.architectures import OTHERS
 from rayft.cli.app import app
 from rayft.config.loading import load_config
 from rayft.data.preparing.prepare import prepare
 from rayft.errors import ConfigError
 from rayft.memory.budget import choose_budget
+from rayft.memory.estimate import Execution
 from rayft.memory.sizes import sizes_of
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from rayft.plan import data_size
 from rayft.plan.hardware import named_cluster
 from rayft.run.vocabulary import vocabulary_for
-from rayft.sharding.backend import Placement
 from tests.support.tiny import save_model, token_rows, write_rows
 
 GIB = 2**30
@@ -101,23 +101,34 @@ def test_auto_recomputes_only_when_memory_is_short_and_a_run_chooses_as_planned(
     [layout] = plan(llama_8b, "--cluster", gpu)["layouts"]
     assert (layout["activation_checkpointing"], layout["fits"]) == (checkpointing, True)
     config = load_config(None, [llama_8b, "data.train=x"])
-    placement = Placement(torch.device("cuda"), torch.bfloat16, 0, 1, 1, False)
-    budget, _ = choose_budget(
-        config.parallel,
-        sizes_of(build_skeleton(OpenedModel(config.model), config.lora)),
-        placement,
-        2048,
-        layout["available_bytes"],
-    )
+    run = Execution(strategy="fsdp", shard_count=1, itemsize=2, offload=False, on_cpu=False, longest=2048)
+    sizes = sizes_of(build_skeleton(OpenedModel(config.model), config.lora))
+    budget, _ = choose_budget(config.parallel, sizes, run, layout["available_bytes"])
     assert vars(budget).items() <= layout.items()
 
 
-def test_a_four_bit_base_has_the_same_parameters_at_four_and_a_half_bits(llama_8b):
-    plain, packed = (plan(llama_8b, *more, "--cluster", "H100") for more in ([], ["lora.quantize_base=nf4"]))
+@pytest.mark.parametrize(("precision", "bits"), [("bf16", 16), ("fp32", 32)])
+def test_a_four_bit_base_has_the_same_parameters_at_four_and_a_half_bits(llama_8b, precision, bits):
+    settings = [llama_8b, f"model.precision={precision}", "--cluster", "H100"]
+    plain, packed = (plan(*settings, *more) for more in ([], ["lora.quantize_base=nf4"]))
     assert packed["parameters"] == plain["parameters"]
     in_blocks = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
     saved = plain["layouts"][0]["memory_bytes"]["weights"] - packed["layouts"][0]["memory_bytes"]["weights"]
-    assert saved == in_blocks * (16 - 4.5) / 8
+    assert saved == in_blocks * (bits - 4.5) / 8
+
+
+@pytest.mark.parametrize(("settings", "gpu"), [([], "A6000"), (["lora.experts=false"], "L4")])
+def test_qlora_on_a_mixture_of_30_billion_fits_one_card(tmp_path, settings, gpu):
+    (tmp_path / "config.json").write_text(json.dumps(OTHERS["qwen3-30b-a3b"]))
+    found = plan(f"model.name={tmp_path}", "lora.quantize_base=nf4", *settings, "--cluster", gpu)
+    assert round(found["parameters"], -8) == 30.5e9
+    assert (found["data"]["longest"], found["layouts"][0]["fits"]) == (2048, True)
+
+
+def test_a_gpu_without_bf16_gets_fp16_unless_the_family_overflows_in_it(llama_8b, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma2", "num_hidden_layers": 2}')
+    plans = [plan(model, "--cluster", "T4") for model in (llama_8b, f"model.name={tmp_path}")]
+    assert [one["layouts"][0]["precision"] for one in plans] == ["fp16", "fp32"]
 
 
 def test_steps_and_tokens_are_counted_from_small_data_without_writing(tiny, tmp_path):

@@ -1,14 +1,18 @@
 """Attention over examples packed end to end: each attends to itself, with no mask over the whole."""
 
+import contextlib
 import functools
+import importlib.util
 import inspect
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn import attention as kernels
 from torch.nn import functional
 
+from rayft.models.forward import flex
 from rayft.models.forward.widening import widened
 
 IMPLEMENTATION = "rayft_packed"
@@ -36,7 +40,10 @@ class Documents:
     rows: torch.Tensor | None = None
     attention_calls: int = 0
     unsupported: set[str] = field(default_factory=set)
+    needs_scores: bool = False  # it met a soft cap or sinks
+    uses_flex: bool = False  # for those
     edges: torch.Tensor | None = None  # of the documents, on the device
+    block_masks: dict[int, Any] = field(default_factory=dict)  # by window
 
 
 def register() -> None:
@@ -44,6 +51,25 @@ def register() -> None:
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
+
+
+def keep_cudnn_for_recurring_lengths() -> None:
+    """On Hopper PyTorch prefers cuDNN, which plans anew for each shape, for up to a second."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def has_flash_attention_3(device: torch.device) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return is_hopper and importlib.util.find_spec("flash_attn_interface") is not None
+
+
+def use_flash_attention_3(wanted: bool) -> None:
+    """PyTorch then calls it wherever it would call its own flash attention, which is version 2."""
+    is_active = kernels.current_flash_attention_impl() == "FA3"
+    if wanted and not is_active:
+        kernels.activate_flash_attention_impl("FA3")
+    elif is_active and not wanted:
+        kernels.restore_flash_attention_impl()
 
 
 def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> torch.Tensor:
@@ -65,6 +91,7 @@ def _attend(
     scaling: float | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     documents.attention_calls += 1
@@ -76,7 +103,7 @@ def _attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     window = window_of(attention_mask)
-    return attend(query, key, value, documents, scale, window, dropout, softcap)[None], None
+    return attend(query, key, value, documents, scale, window, dropout, softcap, s_aux)[None], None
 
 
 def window_of(mask: torch.Tensor | None) -> int:
@@ -92,8 +119,9 @@ def attend(
     window: int,
     dropout: float,
     softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Takes and returns (tokens, heads, size)."""
+    """Takes and returns (tokens, heads, size). A sink is a score of each head's that belongs to no key."""
     parts, lengths = [query, key, value], documents.lengths
     if documents.rows is not None:
         # Unlike indexing, this sums the gradients of a shared row in fp32 and in a fixed order on a GPU.
@@ -103,23 +131,35 @@ def attend(
         ]
     longest = max(lengths)
     parts = [part.float() if part.is_cpu and longest <= _SHORT else widened(part) for part in parts]
-    if not softcap and not 0 < window < longest and _are_fixed_blocks(lengths):
-        q, k, v = (part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts)
-        output = _attend_one(q, k, v, scale, window, softcap, dropout).transpose(1, 2).flatten(0, 1)
-    elif not softcap and not dropout and _has_kernel_for_all_at_once(query, value):
+    needs_scores = bool(softcap) or sinks is not None
+    documents.needs_scores |= needs_scores
+    attend_one = functools.partial(
+        _attend_one, scale=scale, window=window, softcap=softcap, sinks=sinks, dropout=dropout
+    )
+    if needs_scores and documents.uses_flex and not dropout:
+        if window not in documents.block_masks:
+            documents.block_masks[window] = flex.block_mask(lengths, window, query.device)
+        output = flex.attend(parts, documents.block_masks[window], scale, softcap, sinks)
+    elif not needs_scores and not 0 < window < longest and _are_fixed_blocks(lengths):
+        with _allowing_cudnn() if query.is_cuda else contextlib.nullcontext():
+            output = attend_one(*(part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts))
+        output = output.transpose(1, 2).flatten(0, 1)
+    elif not needs_scores and not dropout and _has_kernel_for_all_at_once(query, value):
         output = _attend_all_at_once(parts, documents, scale, window)
     else:
         # Split along the tokens, so that the backward pass is one plain join.
         pieces = zip(*(part[None].split(lengths, dim=1) for part in parts), strict=True)
-        outputs = [
-            _attend_one(
-                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, window, softcap, dropout
-            )
-            for q, k, v in pieces
-        ]
+        outputs = [attend_one(*(part.transpose(1, 2) for part in piece)) for piece in pieces]
         output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
     output = output.to(query.dtype)
     return output if documents.places is None else output.index_select(0, documents.places)
+
+
+def _allowing_cudnn() -> contextlib.AbstractContextManager[Any]:
+    kinds = kernels.SDPBackend
+    return kernels.sdpa_kernel(
+        [kinds.CUDNN_ATTENTION, kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.MATH]
+    )
 
 
 def _are_fixed_blocks(lengths: list[int]) -> bool:
@@ -173,21 +213,25 @@ def _attend_one(
     scale: float,
     window: int,
     softcap: float | None,
+    sinks: torch.Tensor | None,
     dropout: float,
 ) -> torch.Tensor:
-    length = query.shape[2]
+    length, needs_scores = query.shape[2], softcap or sinks is not None
     if query.is_cuda and not _has_kernel_for_all_at_once(query, value):
         # The kernel that is left takes no grouped heads, and the one after it keeps all the scores.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
-    if not softcap and not 0 < window < length:
+    if not needs_scores and not 0 < window < length:
         return functional.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
         )
     visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
     visible = visible.triu(1 - window) if window else visible
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
-    if not softcap:
+    if not needs_scores:
         return functional.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
-    scores = softcap * torch.tanh(query @ key.transpose(2, 3) * scale / softcap)
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(query.dtype)
+    scores = query @ key.transpose(2, 3) * scale
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    weights = scores.softmax(dim=-1, dtype=torch.float32)[..., :length].to(query.dtype)
     return functional.dropout(weights, dropout) @ value

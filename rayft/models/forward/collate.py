@@ -9,6 +9,7 @@ import torch
 
 from rayft.batch import IGNORED, Example
 from rayft.models.forward.attention import Documents
+from rayft.models.forward.dropout import token_keys
 from rayft.models.forward.prefixes import distinct_tokens
 
 Arrangement = Literal["packed", "padded", "single"]
@@ -20,6 +21,7 @@ class MicroBatch:
     inputs: dict[str, Any]
     positions: torch.Tensor  # where, in the flattened output, each target is predicted
     targets: torch.Tensor
+    dropout_keys: torch.Tensor | None = None  # a row for each token of the flattened input
 
 
 def collate(
@@ -28,9 +30,11 @@ def collate(
     model: Any,
     device: torch.device,
     share_prefixes: bool = False,
+    dropout_seeds: Sequence[str] = (),
 ) -> MicroBatch:
+    """With a seed for each example, the batch has keys for dropout. Beginnings must then not be shared."""
     if arrangement == "packed":
-        return _packed(examples, device, share_prefixes)
+        return _packed(examples, device, share_prefixes, dropout_seeds)
     if model.config.is_encoder_decoder:
         inputs, labels = _encoder_decoder(examples, model)
     else:
@@ -39,12 +43,15 @@ def collate(
     labels = labels.flatten()
     positions = (labels != IGNORED).nonzero()[:, 0]
     moved = {name: _moved(value, device) for name, value in inputs.items()}
+    keys = _keys(dropout_seeds, [inputs["input_ids"].shape[1]] * len(examples), device)
     return MicroBatch(
-        {**moved, "use_cache": False}, _moved(positions, device), _moved(labels[positions], device)
+        {**moved, "use_cache": False}, _moved(positions, device), _moved(labels[positions], device), keys
     )
 
 
-def _packed(examples: Sequence[Example], device: torch.device, share_prefixes: bool) -> MicroBatch:
+def _packed(
+    examples: Sequence[Example], device: torch.device, share_prefixes: bool, dropout_seeds: Sequence[str]
+) -> MicroBatch:
     # No loss depends on the last target or on what follows it, so those tokens are not fed.
     lengths = [int(np.flatnonzero(example.labels != IGNORED)[-1]) for example in examples]
     pairs = list(zip(examples, lengths, strict=True))
@@ -64,12 +71,20 @@ def _packed(examples: Sequence[Example], device: torch.device, share_prefixes: b
         {**inputs, "documents": documents, "use_cache": False},
         _moved(positions, device),
         _moved(targets, device),
+        _keys(dropout_seeds, lengths, device),
     )
 
 
-def _moved(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without waiting for the device to finish the pass before."""
-    return torch.as_tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+def _keys(seeds: Sequence[str], lengths: list[int], device: torch.device) -> torch.Tensor | None:
+    return _moved(token_keys(seeds, lengths), device, torch.int32) if seeds else None
+
+
+def _moved(
+    values: np.ndarray | torch.Tensor, device: torch.device, dtype: torch.dtype = torch.int64
+) -> torch.Tensor:
+    """Without waiting for the device to finish the pass before, which takes pinned memory."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _encoder_decoder(examples: Sequence[Example], model: Any) -> tuple[dict[str, Any], torch.Tensor]:

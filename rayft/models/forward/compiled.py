@@ -5,6 +5,7 @@ Whole blocks are not compiled: their time is in matrix products and attention, w
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,37 +15,76 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 # Below this, entering compiled code takes longer than the passes over memory that it saves.
 _SMALLEST_ELEMENTS = 1 << 23
+_LARGEST_HINT = 1 << 28  # well within 32-bit indices
+
+_expected_rows = 0
+
+
+def expect_rows(count: int) -> None:
+    """The tokens in a full pass, or 0 to compile nothing.
+
+    That decides, not a tensor's own length, so the probe's short examples reach the kernels that will train.
+    """
+    global _expected_rows
+    _expected_rows = count
 
 
 def is_worth_compiling(tensor: torch.Tensor) -> bool:
-    return tensor.device.type != "cpu" and tensor.numel() >= _SMALLEST_ELEMENTS
+    return not tensor.is_cpu and _expected_rows * math.prod(tensor.shape[1:]) >= _SMALLEST_ELEMENTS
+
+
+def why_nothing_compiles(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda values: values + 1)(torch.zeros(8, device=device))
+    except _compiler_failure() as error:
+        return _first_line(error)
+    return None
 
 
 def compiled_when_large(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """For a function that changes no argument and is called outside autograd. Its first argument decides."""
+    """For a function that changes no argument and is called outside autograd. Its first argument decides.
+
+    Each argument of two or more dimensions has the same number of rows, and only that number may vary: a
+    kernel that does not know its rows' width loads one element at a time.
+    """
     fast: Callable[..., _Result] | None = None
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> _Result:
         nonlocal fast
-        if fast is function or not is_worth_compiling(args[0]):
+        if fast is function or len(args[0]) < 2 or not is_worth_compiling(args[0]):
             return function(*args, **kwargs)
-        fast = fast or torch.compile(function, dynamic=True)
+        fast = fast or torch.compile(function, dynamic=False)
+        usual = max(2, min(_expected_rows or len(args[0]), _LARGEST_HINT // math.prod(args[0].shape[1:])))
         try:
-            # Detached, so that training and evaluation share one compilation.
-            detached: list[Any] = [value.detach() if torch.is_tensor(value) else value for value in args]
-            return fast(*detached, **kwargs)
+            return fast(*(_with_varying_rows(value, usual) for value in args), **kwargs)
         except _compiler_failure() as error:
-            cause = str(error).strip().partition("\n")[0]
-            logging.getLogger(__name__).warning("%s runs uncompiled and slower: %s", function.__name__, cause)
+            message = "%s runs uncompiled and slower: %s"
+            logging.getLogger(__name__).warning(message, function.__name__, _first_line(error))
             fast = function
             return function(*args, **kwargs)
 
     return call
 
 
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+# What follows uses parts of PyTorch that are not public.
+
+
+def _with_varying_rows(value: Any, usual: int) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    value = value.detach()  # so that training and evaluation share one compilation
+    if value.ndim > 1:
+        torch._dynamo.mark_dynamic(value, 0, hint_override=usual)
+    return value
+
+
 def _compiler_failure() -> type[Exception]:
-    """Not public. A missing C compiler or Triton raises it."""
+    """A missing C compiler or Triton raises it."""
     from torch._dynamo.exc import TorchDynamoException
 
     return TorchDynamoException

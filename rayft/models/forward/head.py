@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn import functional
 
+from rayft.models.forward import compiled
 from rayft.models.forward.compiled import compiled_when_large
 from rayft.models.forward.widening import widened
+
+_TILE = 64  # of a GPU's fast products, which also need each row to begin on 16 bytes
 
 
 def logits_per_chunk(on_cpu: bool) -> int:
@@ -54,18 +58,25 @@ def head_loss(
 
 @compiled_when_large
 def _losses_and_gradient(
-    raw: torch.Tensor, target: torch.Tensor, transform: LogitTransform, factor: torch.Tensor | None
+    raw: torch.Tensor,
+    target: torch.Tensor,
+    transform: LogitTransform,
+    factor: torch.Tensor | None,
+    vocabulary: int,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Columns from `vocabulary` on are padding."""
     logits = transform(raw.float())
     own = logits.gather(1, target)
     slope = None if transform.cap is None else 1 - (logits / transform.cap).square()
+    if vocabulary < raw.shape[1]:
+        logits = logits.masked_fill(torch.arange(raw.shape[1], device=raw.device) >= vocabulary, -torch.inf)
     # The target stays out of the sum: where it is nearly certain, 1 - p would be all rounding.
     logits = _with_targets(logits, target, torch.full_like(own, -torch.inf))
     highest = logits.amax(dim=1, keepdim=True)
     weights = logits.sub_(highest).exp_()
     others = weights.sum(dim=1, keepdim=True)
     odds_against = highest - own + others.log()
-    losses = torch.nn.functional.softplus(odds_against)[:, 0]
+    losses = functional.softplus(odds_against)[:, 0]
     if factor is None:
         return losses, None
     # The factor goes in before the cast, since it carries fp16's loss scale.
@@ -77,6 +88,57 @@ def _with_targets(rows: torch.Tensor, target: torch.Tensor, values: torch.Tensor
     if torch.compiler.is_compiling():  # a scatter would keep the compiler from joining the steps
         return torch.where(torch.arange(rows.shape[1], device=rows.device) == target, values, rows)
     return rows.scatter_(1, target, values)
+
+
+def wants_whole_tiles(matrix: torch.Tensor) -> bool:
+    return not matrix.is_cpu and len(matrix) % 8 > 0
+
+
+class _Head:
+    """The head's matrix. If added tokens have made its size odd, its last rows are a padded piece apart."""
+
+    def __init__(
+        self,
+        matrix: torch.Tensor,
+        bias: torch.Tensor | None,
+        token_rows: torch.Tensor | None,
+        token_ids: torch.Tensor,
+    ) -> None:
+        self.matrix, self.token_rows, self.token_ids = matrix, token_rows, token_ids
+        self.body, self.tail, self.bias, self.size = matrix, None, bias, len(matrix)
+        if wants_whole_tiles(matrix):
+            self.body, tail = matrix.split([self.size - self.size % _TILE, self.size % _TILE])
+            self.tail, self.size = functional.pad(tail, (0, 0, 0, _TILE - len(tail))), len(self.body) + _TILE
+            self.bias = None if bias is None else functional.pad(bias, (0, self.size - len(bias)))
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = hidden.new_empty(len(hidden), self.size)
+        torch.mm(hidden, self.body.T, out=logits[:, : len(self.body)])
+        if self.tail is not None:
+            torch.mm(hidden, self.tail.T, out=logits[:, len(self.body) :])
+        if self.token_rows is not None:
+            logits.index_copy_(1, self.token_ids, hidden @ self.token_rows.T)
+        return logits if self.bias is None else logits.add_(self.bias)
+
+    def write_hidden_gradient(self, grad: torch.Tensor, out: torch.Tensor) -> None:
+        if self.tail is None:
+            torch.mm(grad, self.body, out=out)
+        else:
+            torch.mm(grad[:, len(self.body) :], self.tail, out=out)
+            out.addmm_(grad[:, : len(self.body)], self.body)
+        if self.token_rows is not None:
+            change = self.token_rows - self.matrix.index_select(0, self.token_ids)
+            out.addmm_(grad.index_select(1, self.token_ids), change)
+
+
+def _add_product(total: torch.Tensor, grad: torch.Tensor, hidden: torch.Tensor) -> None:
+    """Adds `grad.T @ hidden` to a sum in fp32."""
+    if grad.dtype == torch.float32:
+        total.addmm_(grad.T, hidden)
+    elif grad.is_cuda and compiled.is_worth_compiling(grad):  # only cuBLAS sums into a wider type
+        torch.addmm(total, grad.T, hidden, torch.float32, out=total)
+    else:
+        total += grad.T @ hidden
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -97,37 +159,37 @@ class _HeadLoss(torch.autograd.Function):
         dtype = hidden.dtype
         if wanted[1]:  # a frozen head may be far too large for a copy in fp32
             hidden, matrix = widened(hidden), widened(matrix)
+        head, vocabulary = _Head(matrix, bias, token_rows, token_ids), len(matrix)
         hidden_grad = torch.empty_like(hidden) if wanted[0] else None
-        matrix_grad = torch.zeros_like(matrix, dtype=torch.float32) if wanted[1] else None
-        bias_grad = hidden.new_zeros(len(matrix), dtype=torch.float32) if wanted[2] else None
+        matrix_grad = hidden.new_zeros(head.size, hidden.shape[1], dtype=torch.float32) if wanted[1] else None
+        bias_grad = hidden.new_zeros(head.size, dtype=torch.float32) if wanted[2] else None
         token_grad = torch.zeros_like(token_rows, dtype=torch.float32) if token_rows is not None else None
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        rows_per_chunk = max(1, logits_per_chunk(hidden.device.type == "cpu") // len(matrix))
+        rows_per_chunk = max(1, logits_per_chunk(hidden.is_cpu) // vocabulary)
+        if not hidden.is_cpu and rows_per_chunk > _TILE:
+            rows_per_chunk -= rows_per_chunk % _TILE
         factor = losses.new_full((), weight * transform.scale) if any(wanted) else None
         for start in range(0, len(hidden), rows_per_chunk):
             rows = slice(start, start + rows_per_chunk)
-            logits = hidden[rows] @ matrix.T
-            if token_rows is not None:
-                logits.index_copy_(1, token_ids, hidden[rows] @ token_rows.T)
-            logits = logits if bias is None else logits.add_(bias)
-            losses[rows], narrow = _losses_and_gradient(logits, targets[rows, None], transform, factor)
-            del logits
+            losses[rows], narrow = _losses_and_gradient(
+                head.logits(hidden[rows]), targets[rows, None], transform, factor, vocabulary
+            )
             if narrow is None:
                 continue
             if hidden_grad is not None:
-                torch.mm(narrow, matrix, out=hidden_grad[rows])
-            if token_rows is not None and token_grad is not None:
-                at_tokens = narrow.index_select(1, token_ids)
-                token_grad += at_tokens.T @ hidden[rows]
-                if hidden_grad is not None:
-                    hidden_grad[rows].addmm_(at_tokens, token_rows - matrix.index_select(0, token_ids))
-            if matrix_grad is not None and narrow.dtype == torch.float32:
-                matrix_grad.addmm_(narrow.T, hidden[rows])
-            elif matrix_grad is not None:
-                matrix_grad += narrow.T @ hidden[rows]
+                head.write_hidden_gradient(narrow, hidden_grad[rows])
+            if matrix_grad is not None:
+                _add_product(matrix_grad, narrow, hidden[rows])
             if bias_grad is not None:
                 bias_grad += narrow.sum(dim=0, dtype=torch.float32)
-        grads = (hidden_grad, matrix_grad, bias_grad, token_grad)
+            if token_grad is not None:
+                token_grad += narrow.index_select(1, token_ids).T @ hidden[rows]
+            del narrow
+        grads = [
+            hidden_grad,
+            *(None if grad is None else grad[:vocabulary] for grad in (matrix_grad, bias_grad)),
+            token_grad,
+        ]
         ctx.grads = [None if grad is None else grad.to(dtype) for grad in grads]
         ctx.mark_non_differentiable(losses)
         return losses.sum() * weight, losses

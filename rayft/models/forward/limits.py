@@ -1,11 +1,10 @@
 """What a model's config says about how it can be trained. A short probe could not find these."""
 
-import importlib.util
 from typing import Any
 
 from torch import nn
 
-from rayft.errors import ConfigError, SetupError
+from rayft.errors import ConfigError
 from rayft.models.classes import is_wrapper
 from rayft.models.forward.collate import Arrangement
 from rayft.models.forward.fused.block import FAMILIES, can_fuse
@@ -35,6 +34,10 @@ def fastest_arrangement(model: Any, longest: int) -> tuple[Arrangement, str]:
     if setting := _first_set(text, _UNPACKABLE_SETTINGS):
         return "padded", f"it sets {setting}"
     return "packed", ""
+
+
+def has_sinks(model: Any) -> bool:
+    return any(isinstance(getattr(module, "sinks", None), nn.Parameter) for module in model.modules())
 
 
 def check_length(model: Any, longest: int) -> None:
@@ -69,11 +72,6 @@ def check_fp8(model: Any, blocks: list[nn.Module]) -> None:
     if not can_fuse(model, blocks):
         raise ConfigError(
             f"model.precision=fp8 works for {', '.join(FAMILIES)} models, without DoRA. Use bf16."
-        )
-    if importlib.util.find_spec("torchao") is None:
-        raise SetupError(
-            "model.precision=fp8 needs torchao, which is not installed here. "
-            "On every node: pip install 'torchao==0.18.*'"
         )
 
 

@@ -12,8 +12,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from rayft.batch import Example
-from rayft.models.forward import attention
+from rayft.models.forward import attention, compiled
 from rayft.models.forward.collate import Arrangement, MicroBatch, collate
+from rayft.models.forward.dropout import place_dropout
 from rayft.models.forward.fused.block import fused_forward
 from rayft.models.forward.head import LogitTransform, head_loss
 from rayft.models.forward.lanes import Lanes, side_by_side
@@ -26,6 +27,9 @@ class ForwardPath:
     fused: bool = False
     shares_prefixes: bool = False
     fp8: bool = False
+    compiled_for: int = 0  # tokens in a full pass; 0 compiles nothing
+    flex: bool = False
+    flash_3: bool = False
 
     def __str__(self) -> str:
         return f"{self.arrangement}, {'loss on targets only' if self.head else 'full logits'}"
@@ -35,19 +39,29 @@ OWN_PATH = ForwardPath("single", None)
 
 
 class ModelWrapper(nn.Module):
-    def __init__(self, model: Any, blocks: Sequence[nn.Module] = (), recomputed_blocks: int = 0) -> None:
+    def __init__(
+        self,
+        model: Any,
+        blocks: Sequence[nn.Module] = (),
+        recomputed_blocks: int = 0,
+        places_dropout: bool = False,
+    ) -> None:
         super().__init__()
         self.model = model
         self.path = OWN_PATH
         self._own_attention = model.config.get_text_config()._attn_implementation
         self._own_forwards = {block: block.forward for block in blocks}
-        self._recomputed_blocks = recomputed_blocks
+        self.recomputed_blocks = recomputed_blocks  # from the next `take` on
+        # An encoder-decoder's layers see the tokens of two sequences, and do not say which.
+        self._keys = place_dropout(model) if places_dropout and not model.config.is_encoder_decoder else None
         for name, module in model.named_modules():
             if name.endswith(".experts") and isinstance(module, nn.ModuleDict):
                 module.register_forward_hook(_with_idle_experts)
 
     def take(self, path: ForwardPath) -> None:
         attention.register()
+        attention.use_flash_attention_3(path.flash_3)
+        compiled.expect_rows(path.compiled_for)
         _select_attention(
             self.model, attention.IMPLEMENTATION if path.arrangement == "packed" else self._own_attention
         )
@@ -55,13 +69,20 @@ class ModelWrapper(nn.Module):
             forward = functools.partial(fused_forward, block, path.fp8) if path.fused else own
             # Inside the backend's hooks, so that weights are not gathered twice. The first blocks are
             # the ones to recompute: by their turn, the others' activations are gone.
-            recomputed = index < self._recomputed_blocks
+            recomputed = index < self.recomputed_blocks
             block.forward = functools.partial(_checkpointed, forward) if recomputed else forward
         self.path = path
 
-    def batch(self, examples: Sequence[Example], device: torch.device) -> MicroBatch:
-        batch = collate(examples, self.path.arrangement, self.model, device, self.path.shares_prefixes)
-        if self.path.arrangement == "packed":
+    def batch(
+        self, examples: Sequence[Example], device: torch.device, seeds: Sequence[str] = ()
+    ) -> MicroBatch:
+        """To train on it, give each example a seed, from which its adapters' dropout follows."""
+        path = self.path
+        batch = collate(
+            examples, path.arrangement, self.model, device, path.shares_prefixes, seeds if self._keys else ()
+        )
+        if path.arrangement == "packed":
+            batch.inputs["documents"].uses_flex = path.flex
             # Without a mask, transformers waits for the device to look for packed examples.
             batch.inputs["attention_mask"] = torch.ones_like(batch.inputs["input_ids"])
         return batch
@@ -76,6 +97,8 @@ class ModelWrapper(nn.Module):
         if not isinstance(batch, MicroBatch):
             trained = [one for one in self.parameters() if one.requires_grad]
             return side_by_side(functools.partial(self._forward_in_a_lane, weight), batch, trained)
+        if self._keys:
+            self._keys.tokens = batch.dropout_keys
         head = self.model.get_output_embeddings()
         if head_output is not None:
             with _head_replaced(head, lambda _: head_output, head_output):

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from rayft.models.forward import compiled, head
 from rayft.models.forward.fused import pointwise
@@ -17,21 +18,48 @@ def compiling_with(monkeypatch, backend, **options):
 def arguments_of(name, rows):
     values = [torch.randn(rows, 12) for _ in range(3)]
     if name == "_losses_and_gradient":
-        return values[0], torch.randint(12, (rows, 1)), head.LogitTransform(2.0, 1.5), torch.rand(())
+        return values[0], torch.randint(12, (rows, 1)), head.LogitTransform(2.0, 1.5), torch.rand(()), 12
+    if name == "_stream_norm":
+        return *values[:2], torch.randn(12), 1e-5
+    if name == "_stream_norm_backward":
+        return *values, torch.randn(12), 1e-5, True
     return values[:2] if name == "gated" else values
 
 
 @pytest.mark.parametrize(
-    "function", [pointwise.gated, pointwise.gated_backward, pointwise._rotated, head._losses_and_gradient]
+    "function",
+    [
+        pointwise.gated,
+        pointwise.gated_backward,
+        pointwise._rotated,
+        pointwise._stream_norm,
+        pointwise._stream_norm_backward,
+        head._losses_and_gradient,
+    ],
 )
 def test_one_graph_serves_every_length_and_gives_the_uncompiled_result(monkeypatch, function):
     graphs, plain = [], function.__wrapped__
-    compiling_with(monkeypatch, lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+    compiling_with(monkeypatch, lambda graph, inputs: graphs.append(inputs) or graph.forward, fullgraph=True)
     fast = compiled.compiled_when_large(plain)
     for rows in (5, 9, 31):
         arguments = arguments_of(plain.__name__, rows)
         torch.testing.assert_close(fast(*arguments), plain(*arguments))
-    assert len(graphs) == 1
+    [inputs] = graphs
+    assert {int(one) for one in inputs if isinstance(one, int | torch.SymInt)} == {5}  # the width is fixed
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_the_residual_sum_and_the_norm_as_one_give_autograds_gradients(monkeypatch, adds):
+    compiling_with(monkeypatch, lambda graph, _: graph.forward)
+    norm = LlamaRMSNorm(12)
+    inputs = [
+        torch.nn.init.normal_(norm.weight),
+        *(torch.randn(7, 12, requires_grad=True) for _ in range(1 + adds)),
+    ]
+    total, grads = sum(inputs[1:]), [torch.randn(7, 12) for _ in range(2)]
+    both = pointwise.added_and_normed(norm, *inputs[1:]), (total, norm(total))
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(*(torch.autograd.grad(one, inputs, grads) for one in both))
 
 
 def test_without_a_compiler_it_warns_once_and_goes_on(monkeypatch, caplog):

@@ -8,10 +8,13 @@ VOCABULARY = 2**16  # 128 positions to a chunk
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.3), LogitTransform(2.0, cap=1.5)])
-def test_chunked_loss_and_gradients_equal_autograds(transform):
+@pytest.mark.parametrize("added_tokens", [0, 3])
+def test_chunked_loss_and_gradients_equal_autograds(monkeypatch, transform, added_tokens):
+    monkeypatch.setattr("rayft.models.forward.head.wants_whole_tiles", lambda _: added_tokens)  # as on a GPU
     torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(6, VOCABULARY), torch.randn(300, 6, requires_grad=True)
+    head, hidden = torch.nn.Linear(6, VOCABULARY + added_tokens), torch.randn(300, 6, requires_grad=True)
     targets, inputs = torch.randint(VOCABULARY, (300,)), [hidden, head.weight, head.bias]
+    targets[:2] = head.out_features - 1
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
     logits = torch.nn.functional.linear(*exact) * transform.scale
     logits = torch.tanh(logits / transform.cap) * transform.cap if transform.cap else logits

@@ -9,6 +9,8 @@ def flops_of(name, args, edges):
     if name in _LEFT_FACTOR:
         left, right = args[_LEFT_FACTOR[name] :][:2]
         return 2 * left.numel() * right.shape[-1]
+    if name.startswith("dropped_"):  # tokens, by joined ranks, by width
+        return 2 * len(args[0]) * args[2 if name == "dropped_low" else 0].shape[1] * args[4].shape[1]
     if name == "_grouped_mm":
         return 2 * args[0].numel() * args[1].shape[-1]
     if "attention" not in name and "attn" not in name:

@@ -1,21 +1,22 @@
 """The pretended GPU: it runs each operation on shapes alone, and keeps account. CPU tensors stay real."""
 
+import functools
 import math
 import sys
 import weakref
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.support.rehearsal.arithmetic import flops_of
 from tests.support.rehearsal.scenario import Kernel, Step
+from tests.support.rehearsal.shapes import Shapes, is_on_device, tensors_in
 
 aten = torch.ops.aten
 _NO_KERNEL = ("empty", "_unsafe_view", "detach", "lift_fresh", "record_function", "set_", "resize_")
-_LIBRARIES = ("/transformers/", "/peft/", "/fsdp/", "/deepspeed/", "/bitsandbytes/")
+_SHOWN = ("/rayft/", "/transformers/", "/peft/", "/fsdp/", "/deepspeed/", "/bitsandbytes/")
 
 
 class DeviceMismatch(BaseException):
@@ -25,26 +26,21 @@ class DeviceMismatch(BaseException):
 def calling_line() -> str:
     """The innermost line of rayft or of a library above PyTorch's core."""
     frame = sys._getframe(1)
-    while frame:
-        path = frame.f_code.co_filename
-        if "/tests/support/" not in path and any(part in path for part in ("/rayft/", *_LIBRARIES)):
-            return f"{path.rpartition('/')[2]}:{frame.f_lineno}"
+    while frame and not (name := _shown_name(frame.f_code.co_filename)):
         frame = frame.f_back
-    return "?"
+    return f"{name}:{frame.f_lineno}" if frame else "?"
 
 
-def _tensors(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-
-
-def _is_on_device(tensor):
-    return isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda"
+@functools.cache
+def _shown_name(path):
+    is_ours = "/tests/support/" in path or path.endswith("compiled.py")
+    return not is_ours and any(part in path for part in _SHOWN) and path.rpartition("/")[2]
 
 
 class PretendedGpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.shapes_only = FakeTensorMode(allow_non_fake_inputs=True)
+        self.shapes = Shapes()
         self.step, self.held_bytes = Step(), 0
         self._storages, self._fusing, self._is_busy = {}, False, False
         self._edges = []  # of the documents in the pass, as last sent to the device
@@ -80,17 +76,17 @@ class PretendedGpu(TorchDispatchMode):
             result = function(*args)
         finally:
             self._fusing = False
-        self._launch(f"compiled {function.__name__}", _tensors(args) * reads, _tensors(result), 0)
+        self._launch(f"compiled {function.__name__}", tensors_in(args) * reads, tensors_in(result), 0)
         return result
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if operation is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
-            return torch.device("meta") if self.shapes_only.in_kernel_invocation else args[0].fake_device
+            return torch.device("meta") if self.shapes.mode.in_kernel_invocation else args[0].fake_device
         if DTensor in types:
             return NotImplemented
-        inputs, target = _tensors(args, kwargs), kwargs.get("device")
-        if not any(map(_is_on_device, inputs)) and not (target and target.type == "cuda"):
+        inputs, target = tensors_in(args, *kwargs.values()), kwargs.get("device")
+        if not any(map(is_on_device, inputs)) and not (target and target.type == "cuda"):
             return operation(*args, **kwargs)
         if operation is aten._local_scalar_dense.default:
             self.wait()
@@ -98,13 +94,13 @@ class PretendedGpu(TorchDispatchMode):
         if operation in (aten.copy_.default, aten._to_copy.default):
             if (result := self._transfer(operation, args, kwargs)) is not None:
                 return result
-        elif any(not _is_on_device(one) and one.ndim for one in inputs) and "index" not in str(operation):
+        elif any(not is_on_device(one) and one.ndim for one in inputs) and "index" not in str(operation):
             raise DeviceMismatch(f"{operation} was given tensors of two devices at {calling_line()}")
-        result = self._result_of(operation, args, kwargs)
+        result = self.shapes.result_of(operation, args, kwargs)
         name = operation.overloadpacket.__name__
         if not (self._fusing or operation.is_view or operation.namespace in ("prim", "c10d")):
-            outputs = [one for one in _tensors(result) if _is_on_device(one)]
-            read = [one for one in inputs if one is not kwargs.get("out")]
+            outputs = [one for one in tensors_in(result) if is_on_device(one)]
+            read = tensors_in(args)  # with what rayft's own kernels write, which they are handed
             self._launch(name, read, outputs, flops_of(name, args, self._edges))
         return result
 
@@ -113,7 +109,7 @@ class PretendedGpu(TorchDispatchMode):
         into = args[0] if operation is aten.copy_.default else None
         source = args[0] if into is None else args[1]
         target = (kwargs.get("device") or source.device) if into is None else into.device
-        if _is_on_device(source) == (target.type == "cuda"):
+        if is_on_device(source) == (target.type == "cuda"):
             return None
         if source.numel() and not (kwargs.get("non_blocking") or args[2:] == (True,)):
             self.wait()
@@ -123,16 +119,6 @@ class PretendedGpu(TorchDispatchMode):
         if source.dtype == torch.int32 and source.ndim == 1 and into is None and source[0] == 0:
             self._edges = source.tolist()
         return into
-
-    def _result_of(self, operation, args, kwargs):
-        with self.shapes_only:
-            # Without CUDA these two have no shape functions, only definitions by many small steps.
-            if operation is aten._fused_rms_norm.default:
-                rows = args[0]
-                return rows.new_empty(rows.shape), rows.new_empty(*rows.shape[:-1], 1, dtype=torch.float32)
-            if operation is aten._fused_rms_norm_backward.default:
-                return torch.empty_like(args[1]), torch.empty_like(args[4]) if args[5][1] else None
-            return operation(*args, **kwargs)
 
     def _launch(self, name, inputs, outputs, flops):
         for tensor in outputs:

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import queue
 import tempfile
 import threading
 import warnings
@@ -15,8 +16,9 @@ import torch.distributed as dist
 
 from benchmarks.contenders.overrides import config_from
 from rayft.batch import Example, Share
-from rayft.engine import loop, probe, ranks, saving
+from rayft.engine import loop, ranks, saving
 from rayft.engine.job import Job, Ready, StepDone
+from rayft.engine.probe.choice import Probe
 from rayft.models.forward.head import LogitTransform
 from rayft.models.weights.initial import InitialWeights
 from rayft.plan.hardware import named_cluster
@@ -58,7 +60,7 @@ def _do_without_values(scenario):
     InitialWeights.read = lambda _, name, start, stop, **__: torch.zeros(()).expand(stop - start)
     saving.Saver.save = stand_ins.nothing
     cap = scenario.architecture.get("final_logit_softcapping")
-    probe.Probe._logit_transform = stand_ins.always(LogitTransform(cap=cap))
+    Probe._logit_transform = stand_ins.always(LogitTransform(cap=cap))
 
 
 def _pretend_other_workers(gpu, count):
@@ -79,13 +81,15 @@ class _Feed:
         self.tokens = sum(map(len, self._rows))
 
     def train_shares(self, first_step, last_step):
-        share = Share([Example(row, row) for row in self._rows], list(self._positions), self._size)
-        return iter([share] * (last_step - first_step + 1))
+        """The first step only makes what lasts, so one example will do."""
+        examples, positions = [Example(row, row) for row in self._rows], list(self._positions)
+        return iter([Share(examples[:count], positions[:count], self._size) for count in (1, None)])
 
 
 class _Reporter:
     def __init__(self, gpu):
         self.stop, self.hurry, self.steps, self._gpu = threading.Event(), threading.Event(), [], gpu
+        self.rescues = queue.SimpleQueue()
 
     def send(self, message):
         if isinstance(message, Ready):

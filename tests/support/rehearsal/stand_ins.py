@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import sys
 import types
+from pathlib import Path
 
 import torch
 import torch.distributed._tools.fake_collectives
@@ -79,7 +81,8 @@ def _pretend_hardware(gpu, name, capability, free_bytes):
 
 def _pretend_memory(gpu):
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = lambda tensor, *_, **__: tensor, always(True)
-    torch.Tensor.record_stream = nothing
+    torch.Tensor.record_stream, empty = nothing, torch.empty
+    torch.empty = lambda *sizes, pin_memory=False, **options: empty(*sizes, **options)
     torch.utils.swap_tensors = _swap
     resize = torch.UntypedStorage.resize_
 
@@ -143,6 +146,7 @@ def pretend_compiler(gpu, works):
         return functools.partial(gpu.as_one_kernel, function, reads=1 + ("fp8" in function.__module__))
 
     torch.compile = compiled
+    sys.path.append(str(Path(sys.prefix) / "triton"))  # where `make test` puts it
 
 
 def pretend_for_deepspeed(workers):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rayft.models.forward.attention import Documents, attend, window_of
-from rayft.models.forward.fused.pointwise import Rotation, normed
+from rayft.models.forward.fused.pointwise import Rotation, added_and_normed, normed
 from rayft.models.forward.fused.projections import can_project, project
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -41,11 +41,11 @@ def fused_forward(
     documents: Documents,
     **_: Any,
 ) -> torch.Tensor:
-    attention, mlp, rows = block.self_attn, block.mlp, hidden.squeeze(0)
+    attention, mlp = block.self_attn, block.mlp
+    rows, inputs = added_and_normed(block.input_layernorm, hidden.squeeze(0))
     layers = attention.q_proj, attention.k_proj, attention.v_proj
     query, key, value = (
-        part.view(len(rows), -1, attention.head_dim)
-        for part in project(layers, normed(block.input_layernorm, rows), fp8=fp8)
+        part.view(len(rows), -1, attention.head_dim) for part in project(layers, inputs, fp8=fp8)
     )
     if hasattr(attention, "q_norm"):
         query, key = normed(attention.q_norm, query), normed(attention.k_norm, key)
@@ -61,6 +61,8 @@ def fused_forward(
         window=window_of(attention_mask),
         dropout=attention.attention_dropout if block.training else 0.0,
     )
-    rows = rows + project([attention.o_proj], attended.flatten(1), fp8=fp8)[0]
-    gate, up = project([mlp.gate_proj, mlp.up_proj], normed(block.post_attention_layernorm, rows), fp8=fp8)
+    [addition] = project([attention.o_proj], attended.flatten(1), fp8=fp8)
+    rows, inputs = added_and_normed(block.post_attention_layernorm, rows, addition)
+    del addition
+    gate, up = project([mlp.gate_proj, mlp.up_proj], inputs, fp8=fp8)
     return rows[None] + project([mlp.down_proj], gate, times=up, fp8=fp8)[0]

@@ -1,10 +1,12 @@
-"""Matrix products in 8 bits, by torchao: each operand is scaled by its largest value."""
+"""Matrix products in 8 bits: each operand is scaled by its largest value."""
 
 import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
-from torchao.float8.float8_training_tensor import GemmInputRole, LinearMMConfig, ScaledMMConfig
+from torch import nn
+from torch.nn import functional
 
 from rayft.models.forward.compiled import compiled_when_large
 
@@ -12,38 +14,67 @@ _TILE = 16
 _FIRST_CAPABILITY = (8, 9)
 
 
-def suits(matrix: torch.Tensor) -> bool:
-    return not any(size % _TILE for size in matrix.shape)
+class Narrowed(NamedTuple):
+    values: torch.Tensor
+    scale: torch.Tensor  # what they were multiplied by
 
 
-def product(rows: torch.Tensor, matrix: torch.Tensor, *, of_gradient: bool) -> torch.Tensor:
-    multiply = _gradient_product if of_gradient else _forward_product
-    return multiply(rows, matrix, _settings(rows.device))
+def suits(layer: Any) -> bool:
+    return not (layer.in_features % _TILE or layer.out_features % _TILE)
+
+
+def hold_frozen(blocks: list[nn.Module]) -> Iterator[Any]:
+    """Narrow the frozen weights once, and yield each as it is emptied. They must be whole on this rank.
+
+    The kernel wants one layout forward and another backward, and both together fill what bf16 did.
+    """
+    for layer in (module for block in blocks for module in block.modules()):
+        if type(layer) is nn.Linear and suits(layer) and not layer.weight.requires_grad:
+            vars(layer)["held_in_fp8"] = _forward_weight(layer.weight), _backward_weight(layer.weight)
+            layer.weight.data = layer.weight.new_empty(0)
+            yield layer.weight
+
+
+def product(rows: Narrowed, layer: Any, matrix: torch.Tensor, *, of_gradient: bool) -> torch.Tensor:
+    """`rows @ matrix.T`, or for a gradient `rows @ matrix`."""
+    held = vars(layer).get("held_in_fp8")
+    narrow = _backward_weight if of_gradient else _forward_weight
+    weight = held[of_gradient] if held else narrow(matrix)
+    if not _is_native(matrix.device):
+        return (rows.values.float() / rows.scale @ (weight.values.T.float() / weight.scale)).to(matrix.dtype)
+    whole = functional.ScalingType.TensorWise
+    scales = rows.scale.reciprocal(), whole, weight.scale.reciprocal(), whole
+    return functional.scaled_mm(
+        rows.values, weight.values.T, *scales, output_dtype=matrix.dtype, use_fast_accum=not of_gradient
+    )
+
+
+@compiled_when_large
+def narrowed_input(rows: torch.Tensor) -> Narrowed:
+    return _narrowed(rows, torch.float8_e4m3fn)
+
+
+@compiled_when_large
+def narrowed_gradient(rows: torch.Tensor) -> Narrowed:
+    return _narrowed(rows, torch.float8_e5m2)
+
+
+@compiled_when_large
+def _forward_weight(matrix: torch.Tensor) -> Narrowed:
+    return _narrowed(matrix, torch.float8_e4m3fn)
+
+
+@compiled_when_large
+def _backward_weight(matrix: torch.Tensor) -> Narrowed:
+    return _narrowed(matrix.T, torch.float8_e4m3fn)
+
+
+def _narrowed(tensor: torch.Tensor, kind: torch.dtype) -> Narrowed:
+    highest = torch.finfo(kind).max
+    scale = (highest / tensor.abs().max().double().clamp(min=1e-12)).float()
+    return Narrowed((tensor.float() * scale).clamp(-highest, highest).to(kind).contiguous(), scale)
 
 
 @functools.cache
-def _settings(device: torch.device) -> LinearMMConfig:
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY
-    backward = ScaledMMConfig(emulate=not native)
-    return LinearMMConfig(ScaledMMConfig(emulate=not native, use_fast_accum=True), backward, backward)
-
-
-@compiled_when_large
-def _forward_product(rows: torch.Tensor, matrix: torch.Tensor, settings: LinearMMConfig) -> torch.Tensor:
-    return _multiply(rows, torch.float8_e4m3fn, GemmInputRole.INPUT, matrix, settings)
-
-
-@compiled_when_large
-def _gradient_product(rows: torch.Tensor, matrix: torch.Tensor, settings: LinearMMConfig) -> torch.Tensor:
-    return _multiply(rows, torch.float8_e5m2, GemmInputRole.GRAD_OUTPUT, matrix, settings)
-
-
-def _multiply(
-    rows: torch.Tensor, kind: torch.dtype, role: GemmInputRole, matrix: torch.Tensor, settings: LinearMMConfig
-) -> torch.Tensor:
-    """Uses torchao's casts directly, which are not public: its layers cannot take an adapter's gradient."""
-    left = hp_tensor_to_float8_dynamic(rows, kind, settings, gemm_input_role=role)
-    right = hp_tensor_to_float8_dynamic(
-        matrix, torch.float8_e4m3fn, settings, gemm_input_role=GemmInputRole.WEIGHT
-    )
-    return torch.mm(left, right)
+def _is_native(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_CAPABILITY

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from rayft.models.forward import compiled
 from rayft.models.forward.compiled import compiled_when_large
 
 
@@ -28,6 +29,69 @@ def normed(norm: Any, rows: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(rows, rows.shape[-1:], norm.weight, norm.variance_epsilon)
     output: torch.Tensor = _RmsNorm.apply(rows, norm.weight, norm.variance_epsilon)
     return output
+
+
+def added_and_normed(
+    norm: Any, stream: torch.Tensor, addition: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The residual stream after the addition, and its norm."""
+    if not compiled.is_worth_compiling(stream):
+        stream = stream if addition is None else stream + addition
+        return stream, normed(norm, stream)
+    both: tuple[torch.Tensor, torch.Tensor] = _StreamNorm.apply(
+        stream, addition, norm.weight, norm.variance_epsilon
+    )
+    return both
+
+
+class _StreamNorm(torch.autograd.Function):
+    """The stream passes through, so that its two gradients are summed in the norm's kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, stream: torch.Tensor, addition: torch.Tensor | None, weight: torch.Tensor, epsilon: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        total, output = _stream_norm(stream, addition, weight, epsilon)
+        stream = stream if total is None else total
+        ctx.save_for_backward(stream, weight)
+        ctx.epsilon = epsilon
+        return stream.view_as(stream), output
+
+    @staticmethod
+    def backward(ctx: Any, stream_grad: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        stream, weight = ctx.saved_tensors
+        _, adds, trains, _ = ctx.needs_input_grad
+        total, weight_grad = _stream_norm_backward(stream, stream_grad, grad, weight, ctx.epsilon, trains)
+        return total, total if adds else None, weight_grad, None
+
+
+@compiled_when_large
+def _stream_norm(
+    stream: torch.Tensor, addition: torch.Tensor | None, weight: torch.Tensor, epsilon: float
+) -> tuple[torch.Tensor | None, torch.Tensor]:
+    total = None if addition is None else stream + addition
+    rows = (stream if total is None else total).float()
+    return total, (rows * _inverse_rms(rows, epsilon) * weight).to(stream.dtype)
+
+
+@compiled_when_large
+def _stream_norm_backward(
+    stream: torch.Tensor,
+    stream_grad: torch.Tensor,
+    grad: torch.Tensor,
+    weight: torch.Tensor,
+    epsilon: float,
+    trains: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    rows, unit_grad = stream.float(), grad * weight.float()
+    factor = _inverse_rms(rows, epsilon)
+    along = (unit_grad * rows).mean(dim=-1, keepdim=True) * factor.square()
+    total = (stream_grad + (unit_grad - rows * along) * factor).to(stream.dtype)
+    return total, (rows * factor * grad).sum(dim=0).to(weight.dtype) if trains else None
+
+
+def _inverse_rms(rows: torch.Tensor, epsilon: float) -> torch.Tensor:
+    return (rows.square().mean(dim=-1, keepdim=True) + epsilon).rsqrt()
 
 
 class _RmsNorm(torch.autograd.Function):

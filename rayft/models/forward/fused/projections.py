@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from rayft.models.forward.fused import fp8 as eight_bits
+from rayft.models.forward.fused.lowering import lowerings
 from rayft.models.forward.fused.pointwise import gated, gated_backward
 from rayft.models.forward.widening import widened
 from rayft.models.quantized import QuantizedLinear
@@ -24,15 +26,6 @@ class _Layer:
     base: Any
     dropout: nn.Dropout | None = None
     scaling: float = 0.0  # zero without an adapter
-
-
-@dataclass(frozen=True)
-class _Group:
-    """Adapters that see the same input: all of them, unless each has a dropout of its own."""
-
-    members: list[int]
-    scaling: float
-    dropout: float
 
 
 def can_project(layer: Any) -> bool:
@@ -57,23 +50,9 @@ def _taken_apart(module: Any) -> tuple[_Layer, tuple[torch.Tensor | None, ...]]:
         matrix = None if isinstance(module, QuantizedLinear) else module.weight
         return _Layer(module), (matrix, module.bias, None, None)
     base, dropout = module.base_layer, module.lora_dropout["default"]
-    layer = _Layer(
-        base,
-        dropout if dropout.training and isinstance(dropout, nn.Dropout) else None,
-        module.scaling["default"],
-    )
+    layer = _Layer(base, dropout if isinstance(dropout, nn.Dropout) else None, module.scaling["default"])
     adapter = module.lora_A["default"].weight, module.lora_B["default"].weight
     return layer, (*_taken_apart(base)[1][:2], *adapter)
-
-
-def _groups(layers: Sequence[_Layer]) -> list[_Group]:
-    members: dict[tuple[float, nn.Dropout | None], list[int]] = {}
-    for index, layer in enumerate(layers):
-        if layer.scaling:
-            members.setdefault((layer.scaling, layer.dropout), []).append(index)
-    return [
-        _Group(found, scaling, dropout.p if dropout else 0.0) for (scaling, dropout), found in members.items()
-    ]
 
 
 def _by_kind(values: Sequence[Any]) -> list[Sequence[Any]]:
@@ -89,16 +68,12 @@ def _joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
-def _plus_product(
-    total: torch.Tensor | None, rows: torch.Tensor, matrix: torch.Tensor, fp8: bool, of_gradient: bool
-) -> torch.Tensor:
-    """The adapter's part comes first, so that it joins the large product before that is rounded."""
-    if fp8:
-        from rayft.models.forward.fused import fp8 as eight_bits
+def _plus(total: torch.Tensor | None, more: torch.Tensor) -> torch.Tensor:
+    return more if total is None else total.add_(more)
 
-        if eight_bits.suits(matrix):
-            result = eight_bits.product(rows, matrix, of_gradient=of_gradient)
-            return result if total is None else total.add_(result)
+
+def _plus_product(total: torch.Tensor | None, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """The adapter's part comes first, so that it joins the large product before that is rounded."""
     return rows @ matrix if total is None else total.addmm_(rows, matrix)
 
 
@@ -115,17 +90,23 @@ class _Projections(torch.autograd.Function):
         matrices, biases, a_matrices, b_matrices = _by_kind(weights)
         wide = _unchanged if fp8 else widened
         rows = wide(source if times is None else gated(source, times))
-        groups, kept = _groups(layers), []
+        adapters = {at: (layer.scaling, layer.dropout) for at, layer in enumerate(layers) if layer.scaling}
+        groups, kept, narrow = lowerings(adapters, rows), [], None
         outputs: list[Any] = [None] * len(layers)
         for group in groups:
-            seen, mask = torch.native_dropout(rows, group.dropout, True) if group.dropout else (rows, None)
-            low = (seen @ wide(_joined([a_matrices[at] for at in group.members], 0)).T).mul_(group.scaling)
-            for at, part in zip(group.members, low.chunk(len(group.members), dim=1), strict=True):
+            low, mask = group.low(rows, wide(_joined([a_matrices[at] for at in group.members], 0)))
+            for at, part in zip(group.members, group.each(low, 1), strict=True):
                 outputs[at] = part @ wide(b_matrices[at]).T
             kept += [low, mask]
         for at, (layer, matrix, bias) in enumerate(zip(layers, matrices, biases, strict=True)):
             matrix = wide(layer.base.dense() if matrix is None else matrix)
-            outputs[at] = _plus_product(outputs[at], rows, matrix.T, fp8, of_gradient=False)
+            if fp8 and eight_bits.suits(layer.base):
+                narrow = narrow or eight_bits.narrowed_input(rows)
+                outputs[at] = _plus(
+                    outputs[at], eight_bits.product(narrow, layer.base, matrix, of_gradient=False)
+                )
+            else:
+                outputs[at] = _plus_product(outputs[at], rows, matrix.T)
             if bias is not None:
                 outputs[at] += bias
         ctx.layers, ctx.groups, ctx.fp8 = layers, groups, fp8
@@ -148,11 +129,16 @@ class _Projections(torch.autograd.Function):
         if times is not None or ctx.needs_input_grad[2]:
             for group, low_grad, mask in zip(ctx.groups, low_grads, masks, strict=True):
                 joined = wide(_joined([a_matrices[at] for at in group.members], 0))
-                part = _dropped(low_grad @ joined, mask, group)
-                source_grad = part if source_grad is None else source_grad.add_(part)
+                source_grad = _plus(source_grad, group.rows_gradient(low_grad, joined, mask))
             for layer, matrix, grad in zip(ctx.layers, matrices, grads, strict=True):
                 matrix = wide(layer.base.dense() if matrix is None else matrix)
-                source_grad = _plus_product(source_grad, grad, matrix, ctx.fp8, of_gradient=True)
+                if ctx.fp8 and eight_bits.suits(layer.base):
+                    narrow = eight_bits.narrowed_gradient(grad)
+                    source_grad = _plus(
+                        source_grad, eight_bits.product(narrow, layer.base, matrix, of_gradient=True)
+                    )
+                else:
+                    source_grad = _plus_product(source_grad, grad, matrix)
         if times is not None and source_grad is not None:
             rows, source_grad, times_grad = gated_backward(source, times, source_grad.to(source.dtype))
         rows = wide(rows)
@@ -168,14 +154,7 @@ class _Projections(torch.autograd.Function):
             for at, grad in enumerate(grads)
         ]
         for group, low, low_grad, mask in zip(ctx.groups, lows, low_grads, masks, strict=True):
-            a_grads = (low_grad.T @ _dropped(rows, mask, group)).chunk(len(group.members))
-            parts = low.chunk(len(group.members), dim=1)
+            a_grads, parts = group.a_gradients(low_grad, rows, mask), group.each(low, 1)
             for at, a_grad, part in zip(group.members, a_grads, parts, strict=True):
                 found[at][2:] = a_grad, grads[at].T @ part
         return None, None, source_grad, times_grad, *itertools.chain(*found)
-
-
-def _dropped(rows: torch.Tensor, mask: torch.Tensor | None, group: _Group) -> torch.Tensor:
-    return (
-        rows if mask is None else torch.ops.aten.native_dropout_backward(rows, mask, 1 / (1 - group.dropout))
-    )

@@ -1,0 +1,232 @@
+"""Choosing the fastest forward path that gives the model's own results, by trying it on the real model."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rayft.batch import Example
+from rayft.engine.probe.gradients import Gradients
+from rayft.engine.ranks import Ranks
+from rayft.models.forward import attention, compiled, flex
+from rayft.models.forward.collate import Arrangement, MicroBatch
+from rayft.models.forward.fused.block import can_fuse, has_dropout
+from rayft.models.forward.head import LogitTransform
+from rayft.models.forward.limits import fastest_arrangement
+from rayft.models.forward.wrapper import OWN_PATH, ForwardPath, ModelWrapper
+from rayft.sharding.backend import Backend, Placement
+
+_ARRANGEMENTS: list[Arrangement] = ["packed", "padded", "single"]
+_LENGTHS = {True: (13, 7), False: (139, 67)}  # on a CPU and off it, where they must cross a kernel's tiles
+# Mean error of a token's loss, relative to the mean loss. Swapping two examples repeats the same
+# arithmetic, so that comparison can be much the tighter one.
+_TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+_SWAP_TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 3e-3}
+# Both sides round, through every block and back. A wrong kernel is off by about 1.
+_GRADIENT_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.2, torch.bfloat16: 0.4}
+_FP8_TOLERANCES = 0.1, 0.9
+
+
+@dataclass(frozen=True)
+class _Gain:
+    """One way in which a path is faster than the model's own."""
+
+    fields: dict[str, Any]  # of the path
+    without: str  # what happens instead
+    needs_packing: bool = False
+
+
+class Probe:
+    def __init__(
+        self,
+        model: ModelWrapper,
+        backend: Backend,
+        placement: Placement,
+        ranks: Ranks,
+        longest: int,
+        names: list[str],
+    ) -> None:
+        self._model = model
+        self._backend = backend
+        self._placement = placement
+        self._ranks = ranks
+        self._longest = longest
+        self._gradients = Gradients(backend, names, ranks)
+        self._needs_scores = False
+        vocabulary = model.model.config.get_text_config().vocab_size
+        generator = np.random.default_rng(0)
+        rows = [
+            generator.integers(min(3, vocabulary - 1), vocabulary, min(size, longest + 1))
+            for size in _LENGTHS[placement.device.type == "cpu"]
+        ]
+        self._examples = [Example(row, row) for row in rows]
+
+    def choose(
+        self, blocks: list[nn.Module], pass_tokens: int, fp8: bool = False, may_pack: bool = True
+    ) -> tuple[ForwardPath, list[str]]:
+        """The path, and a notice for each way in which it is slower than the fast one."""
+        self._model.eval()
+        self._model.take(OWN_PATH)
+        own = self._trained(all_at_once=False)
+        notices: list[str] = []
+        with torch.no_grad():
+            plain = self._by_losses(blocks, may_pack, notices)
+        gains = list(self._gains(plain, blocks, pass_tokens, notices))
+        path = functools.reduce(lambda path, gain: dataclasses.replace(path, **gain.fields), gains, OWN_PATH)
+        unlike = functools.partial(self._unlike, own)
+        if gains and self._fault(path, unlike):
+            path = OWN_PATH  # now one gain at a time, to lose only those that are at fault
+            for gain in gains:
+                if path.arrangement == "packed" or not gain.needs_packing:
+                    faster = dataclasses.replace(path, **gain.fields)
+                    if fault := self._fault(faster, unlike):
+                        notices.append(f"{gain.without}, since {fault}.")
+                    else:
+                        path = faster
+        if fp8 and path.fused:
+            path = dataclasses.replace(path, fp8=True)
+            if path.compiled_for and (fault := self._fault(path, lambda: self._unlike(own, _FP8_TOLERANCES))):
+                notices.append(f"No step is compiled in fp8, since {fault}.")
+                path = dataclasses.replace(path, compiled_for=0)
+        return path, notices
+
+    def _by_losses(self, blocks: list[nn.Module], may_pack: bool, notices: list[str]) -> ForwardPath:
+        """The head and the arrangement that suit the model."""
+        own = torch.cat([self._losses([example]) for example in self._examples])  # now without dropout
+        head = self._logit_transform()
+        if head is None or self._fault(ForwardPath("single", head), lambda: self._unequal(own)):
+            head = None
+            notices.append(
+                "All logits are computed, since the model's output head is not a plain linear layer."
+            )
+        widest, reason = fastest_arrangement(self._model.model, self._longest)
+        if widest == "packed" and not may_pack:
+            widest, reason = "padded", "the run began so, and its dropout would change"
+        for arrangement in _ARRANGEMENTS[_ARRANGEMENTS.index(widest) :]:
+            path = ForwardPath(arrangement, head)
+            fault = arrangement != "single" and self._fault(path, lambda: self._unfit(own, len(blocks)))
+            if not fault:
+                break
+            reason = fault
+        if path.arrangement == "single" or (reason and not self._model.model.config.is_encoder_decoder):
+            how = "padded" if path.arrangement == "padded" else "run one at a time"
+            notices.append(f"Examples are {how} rather than packed for this model, since {reason}.")
+        return path
+
+    def _gains(
+        self, plain: ForwardPath, blocks: list[nn.Module], pass_tokens: int, notices: list[str]
+    ) -> Iterator[_Gain]:
+        model, device, is_packed = self._model.model, self._placement.device, plain.arrangement == "packed"
+        if plain.head:
+            yield _Gain({"head": plain.head}, "All logits are computed")
+        if plain.arrangement != "single":
+            yield _Gain({"arrangement": plain.arrangement}, "Examples are run one at a time")
+        if is_packed and can_fuse(model, blocks):
+            # With dropout, examples that begin alike do not stay alike.
+            fields = {"fused": True, "shares_prefixes": not has_dropout(model)}
+            yield _Gain(fields, "The model's own, slower blocks are used rather than rayft's", True)
+        if device.type == "cpu":
+            return
+        takes_flash_3 = attention.has_flash_attention_3(device) and self._placement.dtype != torch.float32
+        takes_flash_3 &= not getattr(model.config.get_text_config(), "attention_dropout", 0)
+        if self._ranks.all(is_packed and takes_flash_3):
+            yield _Gain({"flash_3": True}, "FlashAttention 3 is installed but not used", True)
+        if fault := self._agreed(compiled.why_nothing_compiles(device)):
+            notices.append(f"No step is compiled, which costs speed and memory: {fault}.")
+            return
+        yield _Gain({"compiled_for": pass_tokens}, "No step is compiled")
+        if self._ranks.all(is_packed and self._needs_scores and flex.is_available(device)):
+            yield _Gain({"flex": True}, "Attention keeps all its scores rather than use FlexAttention", True)
+
+    def _fault(self, path: ForwardPath, check: Callable[[], str | None]) -> str | None:
+        try:
+            self._model.take(path)
+            fault = check()
+        except (torch.OutOfMemoryError, torch.distributed.DistError):
+            raise
+        except Exception as error:  # models and compilers each have their own kinds
+            self._backend.recover()
+            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            fault = f"a trial raised {type(error).__name__}: {cause}"
+        return self._agreed(fault)
+
+    def _agreed(self, fault: str | None) -> str | None:
+        return None if self._ranks.all(fault is None) else fault or "a trial differed on another rank"
+
+    def _trained(self, all_at_once: bool) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Losses and gradients, with the adapters' dropout, of three examples of which two are alike."""
+        examples, seeds = [*self._examples, self._examples[0]], ["first", "second", "first"]
+        losses = []
+        for group, weight in [([0, 1, 2], 1.0)] if all_at_once else [([0], 2.0), ([1], 1.0)]:
+            batch = self._model.batch(
+                [examples[at] for at in group], self._placement.device, [seeds[at] for at in group]
+            )
+            loss, own = self._backend.forward(batch, weight)
+            self._backend.backward(loss, last=1 in group)
+            losses.append(own)
+        return torch.cat(losses if all_at_once else [*losses, losses[0]]), self._gradients.sample()
+
+    def _unlike(
+        self, own: tuple[torch.Tensor, list[torch.Tensor]], tolerances: tuple[float, float] | None = None
+    ) -> str | None:
+        dtype = self._placement.dtype
+        of_losses, of_gradients = tolerances or (_TOLERANCE[dtype], _GRADIENT_TOLERANCE[dtype])
+        losses, gradients = self._trained(all_at_once=self._model.path.arrangement != "single")
+        kind = self._gradients.differing(gradients, own[1], of_gradients)
+        return self._differs(losses, own[0], {dtype: of_losses}) or (
+            kind and f"a trial gave {kind} another gradient than its own backward pass"
+        )
+
+    def _unequal(self, own: torch.Tensor) -> str | None:
+        found = self._losses(self._examples[:1])
+        return self._differs(found, own[: len(found)], _TOLERANCE)
+
+    def _unfit(self, own: torch.Tensor, block_count: int) -> str | None:
+        batch = self._batch(self._examples)
+        together = self._backend.forward(batch)[1]
+        swapped = self._losses(self._examples[::-1])
+        if documents := batch.inputs.get("documents"):
+            self._needs_scores = documents.needs_scores
+            if documents.unsupported:
+                return f"its attention uses {', '.join(sorted(documents.unsupported))}"
+            if documents.attention_calls < max(1, block_count):
+                return "some of its blocks mix tokens without attention"
+        first_count = len(self._batch(self._examples[:1]).targets)
+        unswapped = swapped.roll(first_count)
+        return self._differs(together, own, _TOLERANCE) or self._differs(unswapped, together, _SWAP_TOLERANCE)
+
+    def _differs(
+        self, found: torch.Tensor, expected: torch.Tensor, tolerance: dict[torch.dtype, float]
+    ) -> str | None:
+        close = (found - expected).abs().mean() <= tolerance[self._placement.dtype] * expected.mean()
+        return None if close else "a trial gave other results than its own forward pass"
+
+    def _logit_transform(self) -> LogitTransform | None:
+        """Measured, by letting the head put out a ramp: real logits may be too small to show a cap."""
+        head = self._model.model.get_output_embeddings()
+        if type(head) is not nn.Linear:
+            return None
+        ramp = torch.linspace(-100, 100, head.out_features, device=self._placement.device)
+        ramp[:2] = torch.tensor([2.0**-12, 2.0**24])
+        logits = self._backend.forward(self._batch(self._examples[1:]), head_output=ramp[None, None].clone())[
+            1
+        ]
+        if logits.shape != (1, 1, len(ramp)):
+            return None
+        slope, far_slope = (logits[0, 0, :2] / ramp[:2]).tolist()
+        transform = LogitTransform(slope, None if far_slope == slope else logits[0, 0, 1].item())
+        return (
+            transform if torch.allclose(transform(ramp), logits[0, 0].float(), rtol=1e-5, atol=1e-6) else None
+        )
+
+    def _batch(self, examples: Sequence[Example]) -> MicroBatch:
+        return self._model.batch(examples, self._placement.device)
+
+    def _losses(self, examples: Sequence[Example]) -> torch.Tensor:
+        losses: torch.Tensor = self._backend.forward(self._batch(examples))[1]
+        return losses
