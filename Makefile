@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 TRITON := .venv/triton
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
-.PHONY: install demo test families lint services image lock
+.PHONY: install demo test families histories autoscaling lint services image lock
 
 install: $(INSTALLED)
 
@@ -40,6 +40,14 @@ endif
 # Every model type in the installed transformers. It writes docs/models.md.
 families: install
 	$(BIN)/python -m tests.families.sweep
+
+# Supervision through generated histories of faults. `make test` runs the first thousand.
+histories: install
+	$(BIN)/python -m tests.launch.simulation 100000
+
+# Ray's own autoscaler, with its provider of local stand-in nodes. It takes a few minutes.
+autoscaling: install
+	$(BIN)/python -m pytest tests/launch/autoscaling.py
 
 lint: install
 	$(BIN)/ruff check .

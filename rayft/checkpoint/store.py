@@ -4,14 +4,23 @@ The manifest is written last and removed first, so stopping anywhere leaves each
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from rayft.checkpoint.manifest import Manifest
+from rayft.checkpoint.pins import pinned_steps
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.config.sections import CheckpointConfig
 from rayft.errors import DamagedCheckpointError, Piece, SetupError
 from rayft.storage.checkpoint_paths import MANIFEST, begun_steps, checkpoint_name, committed_steps
 from rayft.storage.folder import Folder
+
+
+class UnseenShardError(SetupError):
+    """A worker saved its shard somewhere that the driver does not see."""
+
+    def __init__(self, message: str, indexes: list[int]) -> None:
+        super().__init__(message)
+        self.indexes = indexes
 
 
 class CheckpointStore:
@@ -31,8 +40,8 @@ class CheckpointStore:
         manifest = Manifest.decode(folder.read(MANIFEST), f"{folder}/{MANIFEST}")
         if manifest.step != step:
             raise DamagedCheckpointError(f"{folder} holds step {manifest.step}")
-        if fault := _first_fault(folder, manifest):
-            raise DamagedCheckpointError(fault)
+        if faults := _faults(folder, manifest):
+            raise DamagedCheckpointError(faults[min(faults)])
         return manifest
 
     def confirms(self, step: int, piece: Piece | None) -> bool:
@@ -41,15 +50,17 @@ class CheckpointStore:
             with CheckpointReader(self.folder(step), self.checked(step)) as reader:
                 if piece:
                     reader.verified(*piece)
-        except DamagedCheckpointError:
+        except (DamagedCheckpointError, FileNotFoundError):
             return True
         return False
 
     def commit(self, manifest: Manifest) -> None:
         folder = self.folder(manifest.step)
-        if fault := _first_fault(folder, manifest):
-            raise SetupError(
-                f"A worker saved its shard, but for the driver {fault}. Use storage that all nodes share."
+        if faults := _faults(folder, manifest):
+            raise UnseenShardError(
+                f"A worker saved its shard, but for the driver {faults[min(faults)]}. "
+                "Use storage that all nodes share.",
+                list(faults),
             )
         folder.write(MANIFEST, manifest.encode())
         for name in folder.files().keys() - {MANIFEST, *(file.name for file in manifest.files)}:
@@ -57,29 +68,41 @@ class CheckpointStore:
 
     def remove(self, step: int) -> None:
         self.folder(step).delete(MANIFEST)
-        # A network disk may refuse while a killed worker's file is open. The next rewind tries again.
+        # A network disk may refuse while a killed worker's file is open. Retention tries again.
         with contextlib.suppress(OSError):
             self.folder(step).delete_all()
 
-    def prune(self, settings: CheckpointConfig) -> list[int]:
-        """Remove what need not be kept, and return those steps. A damaged checkpoint counts for nothing."""
-        committed = self.steps()
-        eval_losses = {}
-        for step in committed:
-            try:
-                eval_losses[step] = self.checked(step).progress.eval_loss
-            except DamagedCheckpointError:
-                continue
-        kept = steps_to_keep(eval_losses, settings)
-        removed = [step for step in committed if step not in kept]
-        for step in removed:
-            self.remove(step)
+    def prune(self, settings: CheckpointConfig, latest: int, damaged: Collection[int] = ()) -> list[int]:
+        """Remove, up to the latest step, what need not be kept, and return those steps.
+
+        A checkpoint that cannot be read does not count as kept. It might still become whole, so it stays for
+        as long as a whole one would.
+        """
+        begun, whole = [step for step in begun_steps(self._run) if step <= latest], {}
+        for step in set(begun) - set(damaged):
+            with contextlib.suppress(DamagedCheckpointError, FileNotFoundError):
+                whole[step] = self.checked(step).progress
+        if latest not in whole:
+            return []
+        eval_losses = {step: progress.eval_loss for step, progress in whole.items()}
+        best = whole[latest].best_eval_loss
+        best_is_missing = settings.keep_best and best is not None and best not in eval_losses.values()
+        kept = steps_to_keep(eval_losses, settings) | pinned_steps(self._run)
+        removed = []
+        for step in begun:
+            is_passed = step in whole or sum(later > step for later in whole) >= settings.keep
+            may_be_best = best_is_missing and step not in whole and step not in damaged
+            if is_passed and step not in kept and not may_be_best:
+                self.remove(step)
+                removed.append(step)
         return removed
 
-    def remove_unfinished(self) -> None:
-        """Only while no worker is saving."""
-        for step in set(begun_steps(self._run)) - set(self.steps()):
-            self.remove(step)
+    def remove_unfinished(self, group_id: str) -> None:
+        """What that group, which has ended, wrote in vain. Other files may be part of a whole checkpoint."""
+        for step in begun_steps(self._run):
+            folder = self.folder(step)
+            if all(group_id in name for name in folder.files()):
+                self.remove(step)
 
 
 def best_step(eval_losses: Mapping[int, float | None]) -> int | None:
@@ -92,11 +115,12 @@ def steps_to_keep(eval_losses: Mapping[int, float | None], settings: CheckpointC
     return set(sorted(eval_losses)[-settings.keep :]) | (set() if best is None else {best})
 
 
-def _first_fault(folder: Folder, manifest: Manifest) -> str | None:
-    sizes = folder.files()
-    for file in manifest.files:
+def _faults(folder: Folder, manifest: Manifest) -> dict[int, str]:
+    """By the shard's index."""
+    sizes, faults = folder.files(), {}
+    for index, file in enumerate(manifest.files):
         if file.name not in sizes:
-            return f"{folder}/{file.name} is missing"
-        if sizes[file.name] != file.size:
-            return f"{folder}/{file.name} has {sizes[file.name]:,} bytes instead of {file.size:,}"
-    return None
+            faults[index] = f"{folder}/{file.name} is missing"
+        elif sizes[file.name] != file.size:
+            faults[index] = f"{folder}/{file.name} has {sizes[file.name]:,} bytes instead of {file.size:,}"
+    return faults

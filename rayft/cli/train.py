@@ -5,6 +5,7 @@ import sys
 from rayft.cli.arguments import ConfigArguments
 from rayft.cli.output import errors_as_exit_codes
 from rayft.config.sections import Config
+from rayft.streams import drop_unread_output
 
 
 def command(arguments: ConfigArguments = None) -> None:
@@ -33,3 +34,4 @@ def _train(arguments: list[str], defaults: Config | None) -> None:
         from rayft.launch.driver import train
 
         train(config)
+        drop_unread_output()

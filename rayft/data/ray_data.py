@@ -75,6 +75,7 @@ def _guarded(block: pa.Table, function: Callable[[pa.Table], Iterator[pa.Table]]
     """Ray would wrap an error in a traceback, and lose its exit code."""
     try:
         yield from function(block)
-    except errors.InputError as error:
+    except (errors.InputError, errors.StorageOutageError) as error:
+        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         message = str(error).encode(errors="backslashreplace").decode()
-        yield pa.table({"error": [type(error).__name__], "message": [message]})
+        yield pa.table({"error": [public.__name__], "message": [message]})

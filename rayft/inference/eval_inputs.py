@@ -17,7 +17,7 @@ from rayft.run.vocabulary import vocabulary_for
 _DATA_KEYS = ("eval", "columns", "train_on", "max_length", "max_target_length", "join_text", "skip_bad_rows")
 _KEYS = (
     *(f"data.{key}" for key in _DATA_KEYS),
-    *(f"parallel.{key}" for key in ("workers", "strategy", "micro_batch_tokens", "offload")),
+    *(f"parallel.{key}" for key in ("workers", "device", "strategy", "micro_batch_tokens", "offload")),
     "model.precision",
     "storage",
 )
@@ -29,7 +29,7 @@ def eval_config(run: StoredRun, overrides: Iterable[str]) -> Config:
     for key, equals, _ in (override.partition("=") for override in overrides):
         if equals and not any(f"{key}.".startswith(f"{allowed}.") for allowed in _KEYS):
             raise ConfigError(f"{key} cannot be set for an evaluation. These can: {', '.join(_KEYS)}.")
-    fresh = ["parallel.workers=auto", "parallel.hybrid=false"]
+    fresh = ["parallel.workers=auto", "parallel.device=auto", "parallel.hybrid=false"]
     if run.config.model.precision == "fp8":
         fresh.append("model.precision=bf16")  # as the exported model will run
     if any(override.startswith(("data.eval=", "data.eval.path=")) for override in overrides):

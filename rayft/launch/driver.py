@@ -1,8 +1,9 @@
 """`rayft.train`, from the first check to the result."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rayft.config.sections import Config
 from rayft.config.validation import validated
@@ -12,17 +13,23 @@ from rayft.launch.signals import Signals
 from rayft.run.directory import outside_rays_working_copy
 from rayft.run.lease import Lease
 from rayft.run.live.result import Result
+from rayft.streams import fill_closed_streams
 from rayft.tracking.console.quiet import quiet_libraries
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.mlflow.address import tracking_uri
+
+if TYPE_CHECKING:
+    from rayft.models.opened import OpenedModel
+    from rayft.run.live.attempt import Attempt
 
 
 def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = None) -> Result:
     """Train, or continue the run of that name. `on_step` gets each line of metrics as it is written.
 
     Raises InputError for a fault in config, data or environment, TrainingError when training cannot go
-    on, and Interrupted, after saving, on Ctrl-C or SIGTERM.
+    on, and Interrupted, after saving, on Ctrl-C, SIGTERM or SIGHUP.
     """
+    fill_closed_streams()
     config = validated(config)
     tracking_uri(config)  # refuses an unusable address
     check_this_machine(config.parallel.strategy)
@@ -34,12 +41,13 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = 
         cluster = stack.enter_context(Connection(config, signals))
 
         # Only now: they import torch and transformers, which the check above may have found broken.
-        from rayft.launch.ending import already_finished, conclusion, failure_recorded
+        from rayft.launch.ending import already_finished, conclusion, failure_recorded, refuse_a_broken_folder
         from rayft.run.live.attempt import Attempt
         from rayft.run.live.opening import Opening
 
         opening = Opening(config)
         lease = stack.enter_context(Lease(opening.folder))
+        refuse_a_broken_folder(opening.folder)
         stack.enter_context(outside_rays_working_copy())
         if opening.needs_cluster():
             cluster.open()
@@ -54,7 +62,26 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = 
             attempt.begin(notices)
             while (result := conclusion(attempt, opening.model, signals)) is None:
                 cluster.open()
-                from rayft.launch.supervisor import Supervisor  # Ray Train takes a second to import
-
-                Supervisor(attempt, signals).run()
+                _supervise(attempt, opening.model, signals, cluster.is_one_machine)
         return result
+
+
+def _supervise(attempt: "Attempt", model: "OpenedModel", signals: Signals, is_one_machine: bool) -> None:
+    """Nodes are asked for only here, after every check, and are let go before `final/` is written."""
+    from rayft.launch.fitting import least_that_fit
+    from rayft.launch.supervisor import Supervisor
+    from rayft.launch.train import tasks
+    from rayft.launch.train.ray_cluster import RayCluster, supply_for  # Ray Train takes a second to import
+    from rayft.tracking.log.events import Workers
+    from rayft.tracking.log.history import last_event
+
+    config, earlier = attempt.config, last_event(attempt.tracker.log.events(), Workers)
+    supply = supply_for(config, is_one_machine=is_one_machine, used_before=earlier.device if earlier else "")
+    fitting = least_that_fit(config, model, attempt.data.longest, supply.resource)
+    task = functools.partial(tasks.train, attempt.data, attempt.record.resolved.contents)
+    shared_file = attempt.folder.uri, attempt.lease.file
+    with (
+        signals.deferred(),
+        RayCluster(config.name, config, supply, task, shared_file, lambda: signals.impatient) as cluster,
+    ):
+        Supervisor(attempt, signals, cluster, supply, fitting).run()

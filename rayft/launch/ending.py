@@ -5,14 +5,25 @@ from collections.abc import Iterator
 
 from rayft.errors import ConfigError, DamagedCheckpointError, Interrupted, RayftError
 from rayft.export.final import write_final
-from rayft.launch.policy.failures import Cause, failure_from
+from rayft.launch.policy.faults.failures import Cause, failure_from
 from rayft.launch.signals import Signals
 from rayft.models.opened import OpenedModel
 from rayft.run.lease import LeaseLostError
 from rayft.run.live.attempt import Attempt
+from rayft.run.live.ledger import check_can_continue
 from rayft.run.live.result import Result
 from rayft.run.stored.snapshot import is_whole
+from rayft.storage.folder import Folder
 from rayft.tracking.log import history
+from rayft.tracking.log.runlog import RunLog
+
+
+def refuse_a_broken_folder(folder: Folder) -> None:
+    """A finished run needs no checkpoint. Hold the lease."""
+    events = RunLog(folder).events()
+    end = history.ending(events)
+    if not (end and end.state == "finished" and is_whole(folder / "final")):
+        check_can_continue(folder, events)
 
 
 def already_finished(attempt: Attempt) -> Result | None:

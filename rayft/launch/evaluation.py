@@ -1,5 +1,6 @@
-"""`rayft.evaluate`: a run's loss beside the base model's. It writes nothing into the run's folder."""
+"""`rayft.evaluate`: a run's loss beside the base model's. It changes nothing in the run's folder."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -59,12 +60,13 @@ def evaluate(
     if rows < 1:
         raise ConfigError(f"rows is {rows}, but must be at least 1.")
     stored = open_run(run)
-    config, snapshot = eval_config(stored, overrides), stored.snapshot(step, on_notice)
+    config = eval_config(stored, overrides)
     stored = dataclasses.replace(stored, record=dataclasses.replace(stored.record, config=config))
     answers_place = None if answers is None else _new_file(os.fspath(answers))
     check_this_machine(config.parallel.strategy)
     signals = Signals()
-    with signals.handled(), quiet_libraries(), damage_explained():
+    with signals.handled(), quiet_libraries(), damage_explained(), contextlib.ExitStack() as stack:
+        snapshot = stack.enter_context(stored.held_snapshot(step, on_notice))
         with Connection(config, signals) as cluster:
             stored.check_base()
             sources, model = EvalData(config, stored.model), check_model(config, stored.model).skeleton.model
@@ -77,7 +79,9 @@ def evaluate(
                 one for share in LocalFeed(data, config, 0, 1).eval_shares() for one in share.examples
             )
             questions = questions_in(examples, data.framing, rows) if answers_place else []
-            losses = score_on_workers(config, snapshot, data, stored.model.edition, on_notice)
+            losses = score_on_workers(
+                config, snapshot, data, stored.model.edition, on_notice, is_one_machine=cluster.is_one_machine
+            )
         if not math.isfinite(losses.base + losses.trained):
             raise TrainingError(
                 f"A loss is not finite in {config.model.precision}. Add model.precision=fp32."

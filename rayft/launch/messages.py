@@ -1,4 +1,7 @@
-"""What the driver, Ray Train's controller and the workers tell each other, besides the engine's messages."""
+"""What the driver, Ray Train's controller, the nodes' agents and the workers tell each other.
+
+The engine's own messages are in `engine/job.py`.
+"""
 
 from dataclasses import dataclass
 
@@ -15,10 +18,43 @@ class GroupOrder:
 
 
 @dataclass(frozen=True)
+class Requests:
+    """All that the driver asks of its workers at present."""
+
+    stop: bool = False  # finish the step and save
+    hurry: bool = False  # save the last finished step now
+    rescue: int | None = None  # whoever has kept this step whole is to save it
+
+
+@dataclass(frozen=True)
 class NodeReady:
     cores: int
     python: str | None  # the command that starts a worker from its fork server
     forking_failed: bool
+    memory_bytes: int | None = None  # of its smallest GPU, or what is free on the host for a run on CPUs
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A group's processes on one node, for its agent."""
+
+    number: int
+    pids: tuple[int, ...]
+    end: bool = False
+
+
+@dataclass(frozen=True)
+class DeadWorker:
+    last_words: str  # the end of its error output
+    kernel_killed_for_memory: bool = False  # something on its node, since the group started
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """An agent's answer about the processes that it watches."""
+
+    watch: Watch | None
+    dead: dict[int, DeadWorker]  # by process id
 
 
 @dataclass(frozen=True)
@@ -26,12 +62,6 @@ class Worker:
     rank: int
     node_id: str
     pid: int
-
-
-@dataclass(frozen=True)
-class DeadWorker:
-    last_words: str  # the end of its error output
-    kernel_killed_for_memory: bool = False  # something on its node, since the group started
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """One group of workers that scores a snapshot. A failure ends it: there is no work to save."""
 
-import contextlib
 import dataclasses
 import functools
 import time
@@ -9,57 +8,65 @@ from typing import cast
 
 import ray
 
+from rayft.checkpoint.manifest import Progress
 from rayft.config.sections import Config
 from rayft.data.store.prepared import PreparedData
-from rayft.errors import SetupError
+from rayft.errors import RayftError, SetupError
 from rayft.inference.scoring import Losses
-from rayft.launch.cluster.capacity import Capacity
-from rayft.launch.cluster.nodes import NodePool
-from rayft.launch.policy.failures import first_cause
-from rayft.launch.policy.hangs import HangWatch
+from rayft.launch.policy import orders
+from rayft.launch.policy.observations import Confirmed, RunSeen
+from rayft.launch.policy.sizing import Supply
+from rayft.launch.policy.supervision import Supervision
 from rayft.launch.train import tasks
-from rayft.launch.train.trainer import POLL_S, TrainRun
+from rayft.launch.train.ray_cluster import RayCluster, supply_for
 from rayft.run.stored.snapshot import Snapshot
+from rayft.tracking.log.events import Notice, Waiting
 
+_POLL_S = 0.1
 _WAIT_FOR_FREE_S = 10.0  # Ray's view lags behind the tasks that have just tokenized the data
 
 
 def score_on_workers(
-    config: Config, snapshot: Snapshot, data: PreparedData, edition: int, notice: Callable[[str], None]
+    config: Config,
+    snapshot: Snapshot,
+    data: PreparedData,
+    edition: int,
+    notice: Callable[[str], None],
+    *,
+    is_one_machine: bool,
 ) -> Losses:
-    task, group = functools.partial(tasks.score, config, snapshot, data, edition), None
-    useful = dataclasses.replace(config.train, batch_size=min(config.train.batch_size, data.eval_examples))
-    with contextlib.closing(NodePool(config)) as pool:
-        capacity = Capacity(
-            dataclasses.replace(config, train=useful), pool, lambda event: notice(event.cause)
-        )
-        capacity.check_at_start()
-        with TrainRun(f"{config.name}-eval", pool, capacity.wanted, lambda *_: None) as train:
-            while not (group and group.outcome):
-                time.sleep(POLL_S)
-                capacity.refresh(group.chosen if group else {})
-                controller_error = train.controller_error()
-                if group is None:
-                    _refuse_a_busy_cluster(capacity)
-                    if chosen := capacity.nodes_to_start():
-                        group = train.start(chosen, task, 0, HangWatch())
-                else:
-                    train.hear(group)
-                    if group.is_unplaced:
-                        capacity.could_not_place(group.chosen)
-                        group = None
-                    elif not group.outcome and train.has_failed(group):
-                        raise first_cause(train.diagnose(group), group.node_of_rank()).as_error()
-                if controller_error and not (group and group.outcome):
-                    raise controller_error
-    return cast(Losses, group.outcome)
+    task = functools.partial(tasks.score, config, snapshot, data, edition)
+    config = dataclasses.replace(
+        config,
+        train=dataclasses.replace(config.train, batch_size=min(config.train.batch_size, data.eval_examples)),
+        parallel=dataclasses.replace(config.parallel, max_failures=0),
+    )
+    supply = supply_for(config, is_one_machine=is_one_machine)
+    supervision, answers = Supervision(config, supply, lambda *_: 1, last_step=0), list[object]()
+    with RayCluster(f"{config.name}-eval", config, supply, task) as cluster:
+        while not (supervision.group and supervision.group.outcome):
+            time.sleep(_POLL_S)
+            run, answers = RunSeen(Progress(), answers=answers), []
+            for order in supervision.decide(cluster.look(), run, time.monotonic()):
+                if isinstance(order, orders.StartGroup):
+                    cluster.start(order)
+                elif isinstance(order, orders.ClusterOrder):
+                    cluster.carry_out(order)
+                elif isinstance(order, Notice | Waiting):
+                    notice(order.cause)
+                elif isinstance(order, orders.Confirm):
+                    answers.append(Confirmed(True))
+                elif isinstance(order, orders.GiveUp):
+                    raise order.cause if isinstance(order.cause, RayftError) else order.cause.as_error()
+            _refuse_a_busy_cluster(supervision, supply)
+    return cast(Losses, supervision.group.outcome)
 
 
-def _refuse_a_busy_cluster(capacity: Capacity) -> None:
+def _refuse_a_busy_cluster(supervision: Supervision, supply: Supply) -> None:
     """Unlike a run, it waits only for nodes that the autoscaler may bring."""
-    resource = capacity.pool.resource
-    can_grow = capacity.pool.most > ray.cluster_resources().get(resource, 0)
-    if capacity.seconds_short() > _WAIT_FOR_FREE_S and not can_grow:
+    capacity, resource = supervision.capacity, supply.resource
+    is_short = supervision.group is None and capacity.seconds_short(time.monotonic()) > _WAIT_FOR_FREE_S
+    if is_short and (supply.limit or 0) <= ray.cluster_resources().get(resource, 0):
         free = int(ray.available_resources().get(resource, 0))
         raise SetupError(
             f"The evaluation needs {capacity.range.least} and the cluster has {free} free {resource}s. "

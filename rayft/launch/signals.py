@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first asks the run to save and stop, a second Ctrl-C ends it at once."""
+"""Ctrl-C, SIGTERM and SIGHUP: the first asks the run to save and stop, a second Ctrl-C ends it."""
 
 import contextlib
 import signal
@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from types import FrameType
 
 from rayft.errors import Interrupted
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Signals:
@@ -26,11 +24,14 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        earlier = [signal.signal(number, self._handle) for number in _SIGNALS]
+        hangups = (
+            [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        )  # as under nohup
+        earlier = {one: signal.signal(one, self._handle) for one in (signal.SIGINT, signal.SIGTERM, *hangups)}
         try:
             yield
         finally:
-            for number, handler in zip(_SIGNALS, earlier, strict=True):
+            for number, handler in earlier.items():
                 signal.signal(number, handler)
 
     @contextlib.contextmanager

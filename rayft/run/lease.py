@@ -2,16 +2,17 @@
 
 A driver writes a file of its own, keeps renewing it, and only then looks for others. Of two that start
 together at least one sees the other. A file that is no longer renewed belongs to a dead driver.
+
+Or to one whose write is held up, and may land at any time. So a successor leaves a mark beside the file and
+then reads the file again, and a driver looks for that mark after each write: one of them sees the other.
 """
 
 import contextlib
 import dataclasses
 import json
 import os
-import random
 import secrets
 import socket
-import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +20,15 @@ from pathlib import Path
 import psutil
 
 from rayft.errors import RayftError, SetupError
+from rayft.run.clock import CLOCK, Clock
 from rayft.storage.folder import Folder
 
 _FOLDER = ".drivers"
 RENEWAL_S = 2.0
 EXPIRY_S = 15.0
 _ATTEMPTS = 4
+_SLOW_STORAGE_S = 180.0
+_REPLACED = ".replaced"
 
 
 class LeaseLostError(SetupError):
@@ -41,18 +45,16 @@ class Driver:
 
 
 class Lease:
-    def __init__(self, run: Folder) -> None:
-        self._run = run
+    def __init__(self, run: Folder, clock: Clock = CLOCK, me: Driver | None = None) -> None:
+        self._run, self._clock = run, clock
         self._folder = run / _FOLDER
         self._name = f"{secrets.token_hex(8)}.json"
         self.file = f"{_FOLDER}/{self._name}"
-        self._me = Driver(
+        self._me = me or Driver(
             socket.gethostname(), os.getpid(), _process_table(), psutil.Process().create_time(), 0
         )
-        self._renewed = 0.0
-        self._lost = False
-        self._lock = threading.Lock()
-        self._released = threading.Event()
+        self._renewed = 0.0  # when the last write began that no successor had marked
+        self._lost = self._released = False
 
     def __enter__(self) -> "Lease":
         try:
@@ -61,26 +63,32 @@ class Lease:
             raise SetupError(
                 f"storage: cannot write to {self._run}: {error.strerror or error}. Choose another place."
             ) from None
-        threading.Thread(target=self._keep_renewing, daemon=True).start()
+        self._clock.in_background(self._keep_renewing)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._released.set()
-        with self._lock, contextlib.suppress(OSError, RayftError):
+        self._released = True
+        with contextlib.suppress(OSError, RayftError):
             self._folder.delete(self._name)
 
     def check(self) -> None:
-        """Call before writing. A driver that was frozen finds out here that another has taken over."""
-        if time.time() - self._renewed > EXPIRY_S / 2:
+        """Call before writing. A driver that was held up finds out here that another has taken over."""
+        began = self._clock.now()
+        while not self._lost and abs(self._clock.date() - self._renewed) > EXPIRY_S / 2:
+            if self._clock.now() - began > _SLOW_STORAGE_S:
+                raise SetupError(
+                    f"storage: a small write to {self._run} keeps taking over {EXPIRY_S / 2:g} s, so another "
+                    "driver could not be kept out. Check the storage, then run the same command again."
+                )
             self._renew()
         if self._lost:
             raise LeaseLostError(
-                f"Another driver has taken over {self._run}, so this one stops. Let it go on."
+                f"Another driver has taken over {self._run}, or the folder has gone, so this one stops. "
+                "`rayft status` shows which."
             )
 
     def _acquire(self) -> None:
         for _ in range(_ATTEMPTS):
-            self._write()
             try:
                 rival = self._live_rival()
             except BaseException:
@@ -89,7 +97,7 @@ class Lease:
             if rival is None:
                 return
             self._folder.delete(self._name)
-            time.sleep(random.uniform(0.05, 0.5))  # the rival may be starting too, and backing off as well
+            self._clock.sleep(self._clock.some_seconds(0.05, 0.5))  # the rival may be backing off as well
         raise SetupError(
             f"{self._run} is being trained by process {rival and rival.pid} on {rival and rival.host}. "
             "Stop that one first, or give this run another name."
@@ -97,38 +105,49 @@ class Lease:
 
     def _live_rival(self) -> Driver | None:
         """Watches for renewals rather than comparing clocks, which differ between machines."""
+        self._write()
         rivals = {name: driver for name, driver in _drivers(self._folder).items() if name != self._name}
         for driver in rivals.values():
             if _runs_here(driver):
                 return driver
         elsewhere = {name: driver for name, driver in rivals.items() if _runs_here(driver) is None}
-        deadline = time.monotonic() + EXPIRY_S
-        while elsewhere and time.monotonic() < deadline:
-            time.sleep(RENEWAL_S / 2)
-            self._write()
-            now = _drivers(self._folder)
-            elsewhere = {name: driver for name, driver in elsewhere.items() if name in now}
+        deadline = self._clock.now() + EXPIRY_S
+        while elsewhere:
+            if is_overdue := self._clock.now() >= deadline:
+                for name in elsewhere:
+                    self._folder.write(name + _REPLACED, b"")
+            now = {name: _driver(self._folder, name) for name in elsewhere}
+            elsewhere = {name: driver for name, driver in elsewhere.items() if now[name]}
             if renewed := [driver for name, driver in elsewhere.items() if now[name] != driver]:
                 return renewed[0]
+            if is_overdue:
+                break
+            self._clock.sleep(RENEWAL_S / 2)
+            self._write()
         for name in rivals:
             self._folder.delete(name)
         return None
 
     def _keep_renewing(self) -> None:
-        while not self._released.wait(RENEWAL_S):
+        self._clock.sleep(RENEWAL_S)
+        while not (self._released or self._lost):
             with contextlib.suppress(OSError, RayftError):  # `check` raises it if it lasts
                 self._renew()
+            self._clock.sleep(RENEWAL_S)
 
     def _renew(self) -> None:
-        with self._lock:
-            self._lost = self._lost or not self._folder.exists(self._name)
-            if not self._lost and not self._released.is_set():
-                self._write()
+        self._lost = self._lost or not self._folder.exists(self._name)
+        if not (self._lost or self._released):
+            self._write()
 
     def _write(self) -> None:
-        now = time.time()
-        self._folder.write(self._name, json.dumps(dataclasses.asdict(self._me) | {"renewed": now}).encode())
-        self._renewed = now
+        began = self._clock.date()
+        self._folder.write(self._name, json.dumps(vars(self._me) | {"renewed": began}).encode())
+        if self._released or self._folder.exists(self._name + _REPLACED):
+            self._lost = True
+            self._folder.delete(self._name)
+        else:
+            self._renewed = began
 
 
 def live_driver(run: Folder) -> Driver | None:
@@ -141,17 +160,20 @@ def live_driver(run: Folder) -> Driver | None:
 
 
 def _drivers(folder: Folder) -> dict[str, Driver]:
-    found = {}
-    for name in folder.children():
-        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            content = json.loads(folder.read(name))
-            found[name] = Driver(**{field.name: content[field.name] for field in dataclasses.fields(Driver)})
-    return found
+    found = {name: _driver(folder, name) for name in folder.children() if name.endswith(".json")}
+    return {name: driver for name, driver in found.items() if driver}
+
+
+def _driver(folder: Folder, name: str) -> Driver | None:
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        content = json.loads(folder.read(name))
+        return Driver(**{field.name: content[field.name] for field in dataclasses.fields(Driver)})
+    return None
 
 
 def _runs_here(driver: Driver) -> bool | None:
     """None where this machine cannot tell: the driver is elsewhere, or is suspended."""
-    if (driver.host, driver.process_table) != (socket.gethostname(), _process_table()):
+    if driver.host != socket.gethostname() or driver.process_table != _process_table():
         return None
     try:
         process = psutil.Process(driver.pid)

@@ -3,11 +3,12 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from rayft.config.sections import Config, LoraConfig
-from rayft.errors import ConfigError
+from rayft.errors import ConfigError, ModelError
 from rayft.models.experts import fused_experts
 from rayft.models.forward.limits import check_fp8, check_precision
 from rayft.models.hub import is_folder, small_files
@@ -51,6 +52,25 @@ def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
         # The prior adapter has had its say in that, and may be gone when the run is exported.
         lora = dataclasses.replace(lora, experts=False) if fused_experts(skeleton.model) else lora
     return CheckedModel(skeleton, contents, lora)
+
+
+def check_unchanged(
+    config: Config, edition: int, contents: Mapping[str, str | None], with_adapter: bool
+) -> None:
+    """Reads the files anew. `contents` is what `check_model` found when the run began."""
+    opened, adapter = OpenedModel(config.model, edition), config.lora and config.lora.init_from
+    if adapter and with_adapter:
+        now = check_model(config, opened).contents
+    elif contents.get("model.name"):
+        now = {"model.name": _folder_digest(small_files(config.model)["config.json"], opened.files)}
+    else:  # a hub model is pinned to its commit
+        return
+    for key, source in (("model.name", config.model.name), ("lora.init_from", adapter)):
+        if key in now and now[key] != contents.get(key):
+            raise ModelError(
+                f"{key}: {source} no longer holds what the run began with. "
+                "Put those files back and run the same command again, or start a run under another name."
+            )
 
 
 def _folder_digest(architecture: Path, files: TensorFiles | None) -> str:

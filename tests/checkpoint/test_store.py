@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import errno
 import itertools
 import json
@@ -12,6 +13,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rayft.checkpoint.manifest import Progress
+from rayft.checkpoint.pins import pinned
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import CheckpointConfig
@@ -74,7 +77,7 @@ def test_stopped_at_any_operation_the_newest_and_the_best_commit_stay_whole(save
                 for step, (ranks, eval_loss) in enumerate(saves, start=1):
                     mortal.commit(write_shards(mortal, step, ranks, eval_loss=eval_loss))
                     committed[step] = eval_loss
-                    mortal.prune(CheckpointConfig(keep=keep))
+                    mortal.prune(CheckpointConfig(keep=keep), step)
                 survived = True
             store = CheckpointStore(LocalFolder(Path(place)))
             for step in store.steps():
@@ -114,8 +117,8 @@ def test_retention_does_not_count_a_damaged_checkpoint_as_one_that_is_kept(store
     for step in (2, 4):
         store.commit(write_shards(store, step))
     store.folder(4).delete("shard-1-a.safetensors")
-    store.prune(CheckpointConfig(keep=1))
-    assert store.steps() == [2]
+    store.prune(CheckpointConfig(keep=1), 4)
+    assert 2 in store.steps()
 
 
 def test_no_file_of_a_group_that_died_while_saving_is_read_or_kept(store):
@@ -145,7 +148,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
     manifest = json.loads(store.folder(1).read("manifest.json"))
     store.folder(1).write("manifest.json", json.dumps({**manifest, "format_version": 2}).encode())
     with pytest.raises(SetupError, match="Upgrade rayft"):
-        store.prune(CheckpointConfig())
+        store.prune(CheckpointConfig(), 9)
     assert store.steps() == [1]
 
 
@@ -156,7 +159,7 @@ def test_a_failing_disk_is_not_taken_for_damage(store, monkeypatch):
     store.commit(write_shards(store, 1))
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
         patch.setattr(os, "scandir", failing)
-        store.prune(CheckpointConfig())
+        store.prune(CheckpointConfig(), 9)
     assert store.steps() == [1]
 
 
@@ -170,3 +173,20 @@ def test_damage_that_only_a_worker_sees_is_not_confirmed(store):
     assert store.confirms(1, caught.value.piece)
     path.write_bytes(content)
     assert not store.confirms(1, caught.value.piece)
+
+
+def test_a_pinned_checkpoint_is_kept_until_its_reader_is_done(store, tmp_path):
+    for step in (1, 2, 3):
+        store.commit(write_shards(store, step))
+    with pinned(LocalFolder(tmp_path), 1):
+        assert store.prune(CheckpointConfig(keep=1), 3) == [2]
+    assert store.prune(CheckpointConfig(keep=1), 3) == [1]
+
+
+def test_what_cannot_be_read_stays_while_it_may_be_the_best(store):
+    for step, eval_loss in ((1, 0.5), (2, 0.9), (3, 0.8)):
+        manifest = write_shards(store, step)
+        store.commit(dataclasses.replace(manifest, progress=Progress(step, eval_loss, 0.5)))
+    store.folder(1).delete("manifest.json")
+    assert store.prune(CheckpointConfig(keep=1), 3) == [2]
+    assert store.prune(CheckpointConfig(keep=1, keep_best=False), 3) == [1]

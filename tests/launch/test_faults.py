@@ -1,4 +1,7 @@
-"""One run on a real multi-node cluster, through every fault in turn, must equal an undisturbed one."""
+"""One run on a real multi-node cluster, through every fault in turn, must equal an undisturbed one.
+
+Each kind of effect is met once here. The decisions are tested in `simulation/`.
+"""
 
 import shutil
 import signal
@@ -21,25 +24,12 @@ pytestmark = pytest.mark.cluster
 
 
 def after(driver, fault, kind):
-    """Cause a fault once there is a fresh checkpoint, and return the event that tells of the recovery."""
-    driver.wait_for_event("save", time.time())
+    """Cause a fault some unsaved steps on, and return the event that tells of the recovery."""
+    began = time.time()
+    driver.wait_until(lambda: sum(step["time"] > began for step in driver.steps()) > 3, "some steps")
     began = time.time()
     fault()
     return driver.wait_for_event(kind, began)
-
-
-def without_manifest(run):
-    return [
-        step
-        for step in run.glob("checkpoints/*")
-        if any(step.glob("*.safetensors")) and not any(step.glob("*.json"))
-    ]
-
-
-def being_saved(run):
-    """A checkpoint that retention is removing has no manifest either, but it is an older one."""
-    latest = max(manifest.parent for manifest in run.glob("checkpoints/*/manifest.json"))
-    return [step for step in without_manifest(run) if step > latest]
 
 
 @pytest.fixture(scope="module")
@@ -56,82 +46,72 @@ def story(inputs, tmp_path_factory):
     storage = tmp_path_factory.mktemp("faults")
     run, seen = storage / "tiny", {}
     settings = [*tiny_settings(inputs.model, storage, inputs.train), "train.max_steps=1000000"]
-    settings += [
-        "optimizer.lr=2e-4",
-        "optimizer.warmup_steps=10",
-        "parallel.workers=[1,2]",
-        "checkpoint.every_steps=7",
-    ]
-    with Nodes(2) as nodes:
+    settings += ["optimizer.lr=2e-4", "optimizer.warmup_steps=10", "parallel.workers=[1,3]"]
+    settings += ["checkpoint.every_steps=1000000"]
+    with Nodes(1) as nodes:
+        nodes.add(cpus=2)
         with rayft_train(run, settings, nodes.environment) as driver:
-            seen["killed"] = after(driver, lambda: nodes.workers()[-1].kill(), "recovered")
-            driver.wait_for_event("save", time.time())
+            seen["killed"] = after(driver, lambda: nodes.workers()[0].kill(), "recovered")
             seen["parents"] = [" ".join(worker.parent().cmdline()) for worker in nodes.workers()]
             seen["removed"] = after(driver, nodes.lose, "resize")
             seen["added"] = after(driver, nodes.add, "resize")
-            with rayft_train(run, settings, nodes.environment) as rival:
-                seen["rival"] = rival.exit_code(), rival.output()
+            helpers = [*nodes.actors("Mailbox"), *nodes.actors("TrainController"), nodes.actors("NodeAgent")[-1]]
+            seen["control"] = after(driver, lambda: kill_all(helpers), "recovered")
             orphans = nodes.workers()
             driver.process.kill()
-            wait_until(lambda: not any(map(is_alive, orphans)), "the dead driver's workers to end")
+            wait_until(lambda: not any(map(is_alive, orphans)), "the dead driver's workers to end", 30)
         with rayft_train(run, [*settings, "parallel.strategy=zero3"], nodes.environment) as driver:
-            seen["frozen"] = after(driver, lambda: nodes.workers()[0].suspend(), "recovered")
-            driver.wait_for_event("save", time.time())
-            # The driver commits checkpoints, so while it is stopped the next save stays half done.
-            driver.process.suspend()
-            seen["unfinished"] = wait_until(lambda: being_saved(run), "a save to begin")
-            kill_all([*nodes.workers(), driver.process])
-    with Nodes(2) as nodes, rayft_train(run, [*settings, "parallel.workers=2"], nodes.environment) as driver:
-
-        def drain_and_replace_late():
-            nodes.drain()
-            driver.wait_for_event("waiting", 0)
-            time.sleep(6)  # long enough for the driver to look at what other jobs hold
-            nodes.add()
-
-        seen["drained"] = after(driver, drain_and_replace_late, "resize")
-        driver.process.send_signal(signal.SIGTERM)
-        seen["exit_code"] = driver.exit_code()
-        return SimpleNamespace(
-            **seen,
-            run=run,
-            settings=settings,
-            steps=driver.steps(),
-            events=driver.events(),
-            output=driver.output(),
-        )
+            seen["frozen"] = after(driver, lambda: nodes.workers()[-1].suspend(), "recovered")
+            seen["drained"] = after(driver, nodes.drain, "resize")
+            driver.process.send_signal(signal.SIGTERM)
+            return SimpleNamespace(
+                **seen,
+                exit_code=driver.exit_code(),
+                run=run,
+                settings=settings,
+                steps=driver.steps(),
+                events=driver.events(),
+                output=driver.output(),
+            )
 
 
 def test_losses_and_batches_are_those_of_an_undisturbed_run(story, inputs, tmp_path):
     expected = undisturbed_steps(story.settings, inputs, tmp_path, 1, last_step=len(story.steps))
     assert_same_steps(story.steps, expected)
     assert [step["batch_digest"] for step in story.steps] == [step["batch_digest"] for step in expected]
-    assert {step["workers"] for step in story.steps} == {1, 2}
+    assert {step["workers"] for step in story.steps} == {1, 2, 3}
 
 
 def test_each_failure_is_recorded_once_with_its_true_cause(story):
     failures = [event for event in story.events if event["event"] == "failure"]
-    words = ["killed", "node was lost", "no sign of life"]
-    assert len(failures) == len(words)
-    for failure, word, recovery in zip(
-        failures, words, (story.killed, story.removed, story.frozen), strict=True
-    ):
-        assert word in failure["cause"]
-        assert word in recovery["cause"]
-        assert len(failure["ranks"]) == len(failure["nodes"]) == 1
-        assert failure["steps_redone"] == recovery["steps_redone"] >= 0
+    expected = [
+        ("killed", [0], story.killed),
+        ("node was lost", [1, 2], story.removed),
+        ("mailbox", [], story.control),
+        ("no sign of life", [1], story.frozen),
+    ]
+    assert len(failures) == len(expected)
+    for failure, (words, ranks, recovery) in zip(failures, expected, strict=True):
+        assert words in failure["cause"]
+        assert words in recovery["cause"]
+        assert (len(failure["ranks"]), len(failure["nodes"])) == (len(ranks), min(len(ranks), 1))
+        assert failure["steps_redone"] == recovery["steps_redone"]
         assert recovery["seconds"] > 0
+
+
+def test_under_lora_a_killed_worker_a_lost_node_and_a_frozen_worker_cost_no_step(story):
+    assert [event["steps_redone"] for event in (story.killed, story.removed, story.frozen)] == [0, 0, 0]
 
 
 def test_the_run_shrinks_and_grows_and_loses_no_step_when_it_has_notice(story):
     resizes = [story.removed, story.added, story.drained]
-    assert [(event["from_workers"], event["to_workers"]) for event in resizes] == [(2, 1), (1, 2), (2, 2)]
+    assert [(event["from_workers"], event["to_workers"]) for event in resizes] == [(3, 1), (1, 2), (2, 1)]
     assert story.added["steps_redone"] == story.drained["steps_redone"] == 0
     assert "drained" in story.drained["cause"]
 
 
 def test_a_restart_forks_its_workers(story):
-    assert ["fork.server" in parent for parent in story.parents] == [True, True]
+    assert ["fork.server" in parent for parent in story.parents] == [True] * 3
 
 
 def test_sigterm_saves_the_last_step_and_exits_143(story):
@@ -160,18 +140,6 @@ def test_mlflow_hears_of_a_signal_without_waiting_for_the_end(story, tmp_path):
     tracker.event(Stopping(step=0, cause="Stopped by SIGTERM."))
     drivers.tick_until(tracker, lambda: client.get_run(run_id).info.status == "KILLED")
     tracker.abandon()
-
-
-def test_a_second_driver_is_refused_while_the_first_lives(story):
-    code, output = story.rival
-    assert code == 2
-    assert "is being trained by process" in output
-
-
-def test_a_half_written_checkpoint_is_never_resumed_from(story):
-    third_start = [event for event in story.events if event["event"] == "start"][2]
-    assert third_start["step"] < min(int(step.name.removeprefix("step-")) for step in story.unfinished)
-    assert not without_manifest(story.run)
 
 
 def test_mlflow_has_one_run_with_each_step_once(story):

@@ -26,7 +26,7 @@ import rayft
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.launch.cluster.node_agent import NodeAgent
-from rayft.launch.policy.memory_backoff import remembered_backoffs
+from rayft.launch.policy.faults.memory_backoff import remembered_backoffs
 from rayft.storage.local import LocalFolder
 from rayft.tracking.log.runlog import RunLog
 from tests.support.clusters import BIN, Driver, Nodes, read_lines, wait_until
@@ -167,25 +167,21 @@ def test_more_workers_than_a_fixed_cluster_holds_are_refused(cluster, inputs, tm
         rayft.train(config)
 
 
-def test_below_its_minimum_a_run_says_what_it_waits_for_and_then_gives_up(cluster, inputs, tmp_path, capsys):
-    settings = [
-        *tiny_settings(inputs.model, tmp_path, inputs.train),
-        "parallel.workers=[3,4]",
-        "parallel.max_wait_s=3",
-    ]
-    with pytest.raises(rayft.TrainingError, match="Gave up after waiting 3 s"):
-        rayft.train(rayft.load_config(None, settings))
-    assert "Waiting up to 3 s for nodes: the run needs 3 CPUs" in capsys.readouterr().out
+def test_a_run_that_asks_for_gpus_waits_for_them_and_takes_no_cpus(cluster, inputs, tmp_path, capsys):
+    settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "parallel.device=gpu"]
+    with pytest.raises(rayft.TrainingError, match="Gave up after waiting 1 s"):
+        rayft.train(rayft.load_config(None, [*settings, "parallel.max_wait_s=1"]))
+    assert "Waiting up to 1 s for nodes: the run needs 1 GPU and has 0" in capsys.readouterr().out
 
 
 def test_a_node_where_rayft_cannot_start_is_named_rather_than_waited_for(
     cluster, inputs, tmp_path, monkeypatch
 ):
     class BrokenAgent(NodeAgent):
-        def __init__(self):
+        def __init__(self, *_):
             raise ModuleNotFoundError("No module named 'rayft'")
 
-    monkeypatch.setattr("rayft.launch.cluster.nodes.NodeAgent", BrokenAgent)
+    monkeypatch.setattr("rayft.launch.cluster.agents.NodeAgent", BrokenAgent)
     with pytest.raises(rayft.InputError, match=r"Node 127.*cannot start there.*No module named 'rayft'"):
         rayft.train(rayft.load_config(None, tiny_settings(inputs.model, tmp_path, inputs.train)))
 
@@ -196,19 +192,23 @@ def endless(inputs, storage):
     return [*settings, "train.max_steps=1000000", "checkpoint.every_steps=1000000"]
 
 
+def requested():
+    return json.loads(_internal_kv_get("autoscaler_resource_request") or "[]")
+
+
 def test_an_elastic_run_asks_the_autoscaler_for_its_most_and_saves_on_ctrl_c(cluster, inputs, tmp_path):
     asked = []
 
     def interrupt(metrics):
         if metrics["step"] == 3:
-            asked.extend(json.loads(_internal_kv_get("autoscaler_resource_request")))
+            asked.extend(wait_until(requested, "the request"))
             signal.raise_signal(signal.SIGINT)
 
-    config = rayft.load_config(None, [*endless(inputs, tmp_path), "parallel.workers=[1,3]"])
+    config = rayft.load_config(None, [*endless(inputs, tmp_path), "parallel.workers=[1,4]"])
     with pytest.raises(rayft.Interrupted) as caught:
         rayft.train(config, on_step=interrupt)
     assert caught.value.exit_code == 130
-    assert asked == [{"CPU": 1}] * 3
+    assert (asked, requested()) == ([{"CPU": 1}] * 4, [])
     last = read_lines(tmp_path / "tiny" / "metrics.jsonl")[-1]["step"]
     assert CheckpointStore(LocalFolder(tmp_path / "tiny")).steps()[-1] == last
 
@@ -323,6 +323,22 @@ def test_a_full_disk_is_one_clear_error_and_leaves_the_last_checkpoint_whole(sho
     with CheckpointReader(store.folder(manifest.step), manifest) as reader:
         assert all(reader.whole(name).isfinite().all() for name in manifest.parameters)
     assert manifest.step >= 20
+
+
+def test_a_base_that_is_replaced_under_a_live_run_is_noticed_at_the_next_restart(cluster, inputs, tmp_path):
+    base, other = save_model(tmp_path / "base"), load_model(inputs.model)
+    with torch.no_grad():
+        other.get_input_embeddings().weight.mul_(1.1)
+
+    def replace_and_kill(metrics):
+        if metrics["step"] == 3:
+            other.save_pretrained(base)
+            cluster.workers()[0].kill()
+
+    config = rayft.load_config(None, [*endless(inputs, tmp_path), f"model.name={base}"])
+    with pytest.raises(rayft.InputError, match="no longer holds what the run began with"):
+        rayft.train(config, on_step=replace_and_kill)
+    wait_until(lambda: ray.available_resources().get("CPU") == 2, "the CPUs", patience_s=30)
 
 
 def test_storage_that_a_node_does_not_share_is_found_before_training(cluster, inputs):

@@ -1,8 +1,10 @@
 """`rayft train` with no cluster given: interrupted, paused, damaged, continued at another size, finished."""
 
 import contextlib
+import os
 import shutil
 import signal
+import sys
 from types import SimpleNamespace
 
 import peft
@@ -14,8 +16,9 @@ from rayft.data.preparing.prepare import prepare
 from rayft.models.opened import OpenedModel
 from rayft.run.vocabulary import vocabulary_for
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
-from tests.support.clusters import is_alive, rayft_train, read_lines, wait_until
+from tests.support.clusters import BIN, Driver, is_alive, rayft_train, read_lines, wait_until
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss
+from tests.support.runs import contents
 from tests.support.tiny import tiny_settings, write_rows
 
 pytestmark = pytest.mark.cluster
@@ -118,19 +121,59 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
     assert not any("dashboard.py" in command for command in commands)  # it is what asks who hosts it
 
 
-def test_a_killed_worker_is_named_and_replaced(inputs, tmp_path):
+def test_with_no_output_and_an_odd_temporary_folder_it_survives_a_kill_and_saves_on_a_hangup(inputs, tmp_path):
     settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "train.max_steps=1000000"]
-    with rayft_train(tmp_path / "tiny", settings) as driver:
+    (odd := tmp_path / ("é" + "x" * 135)).mkdir()
+    command = ["setsid", "sh", "-c", 'exec "$@" >&-', "sh", BIN / "rayft", "train", *settings]
+    with Driver(tmp_path / "tiny", command, {"TMPDIR": str(odd), "RAY_TMPDIR": ""}) as driver:
         driver.wait_until(driver.steps, "a step")
         for child in driver.process.children(recursive=True):
             if is_alive(child) and "RayTrainWorker" in " ".join(child.cmdline()):
                 child.kill()
         driver.wait_until(lambda: driver.events("recovered"), "the recovery")
-        driver.process.send_signal(signal.SIGTERM)
-        assert driver.exit_code() == 143
+        os.killpg(driver.process.pid, signal.SIGHUP)  # as a terminal does, to Ray's processes too
+        assert driver.exit_code() == 129, driver.output()
         [failure] = driver.events("failure")
-    assert failure["ranks"] == [0]
-    assert "killed" in failure["cause"]
+    assert (failure["ranks"], "killed" in failure["cause"]) == ([0], True)
+    assert driver.events("save")[-1]["step"] == driver.steps()[-1]["step"]
+    assert "takes CPUs" in driver.events("notice")[0]["cause"]
+
+
+TWO_THREADS = """
+import threading, ray, rayft
+from rayft.launch.cluster.connection import Connection
+
+config, opened, joined = rayft.load_config(None, ["model.name=m", "data.train=d"]), threading.Event(), threading.Event()
+
+def first():
+    with Connection(config) as cluster:
+        cluster.open()
+        opened.set()
+        joined.wait()
+
+(thread := threading.Thread(target=first)).start()
+opened.wait()
+with Connection(config) as cluster:
+    cluster.open()
+    joined.set()
+    thread.join()
+    assert ray.get(ray.remote(lambda: 7).remote(), timeout=60) == 7
+assert not ray.is_initialized()
+"""
+
+
+def test_a_local_cluster_lasts_until_the_last_thread_that_uses_it_is_done(tmp_path):
+    with Driver(tmp_path, [sys.executable, "-c", TWO_THREADS], {"RAYFT_FORK_WORKERS": "0"}) as driver:
+        assert driver.exit_code() == 0, driver.output()
+
+
+def test_a_half_copied_run_is_refused_and_left_as_it_is(story, tmp_path):
+    lacking = shutil.ignore_patterns("final", "shard-00001-*")
+    run = shutil.copytree(story.run.parent, tmp_path / "runs", ignore=lacking) / "tiny"
+    before = contents(run)
+    with pytest.raises(rayft.InputError, match=r"(?s)step 18: .*is missing.*To start again"):
+        rayft.train(rayft.load_config(None, [*story.settings, f"storage={run.parent}"]))
+    assert contents(run) == before
 
 
 def test_the_same_command_on_a_finished_run_trains_nothing_and_says_so(story, capsys):

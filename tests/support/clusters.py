@@ -139,8 +139,8 @@ class Nodes:
         assert self._server.becomes_ready()
         return {"py_executable": self._server.python}
 
-    def add(self):
-        self.nodes.append(self._cluster.add_node(wait=False, **self._sizes(self._cpus)))
+    def add(self, cpus=None):
+        self.nodes.append(self._cluster.add_node(wait=False, **self._sizes(cpus or self._cpus)))
 
     def lose(self):
         """The newest node vanishes, with all that runs on it, and tells nobody."""
@@ -157,10 +157,14 @@ class Nodes:
 
     def workers(self):
         """The training processes, those on the newest node last."""
+        return self.actors("RayTrainWorker")
+
+    def actors(self, name):
+        nodes = [self._cluster.head_node, *self.nodes]
         found, forked = [], psutil.Process(self._server.pid).children() if self._server else []
-        for process in [*forked, *(process for node in self.nodes for process in self._family(node))]:
+        for process in [*forked, *(process for node in nodes for process in self._family(node))]:
             with contextlib.suppress(psutil.Error):
-                found += [process] * ("RayTrainWorker" in " ".join(process.cmdline()))
+                found += [process] * (f"ray::{name}" in " ".join(process.cmdline()))
         return found
 
     @staticmethod

@@ -3,12 +3,17 @@
 import contextlib
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from rayft.config.sections import Config
 from rayft.environment import ray_cluster
+from rayft.errors import SetupError
+from rayft.launch.cluster.machine import allow_open_files, temporary_folder, usable_cores
 from rayft.launch.fork.starting import ForkServer, new_server_name
 from rayft.launch.policy.sizing import worker_range
 from rayft.launch.private_ray.core import on_loopback_without_dashboard, without_raylet_messages
@@ -27,52 +32,109 @@ class Connection(contextlib.ExitStack):
     """To this process's Ray session, else the cluster in RAY_ADDRESS, else a new local one.
 
     Nothing is joined until `open`. Make it early: a local cluster's fork server imports meanwhile.
+    A process has one session, so threads share it, and the last to leave ends it.
     """
 
     def __init__(self, config: Config, signals: Signals | None = None) -> None:
         super().__init__()
+        _refuse_ray_client()
+        allow_open_files()
+        temporary_folder()
         self._least_workers, self._signals = worker_range(config).least, signals
-        self._server = None
-        if not _has_session() and not ray_cluster.cluster_address():
-            self._server = ForkServer.if_possible(new_server_name(), config.parallel.strategy)
-        if self._server:
-            self.callback(self._server.close)
+        self.enter_context(_SESSION.held(config.parallel.strategy))
+
+    @property
+    def is_one_machine(self) -> bool:
+        return _SESSION.is_local
 
     def open(self) -> None:
-        if _has_session():
-            return
-        if not is_verbose():
-            self.enter_context(without_raylet_messages())
-        address = ray_cluster.cluster_address()
-        self.enter_context(ray_cluster.connected(address) if address else self._local_cluster())
-        if self._signals:
+        if _SESSION.open(self._least_workers) and self._signals:
             self.enter_context(self._signals.handled())  # Ray has just put in a SIGTERM handler of its own
 
-    @contextlib.contextmanager
-    def _local_cluster(self) -> Iterator[None]:
-        import ray
 
-        try:
-            with mock.patch.dict(os.environ, _STAYING_LOCAL), on_loopback_without_dashboard():
-                ray.init(
-                    "local",
-                    # Ray's own count respects control groups.
-                    num_cpus=self._least_workers if self._least_workers > usable_cores() else None,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    runtime_env={"py_executable": self._server.python} if self._server else None,
-                )
+class _Session:
+    def __init__(self) -> None:
+        self.is_local = False
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._undo = contextlib.ExitStack()
+        self._server: ForkServer | None = None
+
+    @contextlib.contextmanager
+    def held(self, strategy: str) -> Iterator[None]:
+        with self._lock:
+            if not (self._holders or _has_session() or ray_cluster.cluster_address()):
+                self._server = ForkServer.if_possible(new_server_name(), strategy)
                 if self._server:
-                    self._server.import_ray()
+                    self._undo.callback(self._server.close)
+            self._holders += 1
+        try:
             yield
         finally:
-            ray.shutdown()
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self.is_local, self._server = False, None
+                    self._undo.close()
+
+    def open(self, least_workers: int) -> bool:
+        """Whether this call opened it."""
+        with self._lock:
+            if _has_session():
+                return False
+            if not is_verbose():
+                self._undo.enter_context(without_raylet_messages())
+            if address := ray_cluster.cluster_address():
+                self._undo.enter_context(ray_cluster.connected(address))
+            elif threading.current_thread() is threading.main_thread():
+                self._start_locally(least_workers)
+            else:  # Linux ends Ray's processes with the thread that started them
+                starter = self._undo.enter_context(ThreadPoolExecutor(1, "ray"))
+                starter.submit(self._start_locally, least_workers).result()
+            return True
+
+    def _start_locally(self, least_workers: int) -> None:
+        import ray
+
+        self._undo.callback(ray.shutdown)
+        settings = {**_STAYING_LOCAL, "RAY_TMPDIR": temporary_folder()}
+        with mock.patch.dict(os.environ, settings), on_loopback_without_dashboard(), _deaf_to_hangups():
+            ray.init(
+                "local",
+                # Ray's own count respects control groups.
+                num_cpus=least_workers if least_workers > usable_cores() else None,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"py_executable": self._server.python} if self._server else None,
+            )
+            if self._server:
+                self._server.import_ray()
+        self.is_local = True
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_SESSION = _Session()
+
+
+@contextlib.contextmanager
+def _deaf_to_hangups() -> Iterator[None]:
+    """Ray's processes inherit this, and so outlive a closed terminal for long enough to save."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def _refuse_ray_client() -> None:
+    is_client = "ray.util.client" in sys.modules and sys.modules["ray.util.client"].ray.is_connected()
+    if is_client or (not _has_session() and (ray_cluster.cluster_address() or "").startswith("ray://")):
+        raise SetupError(
+            "rayft cannot work through Ray Client (ray://): its driver has to be on one of the nodes.\n"
+            "Run this as a job (ray job submit --working-dir . -- rayft ...), "
+            "or on the head with RAY_ADDRESS=auto."
+        )
 
 
 def _has_session() -> bool:

@@ -1,32 +1,39 @@
 """A small actor on each node: it makes the node ready to train, and is the driver's eyes and hands there."""
 
+import functools
+import os
 from pathlib import Path
 
 import psutil
 
+from rayft.cgroup import ControlGroup
 from rayft.config.sections import Config
 from rayft.environment.checks import check_same_environment, check_this_machine, environment
+from rayft.environment.nvidia import nvidia_gpus
 from rayft.errors import RayftError, SetupError
-from rayft.launch.cluster.connection import usable_cores
+from rayft.launch.cluster.machine import usable_cores
 from rayft.launch.cluster.watched_workers import WatchedWorkers
 from rayft.launch.fork.starting import ForkServer
 from rayft.launch.messages import NodeReady
 from rayft.models.hub import fetch_model
 from rayft.storage.location import open_folder
+from rayft.storage.node_cache import HeldCache
 
 
 class NodeAgent(WatchedWorkers):
-    _server: ForkServer | None = None
-
-    def start_importing(self, server_name: str, strategy: str, node_id: str) -> None:
-        self._server = ForkServer.if_possible(server_name, strategy, node_id)
+    def __init__(self, server_name: str | None, strategy: str, node_id: str, cache_name: str) -> None:
+        super().__init__()
+        self._server = ForkServer.if_possible(server_name, strategy, node_id) if server_name else None
         if self._server:
             self._server.import_ray()
+        self._cache_name = cache_name
+        self._cache: HeldCache | None = None
 
     def prepare(
         self,
         config: Config,
         name: str,
+        resource: str,
         driver_environment: dict[str, str],
         shared_file: tuple[str, str] | None,
     ) -> NodeReady | RayftError:
@@ -41,10 +48,29 @@ class NodeAgent(WatchedWorkers):
                 if source and Path(source).is_absolute() and not Path(source).is_dir():
                     raise SetupError(f"{key}: it has no folder {source}. Use a shared disk or a hub id.")
             fetch_model(config)
+            self._cache = self._cache or HeldCache(self._cache_name)
         except RayftError as error:
             return error if name in str(error) else type(error)(f"Node {name}: {error}")
-        python = self._server.python if self._server and self._server.becomes_ready() else None
-        return NodeReady(usable_cores(), python, forking_failed=bool(self._server and not python))
+        forking_failed = bool(self._server and not self._python)
+        return NodeReady(usable_cores(), self._python, forking_failed, _memory_bytes(resource))
+
+    def leave(self) -> None:
+        if self._cache:
+            self._cache.close()
+
+    @functools.cached_property
+    def _python(self) -> str | None:
+        return self._server.python if self._server and self._server.becomes_ready() else None
+
+
+def _memory_bytes(resource: str) -> int | None:
+    if resource != "GPU":
+        return ControlGroup().available_bytes() if resource == "CPU" else None
+    if (
+        os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    ):  # Ray hides the devices from an actor that asked for none
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+    return min((gpu.memory_bytes or 0 for gpu in nvidia_gpus()), default=0) or None
 
 
 def _check_storage_is_shared(run_uri: str, lease_file: str) -> None:
@@ -53,10 +79,12 @@ def _check_storage_is_shared(run_uri: str, lease_file: str) -> None:
         shared = run.exists(lease_file)
         if shared:
             probe = f"{lease_file}.{psutil.Process().pid}.probe"
-            run.write(probe, b"")
+            run.write(probe, b"probe")
             run.delete(probe)
     except OSError as error:
-        raise SetupError(f"storage: it cannot write to {run}: {error}. Check its permissions.") from None
+        raise SetupError(
+            f"storage: it cannot write to {run}: {error}. Check its permissions and its space."
+        ) from None
     if not shared:
         raise SetupError(
             f"storage: it does not see what the driver wrote to {run}. "

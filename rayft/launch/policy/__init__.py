@@ -1,1 +1,1 @@
-"""Pure decisions: sizing, retries, memory back-off, hangs and the cause of a failure."""
+"""Supervision's decisions: from observations and a time to orders, with no Ray and no clock."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rayft.config.sections import Config
+from rayft.errors import SetupError
+from rayft.words import counted
 
 _LEAST_PROBATION_S = 10.0
 _MOST_PROBATION_S = 1800.0
@@ -27,9 +29,62 @@ def worker_range(config: Config) -> WorkerRange:
     return WorkerRange(workers[0], max(workers[0], min(workers[1], batch_size)))
 
 
-def worker_resource(cluster: Mapping[str, float]) -> str:
-    """What each worker takes one of."""
-    return next((name for name in _ACCELERATORS if cluster.get(name)), "CPU")
+@dataclass(frozen=True)
+class Supply:
+    """What the cluster can give a run."""
+
+    resource: str  # each worker takes one
+    limit: int | None = None  # the most that its autoscaler will bring, if it has one
+    node_size: int = 1  # of that autoscaler's nodes
+    is_one_machine: bool = False  # rayft started it, and no node can join
+
+
+def worker_resource(device: str, offered: Mapping[str, float], used_before: str = "") -> str:
+    """`offered` is what the cluster has or its autoscaler may bring."""
+    if device != "auto":
+        return device.upper()
+    earlier = used_before.upper() if used_before.upper() in _ACCELERATORS else "CPU"
+    return next((name for name in _ACCELERATORS if offered.get(name)), earlier)
+
+
+def check_supply(config: Config, supply: Supply, present: int) -> None:
+    """Refuses a run that could only wait in vain."""
+    workers, device, resource = config.parallel.workers, config.parallel.device, supply.resource
+    most = max(present, supply.limit or 0)
+    if not most and supply.is_one_machine:
+        why = f"parallel.device is {device}" if device != "auto" else f"The run has trained on {resource}s"
+        raise SetupError(
+            f"{why}, and this machine has no {resource}. Set RAY_ADDRESS to a cluster that has one, "
+            "or parallel.device=cpu."
+        )
+    awaits_nodes = supply.limit is None and not supply.is_one_machine and resource != "CPU"
+    if isinstance(workers, int) and workers > most and not (awaits_nodes and (device != "auto" or not most)):
+        raise SetupError(
+            f"parallel.workers is {workers}, but the cluster has {counted(most, resource)} at most. "
+            f"Lower it, add nodes, or write [{workers},{workers}] to wait for them."
+        )
+
+
+def sizing_notices(config: Config, supply: Supply) -> list[str]:
+    notices, least, batch_size = [], worker_range(config).least, config.train.batch_size
+    if config.parallel.device == "auto" and supply.resource == "CPU":
+        notices.append(
+            "This machine has no GPU, so the run takes CPUs."
+            if supply.is_one_machine
+            else "The cluster has no GPU and no autoscaler offers one, so the run takes CPUs. "
+            "To wait for GPUs, set parallel.device=gpu."
+        )
+    if least > batch_size:
+        notices.append(
+            f"train.batch_size is {batch_size}, so {least - batch_size} of {least} workers will be idle."
+        )
+    return notices
+
+
+def in_whole_nodes(wanted: WorkerRange, node_size: int) -> int:
+    """The most workers that `choose_nodes` would take of such nodes. A further node would stand idle."""
+    whole = wanted.most // node_size * node_size
+    return whole if whole >= wanted.least else wanted.most
 
 
 def takes_one_worker_a_node(config: Config, resource: str) -> bool:

@@ -18,6 +18,7 @@ from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
+from ray.train.v2._internal.execution.worker_group import WorkerGroup
 
 from rayft.launch.messages import GroupBroke, Placed, Worker
 from rayft.launch.private_ray.core import has_dashboard
@@ -77,14 +78,21 @@ class _StartWhatIsOrdered(ScalingPolicy):
         self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
+        """Unlike Ray's own policies it asks the autoscaler for nothing: the driver does that."""
         self._placement, self._run_config = train_run_context.scaling_config, train_run_context.run_config
-        super().after_controller_start(train_run_context)
+        create = WorkerGroup._create_placement_group
+
+        def create_and_tell(*arguments: Any) -> Any:
+            handle = create(*arguments)  # the driver frees it if this process is killed
+            self._mailbox.post_about_claimed.remote(cloudpickle.dumps(handle.placement_group))
+            return handle
+
+        WorkerGroup._create_placement_group = create_and_tell  # in the controller's own process
 
     def _get_num_workers_for_resource_request(self) -> int:
         return int(self.scaling_config.num_workers)
 
     def make_decision_for_non_running_worker_group(self) -> Any:
-        self._maybe_send_resource_request()
         order, given_up = ray.get(self._mailbox.claim.remote())
         if given_up is not None:
             raise _GivenUpError(given_up)

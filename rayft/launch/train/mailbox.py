@@ -5,36 +5,54 @@ It passes messages on as bytes, so that it never has to import torch for their t
 """
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from rayft.launch.messages import GroupOrder, Pulse
+from rayft.launch.messages import GroupOrder, Pulse, Requests
 
-STOP, HURRY = "stop", "hurry"
+ORPHANED_AFTER_S = 20.0
+
+
+@dataclass(frozen=True)
+class Mail:
+    number: int  # of the group that it is about
+    messages: list[bytes]
+    pulses: dict[int, Pulse]
+    unclaimed_s: float  # for how long the controller has left the order alone
 
 
 class Mailbox:
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
         self._order: GroupOrder | None = None
         self._claimed: GroupOrder | None = None
-        self._requests: set[str] = set()
+        self._requests = Requests()
         self._messages: list[bytes] = []
         self._beats: dict[int, tuple[float, float, int, str]] = {}
         self._port: int | None = None
         self._given_up: str | None = None
+        self._ordered = self._driver_heard = now()
 
     # From the driver
 
     def order(self, order: GroupOrder) -> None:
-        self._order, self._requests, self._messages, self._beats, self._port = order, set(), [], {}, None
+        self._order, self._requests, self._messages, self._beats, self._port = order, Requests(), [], {}, None
+        self._ordered = self._now()
 
-    def request(self, *requests: str) -> None:
-        self._requests.update(requests)
+    def request(self, requests: Requests) -> None:
+        self._requests = requests
 
     def give_up(self, cause: str) -> None:
         self._given_up = cause
 
-    def collect(self) -> tuple[list[bytes], dict[int, Pulse]]:
-        messages, self._messages, now = self._messages, [], time.monotonic()
-        return messages, {rank: Pulse(now - beat[0], *beat[1:]) for rank, beat in self._beats.items()}
+    def driver_lives(self) -> None:
+        self._driver_heard = self._now()
+
+    def collect(self) -> Mail:
+        messages, self._messages, now = self._messages, [], self._now()
+        pulses = {rank: Pulse(now - beat[0], *beat[1:]) for rank, beat in self._beats.items()}
+        unclaimed_s = 0.0 if self._order is self._claimed else now - self._ordered
+        return Mail(self._order.number if self._order else 0, messages, pulses, unclaimed_s)
 
     # From the controller
 
@@ -62,10 +80,12 @@ class Mailbox:
         if self._is_current(number):
             self._messages.append(message)
 
-    def beat(self, number: int, rank: int, idle_s: float, step: int, activity: str) -> set[str]:
-        if not self._is_current(number):
-            return set()
-        self._beats[rank] = time.monotonic(), idle_s, step, activity
+    def beat(self, number: int, rank: int, idle_s: float, step: int, activity: str) -> Requests | None:
+        """None if the worker has no driver any more."""
+        now = self._now()
+        if not self._is_current(number) or now - self._driver_heard > ORPHANED_AFTER_S:
+            return None
+        self._beats[rank] = now, idle_s, step, activity
         return self._requests
 
     def meeting_port(self, number: int, port: int | None = None) -> int | None:

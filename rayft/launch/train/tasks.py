@@ -1,6 +1,8 @@
 """The two things that a group of workers can be ordered to do."""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
 
 from rayft.config.sections import Config
 from rayft.data.feeding.stream import RayFeed
@@ -9,10 +11,19 @@ from rayft.engine import loop
 from rayft.engine.job import Job, Outcome
 from rayft.inference import scoring
 from rayft.launch.train.worker import MailboxReporter
+from rayft.run.model_checks import check_unchanged
 from rayft.run.stored.snapshot import Snapshot
 
 
-def train(job: Job, data: PreparedData, reporter: MailboxReporter, node_sizes: tuple[int, ...]) -> Outcome:
+def train(
+    data: PreparedData,
+    contents: Mapping[str, str | None],
+    job: Job,
+    reporter: MailboxReporter,
+    node_sizes: tuple[int, ...],
+) -> Outcome:
+    if reporter.rank in itertools.accumulate(node_sizes, initial=0):  # each node may have its own copy
+        check_unchanged(job.config, job.edition, contents, with_adapter=job.resume_step == 0)
     feed = RayFeed(data, job.config, reporter.rank, sum(node_sizes))
     return loop.run(dataclasses.replace(job, node_sizes=node_sizes), feed, reporter)
 

@@ -1,7 +1,9 @@
 """What runs in each Ray Train worker. It keeps its imports light, since the controller imports it too."""
 
+import contextlib
 import gc
 import itertools
+import os
 import queue
 import threading
 import time
@@ -12,8 +14,8 @@ import ray
 from ray import cloudpickle
 
 from rayft.launch.messages import Ended, GroupOrder, Worker
-from rayft.launch.policy.failures import failure_from
-from rayft.launch.train.mailbox import HURRY, STOP
+from rayft.launch.policy.faults.failures import Failure, failure_from
+from rayft.launch.train.mailbox import ORPHANED_AFTER_S
 
 _BEAT_S = 0.25
 _BEATS_PER_S_OVER_ALL = 400
@@ -70,12 +72,32 @@ class MailboxReporter:
         return int(known)
 
     def _beat(self, interval_s: float) -> None:
-        while True:
-            idle_s = time.monotonic() - self._advanced
-            beat = self._mailbox.beat.remote(self._number, self.rank, idle_s, self.step, self._activity)
-            for request in ray.get(beat):
-                {STOP: self.stop, HURRY: self.hurry}[request].set()
-            time.sleep(interval_s)
+        """Ends the process when it has no driver, since nobody would keep its work."""
+        rescue = None
+        with contextlib.suppress(ray.exceptions.RayError):
+            while True:
+                idle_s = time.monotonic() - self._advanced
+                beat = self._mailbox.beat.remote(self._number, self.rank, idle_s, self.step, self._activity)
+                if (requests := _answer(beat)) is None:
+                    text = f"The workers heard nothing from the driver for {ORPHANED_AFTER_S:g} s."
+                    _answer(self.send(Failure(None, "orphaned", text, self.step)))
+                    break
+                if requests.stop:
+                    self.stop.set()
+                if requests.hurry:
+                    self.hurry.set()
+                if requests.rescue != rescue:
+                    self.rescues.put(rescue := requests.rescue)
+                time.sleep(interval_s)
+        os._exit(1)
+
+
+def _answer(call: Any) -> Any:
+    """Waits a second at a time, so that a pause of this process is not taken for the mailbox's."""
+    for _ in range(int(ORPHANED_AFTER_S) - 1):
+        with contextlib.suppress(ray.exceptions.GetTimeoutError):
+            return ray.get(call, timeout=1)
+    return ray.get(call, timeout=1)
 
 
 def _work(reporter: MailboxReporter, order: GroupOrder, workers: list[Worker], first_host: str) -> object:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import socket
 import time
 from collections.abc import Callable, Iterable
@@ -10,10 +11,11 @@ from typing import Any, cast
 from rayft.config.sections import Config, Precision
 from rayft.data.store.prepared import PreparedData
 from rayft.engine.job import reaches_target, total_steps
-from rayft.errors import SetupError
+from rayft.errors import InputError, SetupError
 from rayft.redaction import without_secrets
 from rayft.run.lease import Lease
 from rayft.run.live.ledger import Ledger
+from rayft.run.model_checks import check_unchanged
 from rayft.run.record import RECORD, RunRecord
 from rayft.storage.folder import Folder
 from rayft.tracking.console.terminal import Console
@@ -50,7 +52,7 @@ class Attempt:
             console=console,
             on_step=on_step,
         )
-        self.ledger = Ledger(folder, record.config.checkpoint, self.tracker)
+        self.ledger = Ledger(folder, record.config.checkpoint, self.tracker, lease.check)
 
     @property
     def config(self) -> Config:
@@ -88,8 +90,28 @@ class Attempt:
     def keep_precision(self, precision: str) -> None:
         if self.config.model.precision == "auto":
             model = dataclasses.replace(self.config.model, precision=cast(Precision, precision))
-            self.record = RunRecord(dataclasses.replace(self.config, model=model), self.record.resolved)
-            self.record.write(self.folder)
+            record = RunRecord(dataclasses.replace(self.config, model=model), self.record.resolved)
+            self.lease.check()
+            record.write(self.folder)
+            self.record = record
+
+    def disk_is_full(self) -> bool:
+        try:
+            self.folder.write(probe := f"{self.lease.file}.probe", bytes(1 << 20))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                return True
+            raise
+        self.folder.delete(probe)
+        return False
+
+    def base_has_changed(self) -> bool:
+        resolved = self.record.resolved
+        try:
+            check_unchanged(self.config, resolved.edition, resolved.contents, self.ledger.step == 0)
+        except InputError:
+            return True
+        return False
 
     def keep_failure_report(self, text: str) -> str | None:
         """Returns where it is, unless the storage is what failed."""

@@ -1,47 +1,76 @@
 """How far a run has come. It keeps the checkpoints and the logs in step with each other."""
 
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+
 from rayft.checkpoint.manifest import Manifest
 from rayft.checkpoint.parts import ShardWritten, manifest_of
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import CheckpointConfig
-from rayft.errors import DamagedCheckpointError
+from rayft.errors import DamagedCheckpointError, SetupError, StorageOutageError
+from rayft.run.fenced import FencedFolder
+from rayft.storage.checkpoint_paths import MANIFEST, begun_steps
 from rayft.storage.folder import Folder
-from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, Saved
+from rayft.tracking.log import history
+from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, Event, Saved
 from rayft.tracking.tracker import Tracker
 
 
+class NoCheckpointError(SetupError):
+    """The run had been saved, and none of its checkpoints can be read now."""
+
+    def __init__(self, run: Folder, faults: Mapping[int, str]) -> None:
+        listed = "".join(f"  step {step}: {fault}\n" for step, fault in list(faults.items())[:8])
+        super().__init__(
+            f"{run} had been saved, but none of its checkpoints can be read. Nothing was deleted.\n{listed}"
+            "If the folder is being copied or mounted, let that finish and run the same command again. "
+            "To start again from step 0, give the run another name, or delete the folder."
+        )
+
+
 class Ledger:
-    def __init__(self, run: Folder, settings: CheckpointConfig, tracker: Tracker) -> None:
-        self.store = CheckpointStore(run)
+    def __init__(
+        self, run: Folder, settings: CheckpointConfig, tracker: Tracker, check: Callable[[], None]
+    ) -> None:
+        """`check` raises if this driver may no longer write."""
+        self.store = CheckpointStore(FencedFolder(run, check))
+        self._check = check
         self.latest: Manifest | None = None
+        self._run = run
         self._settings = settings
         self._tracker = tracker
+        self._kept, self._set_aside = _kept_and_damaged(tracker.log.events())
+        self._found_damaged: dict[int, str] = {}
 
     @property
     def step(self) -> int:
         return self.latest.step if self.latest else 0
 
     def rewind(self) -> None:
-        """Go back to the last good checkpoint. Only while no worker is running."""
-        self.latest = None
-        for step in reversed(self.store.steps()):
-            try:
-                self.latest = self.store.checked(step)
-                break
-            except DamagedCheckpointError as error:
-                self.discard(step, str(error))
-        self.store.remove_unfinished()
+        """Go back to the last good checkpoint. Only while no worker is running.
+
+        Later ones are set aside and not deleted: a copy that is under way may yet make them whole.
+        """
+        latest, faults = _last_good(self._run, self._kept, self._set_aside, self._found_damaged)
+        self._check()
+        for step, fault in faults.items():
+            self._tracker.event(CheckpointDamaged(step=step, cause=fault))
+            self._set_aside.add(step)
+        self.latest, self._found_damaged = latest, {}
         self._tracker.cut_back(self.step)
 
     def discard(self, step: int, cause: str) -> None:
-        self._tracker.event(CheckpointDamaged(step=step, cause=cause))
-        self.store.remove(step)
+        """The next rewind passes over this checkpoint, whose contents have proved damaged."""
+        self._found_damaged[step] = cause
 
     def commit(self, parts: list[ShardWritten]) -> None:
         manifest = manifest_of(parts)
         self._tracker.flush()  # a checkpoint must never be ahead of the metrics
         self.store.commit(manifest)
+        self._check()
         self.latest = manifest
+        self._kept.add(manifest.step)
+        self._set_aside.discard(manifest.step)
         self._tracker.event(
             Saved(
                 step=manifest.step,
@@ -52,5 +81,48 @@ class Ledger:
                 cause=parts[0].cause,
             )
         )
-        for step in self.store.prune(self._settings):
-            self._tracker.event(CheckpointRemoved(step=step, cause="retention"))
+        with contextlib.suppress(OSError, StorageOutageError):  # the next commit tries again
+            removed = self.store.prune(self._settings, manifest.step, self._set_aside)
+            self._check()
+            for step in removed:
+                if step in self._kept - self._set_aside:
+                    self._tracker.event(CheckpointRemoved(step=step, cause="retention"))
+                self._kept.discard(step)
+
+
+def check_can_continue(run: Folder, events: Sequence[Event]) -> None:
+    """Raises NoCheckpointError before anything in the folder has changed."""
+    latest, _ = _last_good(run, *_kept_and_damaged(events), {})
+    # A driver logs its start before any worker saves, so here the log is missing, and the manifests may be.
+    if latest is None and not events and (begun := begun_steps(run)):
+        raise NoCheckpointError(run, dict.fromkeys(begun, f"{MANIFEST} is missing, and so is the run's log"))
+
+
+def _kept_and_damaged(events: Sequence[Event]) -> tuple[set[int], set[int]]:
+    saved = history.saved_checkpoints(events).values()
+    damaged: set[int] = set()
+    for event in events:
+        if isinstance(event, CheckpointDamaged):
+            damaged.add(event.step)
+        elif isinstance(event, Saved):
+            damaged.discard(event.step)
+    return {one.step for one in saved if one.state == "kept"}, damaged
+
+
+def _last_good(
+    run: Folder, logged: set[int], set_aside: set[int], found_damaged: Mapping[int, str]
+) -> tuple[Manifest | None, dict[int, str]]:
+    """With the faults of the later ones. `logged` are the steps that the log takes to be there."""
+    store, faults = CheckpointStore(run), {}
+    for step in sorted({*store.steps(), *logged} - set_aside, reverse=True):
+        try:
+            if step in found_damaged:
+                raise DamagedCheckpointError(found_damaged[step])
+            return store.checked(step), faults
+        except FileNotFoundError:
+            faults[step] = f"{store.folder(step)}/{MANIFEST} is missing"
+        except DamagedCheckpointError as error:
+            faults[step] = str(error)
+    if faults:
+        raise NoCheckpointError(run, faults)
+    return None, {}

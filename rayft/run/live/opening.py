@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import secrets
 
-from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import Config
 from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
 from rayft.data.store.prepared import PreparedData
@@ -19,6 +18,7 @@ from rayft.run.model_checks import check_model
 from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
 from rayft.run.vocabulary import vocabulary_for
+from rayft.storage.checkpoint_paths import begun_steps
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.tracking.console.terminal import Console
@@ -30,7 +30,7 @@ def earlier_record(folder: Folder) -> RunRecord | None:
     record = read_record(folder)
     if record is None and set(folder.children()) & {"checkpoints", "final", "metrics.jsonl", "events.jsonl"}:
         raise ConfigError(f"{folder} holds results but no config.yaml. Move it away, or use another name.")
-    return record if record and (CheckpointStore(folder).steps() or RunLog(folder).steps()) else None
+    return record if record and (begun_steps(folder) or RunLog(folder).steps()) else None
 
 
 class Opening:

@@ -1,16 +1,20 @@
-"""A run as its folder holds it, opened only to be read: no lease is taken and nothing is written."""
+"""A run as its folder holds it, opened only to be read: no lease is taken and nothing in it changes."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from rayft.checkpoint.pins import pinned
 from rayft.config.sections import Config
 from rayft.errors import ModelError, SetupError
 from rayft.models.opened import OpenedModel
+from rayft.run.lease import live_driver
 from rayft.run.model_checks import check_model
 from rayft.run.record import RECORD, RunRecord, read_record
 from rayft.run.stored.snapshot import Snapshot, StepChoice, choose_snapshot
+from rayft.storage.checkpoint_paths import manifest_name
 from rayft.storage.faults import storage_errors
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
@@ -36,6 +40,19 @@ class StoredRun:
     def snapshot(self, step: StepChoice, notice: Callable[[str], None]) -> Snapshot:
         with storage_errors(f"read {self.folder}"):
             return choose_snapshot(self.folder, step, notice)
+
+    @contextlib.contextmanager
+    def held_snapshot(self, step: StepChoice, notice: Callable[[str], None]) -> Iterator[Snapshot]:
+        """A live run does not remove it meanwhile."""
+        while True:
+            snapshot = self.snapshot(step, notice)
+            if snapshot.manifest is None or live_driver(self.folder) is None:
+                yield snapshot
+                return
+            with pinned(self.folder, snapshot.step):
+                if self.folder.exists(manifest_name(snapshot.step)):
+                    yield snapshot
+                    return
 
     def check_base(self) -> None:
         """An adapter on other weights than it was trained on gives wrong answers without an error."""

@@ -49,6 +49,7 @@ class Workers(Event):
     step: int
     workers: int
     nodes: list[str] = field(default_factory=list)
+    device: str = ""
     precision: str = ""
     path: str = ""
     micro_batch_tokens: int = 0

@@ -14,16 +14,16 @@ from rayft.config.loading import load_config
 from rayft.engine.job import Planned
 from rayft.errors import DataError, NotFiniteError
 from rayft.launch.messages import DeadWorker, Pulse
-from rayft.launch.policy.failures import (
+from rayft.launch.policy.faults.failures import (
     Failure,
     failure_from,
     failure_of_dead_worker,
     first_cause,
     smaller_passes_could_help,
 )
-from rayft.launch.policy.hangs import HangWatch
-from rayft.launch.policy.memory_backoff import backoff_event, remembered_backoffs
-from rayft.launch.policy.retries import Retries
+from rayft.launch.policy.faults.hangs import HangWatch
+from rayft.launch.policy.faults.memory_backoff import backoff_event, remembered_backoffs
+from rayft.launch.policy.faults.retries import Retries
 from rayft.launch.policy.sizing import WorkerRange, choose_nodes, growth_repays, probation_s, worker_range
 from rayft.tracking.log.events import Start, event_from
 
@@ -97,15 +97,20 @@ def test_each_kind_of_failure_has_its_advice_and_exit_code(error, exit_code, adv
 def test_infrastructure_faults_use_up_a_budget_that_progress_refills():
     retries, lost = Retries(max_failures=2), cause_of("node lost")
     assert [retries.after(lost, set()).retry for _ in range(2)] == [True, True]
-    retries.progressed()
+    retries.saved(1)
     assert [retries.after(lost, set()).retry for _ in range(3)] == [True, True, False]
 
 
-def test_the_same_error_at_the_same_step_twice_stops_the_run_and_bad_input_at_once():
+def test_the_same_error_at_the_same_step_twice_stops_the_run_and_confirmed_bad_input_at_once():
     retries = Retries(max_failures=9)
     steps = [retries.after(cause_of("error", f"bad size {step}", step), set()).retry for step in (5, 6, 6)]
     assert steps == [True, True, False]
-    assert not Retries(max_failures=9).after(cause_of("input"), set()).retry
+    assert not Retries(max_failures=9).after(cause_of("input"), set(), is_confirmed=True).retry
+
+
+def test_the_first_retry_is_at_once_and_later_ones_wait_ever_longer():
+    retries = Retries(max_failures=9)
+    assert [retries.after(cause_of("node lost"), set()).delay_s for _ in range(7)] == [0, 5, 10, 20, 40, 80, 120]
 
 
 def test_a_node_that_keeps_failing_is_left_out_unless_it_works_well_between():
@@ -136,11 +141,41 @@ def test_the_limits_for_silence_and_for_stalling_follow_the_step_time():
 
 
 @pytest.mark.parametrize(
-    ("activity", "steps"), [("loading", 0), ("step", 0), ("evaluation", 5), ("save", 5), ("data", 5)]
+    ("activity", "steps", "slow_s"),
+    [("loading", 0, 5000), ("step", 0, 1500), ("evaluation", 5, 500), ("save", 5, 3000), ("data", 5, 100)],
 )
-def test_slow_work_with_a_heartbeat_is_never_a_hang(activity, steps):
-    pulses = {0: Pulse(0.1, 5000, 1, activity), 1: Pulse(0.1, 5000, 1, "step")}
-    assert not watch_with_steps(0.1, steps).failures(pulses)
+def test_slow_work_with_a_heartbeat_is_no_hang_but_has_a_limit(activity, steps, slow_s):
+    def hangs(idle_s):
+        pulses = {0: Pulse(0.1, idle_s, 1, activity), 1: Pulse(0.1, idle_s, 1, "step")}
+        return len(watch_with_steps(0.1, steps).failures(pulses))
+
+    assert (hangs(slow_s), hangs(2 * slow_s)) == (0, 1)
+
+
+WATCHDOG = "Process group watchdog thread terminated with exception: "
+NCCL = "NCCL error in: NCCLUtils.hpp:275, unhandled cuda error\nncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "smaller_passes_help"),
+    [
+        ("CUDA error: uncorrectable ECC error encountered", "device", False),
+        ("CUDA error: uncorrectable NVLink error detected during the execution", "device", False),
+        ("CUDA error: unspecified launch failure", "error", False),
+        ("CUDA error: an illegal memory access was encountered", "error", False),
+        ("CUDA error: out of memory", "memory", True),
+        ("Triton Error [CUDA]: out of memory", "memory", True),
+        (NCCL + "Cuda failure 2 'out of memory'", "memory", True),
+        (NCCL + "Cuda failure 'out of memory'", "memory", True),
+        (NCCL + "Failed to CUDA calloc 10485760 bytes", "memory", True),
+        (NCCL + "Cuda failure 999 'unknown error'", "error", False),
+        ("NCCL error: remote process exited or there was a network error\nncclRemoteError", "collective", False),
+    ],
+)
+def test_a_gpus_error_means_the_same_whether_it_is_raised_or_the_watchdog_aborts(line, kind, smaller_passes_help):
+    aborted = failure_of_dead_worker(0, 1, DeadWorker(f"{WATCHDOG}{line}\n*** SIGABRT received"), "")
+    for failure in (failure_from(RuntimeError(line), 0, 1), aborted):
+        assert (failure.kind, smaller_passes_could_help(failure, "GPU")) == (kind, smaller_passes_help)
 
 
 @pytest.mark.parametrize(

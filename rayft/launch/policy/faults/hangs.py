@@ -4,19 +4,30 @@ from collections import deque
 from collections.abc import Mapping
 
 from rayft.launch.messages import Pulse
-from rayft.launch.policy.failures import Failure
+from rayft.launch.policy.faults.failures import Failure, Kind
 
 _LEAST_SILENCE_S, _MOST_SILENCE_S = 8.0, 120.0
 _LEAST_SILENCE_WHILE_LOADING_S = 30.0  # an import can hold the interpreter, and with it the heartbeat
 _LEAST_STALL_S = 60.0
 _STEPS_TO_KNOW_THE_PACE = 3
+# How long work of each kind may show no progress. Where the pace is known, it is also ten steps at least.
+_STALL_S = {"loading": 7200.0, "save": 3600.0, "evaluation": 600.0, "data": 120.0, "done": 60.0}
+_FIRST_STEPS_S = 1800.0  # they may compile
+_BLAME: dict[str, Kind] = {"step": "stalled", "evaluation": "stalled", "done": "ray"}
+_WORK = {
+    "loading": "loading the model",
+    "save": "saving",
+    "evaluation": "evaluating",
+    "data": "waiting for data",
+    "done": "ending",
+    "step": "in a step",
+}
 
 
 class HangWatch:
     """A rank's heartbeat comes from a thread of its own, so slow work does not silence it.
 
-    A group that beats but has stopped moving is judged only inside training steps, whose pace is known.
-    Loading, waiting for data, evaluating and saving may take as long as they like.
+    A group that beats but has stopped moving is judged by what it is doing: in a step, by the steps' pace.
     """
 
     def __init__(self, last_start_s: float | None = None) -> None:
@@ -40,10 +51,15 @@ class HangWatch:
                 )
                 for rank in silent
             ]
-        if slowest is None or len(self._step_seconds) < _STEPS_TO_KNOW_THE_PACE or not working:
+        if not pulses:
             return []
-        limit = max(_LEAST_STALL_S, 10 * slowest)
-        if all(pulse.activity == "step" and pulse.idle_s > limit for pulse in working.values()):
-            text = f"No worker has moved on for {limit:.0f} s, though a step takes {slowest:.1f} s at most."
-            return [Failure(None, "stalled", text, min(pulse.step for pulse in working.values()))]
-        return []
+        knows_pace = len(self._step_seconds) >= _STEPS_TO_KNOW_THE_PACE
+        limits = _STALL_S | {"step": _LEAST_STALL_S if knows_pace else _FIRST_STEPS_S}
+        activity = max((pulse.activity for pulse in pulses.values()), key=limits.__getitem__)
+        limit = max(limits[activity], 10 * (slowest or 0))
+        if min(pulse.idle_s for pulse in pulses.values()) <= limit:
+            return []
+        text = f"No worker has moved on for {limit:.0f} s while {_WORK[activity]}."
+        return [
+            Failure(None, _BLAME.get(activity, "storage"), text, min(pulse.step for pulse in pulses.values()))
+        ]

@@ -12,6 +12,7 @@ from rayft.launch.messages import DeadWorker
 
 # In order of blame: a failure of a later kind is usually the echo of one of an earlier kind.
 Kind = Literal[
+    "device",
     "input",
     "damaged",
     "disk",
@@ -20,21 +21,47 @@ Kind = Literal[
     "storage",
     "node lost",
     "error",
+    "orphaned",
     "killed",
     "frozen",
     "stalled",
+    "unplaced",
+    "ray",
     "collective",
 ]
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(no|')t allocate memory|low on memory|bad_alloc|STATUS_ALLOC_FAILED", re.IGNORECASE
 )
-_OUT_OF_DEVICE_MEMORY = re.compile(r"OutOfMemoryError|error: out of memory|STATUS_ALLOC_FAILED")
+# As PyTorch, the CUDA runtime, NCCL, Triton and cuBLAS put it. Ray and Triton's compiler mean something else.
+_OUT_OF_DEVICE_MEMORY = re.compile(
+    r"(CUDA|HIP|XPU|HPU) out of memory|error( \[\w+\])?: out of memory|Cuda failure (\d+ )?'out of memory'"
+    r"|Failed to CUDA calloc|CUDA_ERROR_OUT_OF_MEMORY|STATUS_ALLOC_FAILED",
+    re.IGNORECASE,
+)
+_FAULTY_DEVICE = re.compile(r"uncorrectable (ECC|NVLink) error|fallen off the bus|GPU is lost", re.IGNORECASE)
+_DEVICE_ERROR = re.compile(r"(CUDA error:|Cuda failure) .*")
+_KILLED_BY_RAY = "low on memory"
 _COLLECTIVE = re.compile(r"\b(gloo|nccl|hccl)|connection (reset|closed) by", re.IGNORECASE)
 _ABORTED_BY_WATCHDOG = re.compile(r"watchdog|collective operation timeout|ncclRemoteError", re.IGNORECASE)
 _CRASHED = re.compile(r"SIGSEGV|SIGABRT|SIGBUS|SIGILL|Fatal Python error.*")
-_DISK_TROUBLE = (errno.EIO, errno.ESTALE, errno.EBUSY, errno.EACCES, errno.EROFS, errno.ETIMEDOUT)
+_DISK_TROUBLE = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.EBUSY,
+    errno.EACCES,
+    errno.EROFS,
+    errno.ETIMEDOUT,
+    errno.ENOTCONN,
+)
+_SHORT_FOR_RAY = "Ray ended a worker: its node ran out of memory."
 _LONGEST_TEXT = 2000
 _ADVICE: dict[Kind, str] = {
+    "device": "Replace that node or reset its GPU; `nvidia-smi -q` and `dmesg` there say more. "
+    "The same command continues from the last checkpoint.",
+    "orphaned": "The driver was suspended or cut off. The same command continues the run.",
+    "unplaced": "Ray lists their resources as free but does not hand them out. See `ray status`.",
+    "ray": "Check the memory and the load of the driver's node, where Ray Train's controller runs too. "
+    "The same command continues from the last checkpoint.",
     "disk": "Free some space, or lower checkpoint.keep. "
     "The last checkpoint is whole, and the same command continues from it.",
     "not finite": "No checkpoint holds its effects. Look at those rows, lower optimizer.lr, or leave fp16 "
@@ -62,6 +89,8 @@ class Failure:
     details: str = ""
     error_name: str = ""
     piece: errors.Piece | None = None
+    on_device: bool = False  # it is the device's memory that ran out
+    is_fatal: bool = False  # the worker's process has ended
 
 
 @dataclass(frozen=True)
@@ -88,9 +117,13 @@ class Cause:
 
 def smaller_passes_could_help(failure: Failure, resource: str) -> bool:
     """Activations live on the device, so they are not what fills the host of a GPU."""
-    return failure.kind == "memory" and (
-        resource == "CPU" or bool(_OUT_OF_DEVICE_MEMORY.search(failure.text))
-    )
+    return failure.kind == "memory" and (resource == "CPU" or failure.on_device)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether it is trouble with a disk that is worth waiting out."""
+    cause = error if isinstance(error, OSError) else error.__cause__
+    return isinstance(cause, OSError) and cause.errno in _DISK_TROUBLE
 
 
 def failure_from(error: BaseException, rank: int | None, step: int) -> Failure:
@@ -107,26 +140,46 @@ def failure_from(error: BaseException, rank: int | None, step: int) -> Failure:
         "".join(traceback.format_exception(error)),
         name,
         getattr(error, "piece", None),
+        on_device=bool(_OUT_OF_DEVICE_MEMORY.search(str(error))),
     )
 
 
 def failure_of_dead_worker(rank: int, step: int, dead: DeadWorker, ray_report: str) -> Failure:
-    """NCCL's watchdog aborts the process rather than raising, so only its error output tells."""
+    """NCCL's watchdog aborts the process for any error of the device, so only its error output tells."""
+    kind, text = _death_explained(dead, ray_report)
+    on_device = bool(_OUT_OF_DEVICE_MEMORY.search(dead.last_words))
+    details = f"{dead.last_words}\n{ray_report}"
+    return Failure(rank, kind, text, step, details, on_device=on_device, is_fatal=True)
+
+
+def failure_of_group(step: int, ray_report: str, *, is_unplaced: bool) -> Failure:
+    """All that is known when no rank and no node has anything to say."""
+    if is_unplaced:
+        return Failure(None, "unplaced", "Ray did not place the workers.", step, ray_report)
+    if _KILLED_BY_RAY in ray_report:
+        return Failure(None, "memory", _SHORT_FOR_RAY, step, ray_report)
+    last_line = (ray_report.strip().splitlines() or ["no cause was given"])[-1]
+    return Failure(None, "ray", f"Ray Train lost the workers: {last_line}", step, ray_report)
+
+
+def _death_explained(dead: DeadWorker, ray_report: str) -> tuple[Kind, str]:
     last_words = dead.last_words
-    details = f"{last_words}\n{ray_report}"
-    if _OUT_OF_MEMORY.search(ray_report):
-        return Failure(rank, "memory", "Ray ended a worker: its node ran out of memory.", step, details)
+    if fault := _FAULTY_DEVICE.search(last_words):
+        return "device", f"A worker's device failed ({fault[0]})."
+    if _KILLED_BY_RAY in ray_report:
+        return "memory", _SHORT_FOR_RAY
+    if _ABORTED_BY_WATCHDOG.search(last_words) or _CRASHED.search(last_words):
+        if _OUT_OF_DEVICE_MEMORY.search(last_words) or "std::bad_alloc" in last_words:
+            return "memory", "A worker aborted: it could not allocate memory."
+        if error := _DEVICE_ERROR.search(last_words):
+            return "error", f"A worker aborted ({error[0][:200]})."
     if _ABORTED_BY_WATCHDOG.search(last_words):
-        return Failure(
-            rank, "collective", "NCCL ended a worker: a collective timed out or failed.", step, details
-        )
+        return "collective", "NCCL ended a worker: a collective timed out or failed."
     if crash := _CRASHED.search(last_words):
-        if "std::bad_alloc" in last_words:
-            return Failure(rank, "memory", "A worker aborted: it could not allocate memory.", step, details)
-        return Failure(rank, "error", f"A worker's process crashed ({crash[0]}).", step, details)
+        return "error", f"A worker's process crashed ({crash[0]})."
     if dead.kernel_killed_for_memory:
-        return Failure(rank, "memory", "The kernel killed a worker for lack of host memory.", step, details)
-    return Failure(rank, "killed", "A worker's process was killed.", step, details)
+        return "memory", "The kernel killed a worker for lack of host memory."
+    return "killed", "A worker's process was killed."
 
 
 def first_cause(failures: Iterable[Failure], node_of_rank: Mapping[int, str]) -> Cause:
@@ -154,14 +207,21 @@ def _kind_of(error: BaseException) -> Kind:
         return "damaged"
     if isinstance(error, errors.NotFiniteError):
         return "not finite"
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+    text = str(error)
+    if _FAULTY_DEVICE.search(text):
+        return "device"
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text) or _OUT_OF_DEVICE_MEMORY.search(text):
         return "memory"
     if isinstance(error, errors.StorageOutageError) or (
-        isinstance(error, OSError) and error.errno in _DISK_TROUBLE
+        isinstance(error, OSError) and error.errno in (*_DISK_TROUBLE, errno.ENOENT)
     ):
         return "storage"
-    from_elsewhere = type(error).__module__.startswith(("torch.distributed", "ray.exceptions"))
-    return "collective" if from_elsewhere or _COLLECTIVE.search(str(error)) else "error"
+    if _DEVICE_ERROR.search(text):  # NCCL may be the first to meet it
+        return "error"
+    if type(error).__module__.startswith("ray.exceptions"):
+        return "ray"
+    is_collective = type(error).__module__.startswith("torch.distributed") or _COLLECTIVE.search(text)
+    return "collective" if is_collective else "error"
 
 
 def _spans(ranks: list[int]) -> list[str]:

@@ -1,0 +1,168 @@
+"""The cluster's nodes and their agents: what can be seen of them, and doing what supervision orders."""
+
+import contextlib
+import dataclasses
+import secrets
+import time
+from typing import Any
+
+import ray
+
+from rayft.config.sections import Config
+from rayft.environment.checks import environment
+from rayft.environment.ray_cluster import live_nodes
+from rayft.errors import RayftError
+from rayft.launch.cluster.node_agent import NodeAgent
+from rayft.launch.cluster.question import Question, last_line
+from rayft.launch.fork.starting import new_server_name
+from rayft.launch.messages import Watch
+from rayft.launch.policy.observations import AgentSeen, NodeSeen
+from rayft.launch.private_ray.core import available_by_node, draining_node_ids
+
+# With one of these a job's runtime environment decides how its workers start. A local cluster's does.
+_OWN_WAYS_TO_START = ("py_executable", "container", "image_uri", "_nsight", "_rocprof_sys")
+_LISTING_S = 0.5
+_REPORT_S, _REPORTS_PER_S_OVER_ALL = 0.25, 100
+_LAST_WORDS_S = 2.0
+
+
+class Agents:
+    def __init__(self, config: Config, resource: str, shared_file: tuple[str, str] | None) -> None:
+        """`shared_file` is a folder and a file in it. A node that does not see it is unfit."""
+        self.weight_cache = secrets.token_hex(8)
+        self._config, self._resource = config, resource
+        self._preparation = (environment(), shared_file)
+        job_environment = ray.get_runtime_context().runtime_env
+        forks = resource != "HPU" and not any(map(job_environment.get, _OWN_WAYS_TO_START))
+        self._server_name = new_server_name() if forks else None
+        self._nodes: dict[str, NodeSeen] = {}
+        self._listed = 0.0
+        self._agents: dict[str, _Agent] = {}
+        self._watches: dict[str, Watch | None] = {}  # they outlive an agent
+
+    def look(self) -> list[NodeSeen]:
+        if time.monotonic() - self._listed > _LISTING_S:
+            self._list_nodes()
+        interval_s = max(_REPORT_S, len(self._agents) / _REPORTS_PER_S_OVER_ALL)
+        seen = {key: agent.look(self._watches.get(key), interval_s) for key, agent in self._agents.items()}
+        return [dataclasses.replace(node, agent=seen.get(key)) for key, node in self._nodes.items()]
+
+    def prepare(self, node_id: str) -> None:
+        if node_id not in self._agents:
+            # The strategy takes it out of a placement group that the driver is in, as a Ray Tune trial is.
+            actor = ray.remote(
+                num_cpus=0,
+                label_selector={"ray.io/node-id": node_id},
+                scheduling_strategy="DEFAULT",
+                max_concurrency=4,  # it reports while it prepares
+            )(NodeAgent)
+            strategy = self._config.parallel.strategy
+            self._agents[node_id] = _Agent(
+                actor.remote(self._server_name, strategy, node_id, self.weight_cache)
+            )
+        self._agents[node_id].prepare(
+            self._config, self._nodes[node_id].name, self._resource, *self._preparation
+        )
+
+    def watch(self, node_id: str, watch: Watch | None) -> None:
+        self._watches[node_id] = watch
+        if watch and node_id in self._agents:
+            self._agents[node_id].ask(watch)
+
+    def dismiss(self, node_id: str) -> None:
+        if agent := self._agents.pop(node_id, None):
+            agent.kill()
+
+    def end_workers(self) -> None:
+        """Waits a moment for the agents."""
+        watches = {key: watch for key, watch in self._watches.items() if watch and key in self._agents}
+        _wait_for(
+            [
+                self._agents[key].actor.report.remote(dataclasses.replace(one, end=True))
+                for key, one in watches.items()
+            ]
+        )
+
+    def close(self) -> None:
+        _wait_for([agent.actor.leave.remote() for agent in self._agents.values()])
+        for node_id in list(self._agents):
+            self.dismiss(node_id)
+
+    def _list_nodes(self) -> None:
+        draining, available = draining_node_ids(), available_by_node()
+        listed = {
+            node.id: NodeSeen(
+                node.id,
+                node.name,
+                node.cpus or 1,
+                capacity,
+                int(available.get(node.id, {}).get(self._resource, 0)),
+                node.id in draining,
+            )
+            for node in live_nodes()
+            if (capacity := int(node.resources.get(self._resource, 0)))
+        }
+        for gone in self._nodes.keys() - listed.keys():
+            self.dismiss(gone)
+            self._watches.pop(gone, None)
+        self._nodes, self._listed = listed, time.monotonic()
+
+
+class _Agent:
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+        self._seen = AgentSeen()
+        self._preparing: Question | None = None
+        self._reporting: Question | None = None
+        self._asked = self._report_asked = 0.0
+        self._arguments: tuple[Any, ...] = ()
+
+    def prepare(self, *arguments: Any) -> None:
+        self._seen.ready, self._arguments = None, arguments
+        self._preparing = Question(self.actor.prepare.remote(*arguments))
+
+    def ask(self, watch: Watch | None) -> None:
+        self._reporting = Question(self.actor.report.remote(watch), self._seen.silent_s)
+        self._asked = self._reporting.asked
+
+    def look(self, watch: Watch | None, interval_s: float) -> AgentSeen:
+        seen = self._seen
+        try:
+            self._hear_report()
+            self._hear_preparation()
+        except ray.exceptions.ActorUnavailableError:  # its node does not answer, and may yet
+            self.ask(watch)
+            if seen.ready is None and self._preparing is None:
+                self.prepare(*self._arguments)
+        except ray.exceptions.RayError as error:
+            seen.died = seen.died or last_line(error)
+        if self._reporting is None and time.monotonic() - self._asked > interval_s:
+            self.ask(watch)
+        return dataclasses.replace(seen, report_age_s=time.monotonic() - self._report_asked)
+
+    def kill(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.kill(self.actor)
+
+    def _hear_report(self) -> None:
+        if question := self._reporting:
+            answered, self._seen.silent_s = question.is_answered(), question.silent_s
+            if answered:
+                self._reporting = None
+                self._seen.report = question.answer()
+                self._seen.silent_s, self._report_asked = 0.0, question.asked
+
+    def _hear_preparation(self) -> None:
+        if (question := self._preparing) and question.is_answered():
+            self._preparing = None
+            try:
+                self._seen.ready = question.answer()
+            except ray.exceptions.RayTaskError as error:
+                self._seen.ready = RayftError(
+                    f"Node {self._arguments[1]} could not be made ready: {error.cause!r}"
+                )
+
+
+def _wait_for(calls: list[Any]) -> None:
+    if calls:
+        ray.wait(calls, num_returns=len(calls), timeout=_LAST_WORDS_S)

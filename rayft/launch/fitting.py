@@ -1,0 +1,40 @@
+"""The fewest workers on which a run's model fits, by the estimate that `rayft plan` shows."""
+
+import bisect
+import functools
+import math
+
+import torch
+
+from rayft.config.sections import Config
+from rayft.engine.device import has_fast_bf16
+from rayft.launch.policy.nodes.capacity import LeastThatFit
+from rayft.launch.policy.sizing import worker_range
+from rayft.memory.budget import longest_example
+from rayft.memory.sizes import sizes_of
+from rayft.models.opened import OpenedModel
+from rayft.models.skeleton import build_skeleton
+from rayft.plan.hardware import Hardware
+from rayft.plan.layouts import Scenario
+
+
+def least_that_fit(config: Config, opened: OpenedModel, longest_sequence: int, resource: str) -> LeastThatFit:
+    """The function gives more than the run's most workers if even those are too few."""
+    allowed, on_cpu = worker_range(config), resource == "CPU"
+    sizes = functools.cache(lambda: sizes_of(build_skeleton(opened, config.lora, torch.bfloat16)))
+    longest = longest_example(config.data, opened.framing, longest_sequence)
+    bf16 = not on_cpu or has_fast_bf16(torch.device("cpu"))
+
+    @functools.cache
+    def least(memory_bytes: int, per_node: int) -> int:
+        def fits(workers: int) -> bool:
+            count = math.ceil(workers / per_node) if on_cpu else workers
+            hardware = Hardware(resource, count, per_node, memory_bytes, bf16)
+            return Scenario(config, sizes(), hardware, workers, longest).layout().fits
+
+        counts = range(allowed.least, allowed.most + 1)
+        return (
+            allowed.least if fits(allowed.least) else allowed.least + bisect.bisect(counts, False, key=fits)
+        )
+
+    return least

@@ -1,0 +1,106 @@
+"""One group of workers, from the driver's order until it ends or fails."""
+
+from dataclasses import dataclass, field
+
+from rayft.checkpoint.parts import PartCollector
+from rayft.engine.job import Planned
+from rayft.launch.messages import GroupBroke, Requests, Worker
+from rayft.launch.policy.faults.failures import Cause, Failure, failure_of_dead_worker, failure_of_group
+from rayft.launch.policy.faults.hangs import HangWatch
+from rayft.launch.policy.nodes.roster import Node, Roster
+
+_WAIT_FOR_ECHOES_S = 0.3
+_WAIT_FOR_REPORT_S = 2.0
+_WAIT_FOR_AGENTS_S = 5.0
+
+
+@dataclass
+class Group:
+    number: int
+    chosen: dict[str, int]  # workers by node id
+    names: dict[str, str]  # of those nodes
+    step: int  # the last one logged
+    hangs: HangWatch
+    ordered: float
+    workers: list[Worker] = field(default_factory=list)
+    planned: Planned | None = None
+    stepping_since: float | None = None
+    step_s: float | None = None  # a running mean
+    parts: PartCollector = field(default_factory=PartCollector)
+    keepers: set[int] = field(default_factory=set)  # ranks that hold the whole trained state
+    declined: set[tuple[int, int]] = field(default_factory=set)  # ranks, each with a step that it cannot save
+    requests: Requests = Requests()
+    stop_cause: str | None = None
+    ended: dict[int, object] = field(default_factory=dict)  # outcomes by rank
+    failures: list[Failure] = field(default_factory=list)
+    broke: GroupBroke | None = None
+    failed: float | None = None  # when the first sign came
+    cause: Cause | None = None
+    is_ended: bool = False  # its workers have been told to go
+    is_confirmed: bool | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(self.chosen.values())
+
+    @property
+    def outcome(self) -> object:
+        return self.ended[0] if len(self.ended) == self.size else None
+
+    @property
+    def is_unplaced(self) -> bool:
+        return self.broke is not None and self.broke.unplaced
+
+    def node_of_rank(self) -> dict[int, str]:
+        return {worker.rank: self.names[worker.node_id] for worker in self.workers}
+
+    def note_step(self, step: int, seconds: float) -> None:
+        self.step = step
+        self.step_s = seconds if self.step_s is None else 0.8 * self.step_s + 0.2 * seconds
+        self.hangs.observe(seconds)
+
+    def shows_failure(self, roster: Roster) -> bool:
+        nodes = roster.among(self.chosen)
+        return bool(self.failures or self.broke or len(nodes) < len(self.chosen) or self._dead(nodes))
+
+    def diagnosis(self, roster: Roster, now: float) -> list[Failure] | None:
+        """What the workers reported, and what the nodes say of the others. None while more may come."""
+        assert self.failed is not None
+        waited_s, nodes = now - self.failed, roster.among(self.chosen)
+        answering = [node for node in nodes if not node.is_silent]
+        have_answered = all(_report_age_s(node) <= waited_s - _WAIT_FOR_ECHOES_S for node in answering)
+        dead = self._dead(answering)
+        # Only Ray Train's report tells whether Ray killed a worker for its memory.
+        awaits_report = dead and not self.broke and waited_s < _WAIT_FOR_REPORT_S
+        if awaits_report or (not have_answered and waited_s < _WAIT_FOR_AGENTS_S):
+            return None
+        step, report = self.step + 1, self.broke.text if self.broke else ""
+        lost = self.chosen.keys() - {node.seen.id for node in answering}
+        found = [*self.failures, *dead]
+        found += [
+            Failure(one.rank, "node lost", "A node was lost.", step)
+            for one in self.workers
+            if one.node_id in lost
+        ]
+        if lost and not self.workers:
+            found.append(Failure(None, "node lost", "A node was lost as the workers started.", step, report))
+        if not found or (self.broke and not dead and all(one.kind == "collective" for one in found)):
+            found.append(failure_of_group(step, report, is_unplaced=self.is_unplaced))
+        return found
+
+    def _dead(self, nodes: list[Node]) -> list[Failure]:
+        found, report = [], self.broke.text if self.broke else ""
+        for node in nodes:
+            seen = node.seen.agent and node.seen.agent.report
+            if seen and seen.dead and seen.watch and seen.watch.number == self.number:
+                found += [
+                    failure_of_dead_worker(one.rank, self.step + 1, seen.dead[one.pid], report)
+                    for one in self.workers
+                    if one.node_id == node.seen.id and one.pid in seen.dead and one.rank not in self.ended
+                ]
+        return found
+
+
+def _report_age_s(node: Node) -> float:
+    agent = node.seen.agent
+    return agent.report_age_s if agent and agent.report else float("inf")

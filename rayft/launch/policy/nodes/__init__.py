@@ -1,0 +1,1 @@
+"""Which nodes to use, and when."""

@@ -1,0 +1,41 @@
+"""A run's folder as its driver holds it: every change first makes sure of the lease."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import BinaryIO
+
+from rayft.storage.folder import Folder
+
+
+class FencedFolder(Folder):
+    """So a driver that is held up in the middle of a commit or of retention does not finish it."""
+
+    def __init__(self, folder: Folder, check: Callable[[], None]) -> None:
+        self._folder, self._check, self.uri = folder, check, folder.uri
+
+    def __truediv__(self, name: str) -> "FencedFolder":
+        return FencedFolder(self._folder / name, self._check)
+
+    def open_read(self, name: str) -> AbstractContextManager[BinaryIO]:
+        return self._folder.open_read(name)
+
+    def files(self) -> dict[str, int]:
+        return self._folder.files()
+
+    def children(self) -> list[str]:
+        return self._folder.children()
+
+    def exists(self, name: str) -> bool:
+        return self._folder.exists(name)
+
+    def open_write(self, name: str) -> AbstractContextManager[BinaryIO]:
+        self._check()
+        return self._folder.open_write(name)
+
+    def delete(self, name: str) -> None:
+        self._check()
+        self._folder.delete(name)
+
+    def delete_all(self) -> None:
+        self._check()
+        self._folder.delete_all()

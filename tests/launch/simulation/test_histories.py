@@ -1,0 +1,73 @@
+"""Every rule holds in a thousand histories, and known faults of the driver would break one."""
+
+import pytest
+
+from rayft.checkpoint.store import CheckpointStore
+from rayft.errors import DamagedCheckpointError
+from rayft.launch.policy.faults.retries import Retries
+from rayft.launch.policy.nodes.roster import Roster
+from rayft.run import lease
+from rayft.run.live import ledger
+from rayft.storage.checkpoint_paths import begun_steps
+from tests.launch.simulation import faults
+from tests.launch.simulation.storage import MemoryFolder
+from tests.launch.simulation.world import BrokenRule, World
+
+SEEDS = range(1000)
+
+
+def test_a_thousand_histories_keep_every_rule_and_meet_every_fault():
+    met = set()
+    for seed in SEEDS:
+        (world := World(seed)).play()
+        met |= {line.rpartition(" ")[2] for line in world.story}
+    assert met == {fault.__name__ for fault in faults.PASSING + faults.HOPELESS}
+
+
+def never_sees_that_it_was_replaced(patch):
+    exists = MemoryFolder.exists
+    patch.setattr(MemoryFolder, "exists", lambda folder, name: lease._REPLACED not in name and exists(folder, name))
+
+
+def deletes_what_it_cannot_read(patch):
+    def last_good(run, *_):
+        store = CheckpointStore(run)
+        for step in reversed(begun_steps(run)):
+            try:
+                return store.checked(step), {}
+            except (DamagedCheckpointError, FileNotFoundError):
+                for name in store.folder(step).files():
+                    store.folder(step).delete(name)
+        return None, {}
+
+    patch.setattr(ledger, "_last_good", last_good)
+
+
+def forgets_pauses(patch):
+    patch.setattr(Roster, "_note_absence", lambda *_: None)
+
+
+def remembers_errors_for_ever(patch):
+    def saved(retries, step):
+        retries._failures *= step <= retries._saved_step
+        retries._saved_step = step
+
+    patch.setattr(Retries, "saved", saved)
+    patch.setattr(Retries, "stepped", lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("put_back", "fault", "rule"),
+    [
+        (never_sees_that_it_was_replaced, faults.lease_write_stalls, "one writer"),
+        (deletes_what_it_cannot_read, faults.folder_is_half_copied, "never lost|never starts anew"),
+        (forgets_pauses, faults.node_keeps_pausing, "keeps pausing is left out"),
+        (remembers_errors_for_ever, faults.next_start_fails, "(?s)does not end the run.*happened twice"),
+    ],
+)
+def test_a_fault_that_is_put_back_breaks_a_rule(monkeypatch, put_back, fault, rule):
+    put_back(monkeypatch)
+    with pytest.raises(BrokenRule, match=rule):
+        for world in map(World, SEEDS):
+            if set(world.faults) == {fault}:
+                world.play()
