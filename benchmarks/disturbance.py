@@ -16,6 +16,7 @@ def workplace():
     with tempfile.TemporaryDirectory() as place, quiet_libraries():
         folder = Path(place)
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         os.environ.update(HOME=place, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         save_model(folder / "model")
         write_rows(folder / "train.jsonl", token_rows(50_000))

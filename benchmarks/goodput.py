@@ -4,10 +4,13 @@
 
 A tiny Llama trains on two one-CPU nodes. A lost or drained node is replaced at once, as an autoscaler
 would in time. One worker is faster than two for a model this small, so counting steps would reward a lost
-node: each step that stands counts for no more than an undisturbed step's time.
+node: each step that stands counts for no more than an undisturbed step's time. The report splits what is
+lost, since a joining node imports its libraries on the cores that train, as it would not in a real cluster.
 """
 
 import argparse
+import itertools
+import math
 import random
 import time
 
@@ -35,14 +38,38 @@ def observe(folder, name, seconds, faults):
         rayft_train(folder / "runs" / name, endless_run(folder, name), nodes.environment) as driver,
     ):
         driver.wait_until(driver.steps, "the first step")
-        began = time.time()
+        began, joins = time.time(), []
         for when, kind in faults:
             time.sleep(max(0, began + when - time.time()))
             driver.wait_until(nodes.workers, "workers to disturb")
             FAULTS[kind](nodes)
+            joins += [time.time()] * kind.startswith("node")
         time.sleep(max(0, began + seconds - time.time()))
         assert driver.process.poll() is None, driver.output()
-        return [step for step in driver.steps() if began < step["time"] <= began + seconds], driver.events()
+        steps = [step for step in driver.steps() if began < step["time"] <= began + seconds]
+        return steps, driver.events(), joins
+
+
+def report_losses(steps, events, joins, step_s, total_s):
+    """A join lasts from a node's coming until the run has grown onto it."""
+    grown = [event["time"] for event in events if event["event"] == "workers" and event["workers"] == 2]
+    windows = [(came, min((when for when in grown if when > came), default=math.inf)) for came in joins]
+    lost = dict.fromkeys(("restarts", "slow steps while a node joined", "slow steps otherwise"), 0.0)
+    restarted = [event["time"] for event in events if event["event"] == "workers"]
+    for before, step in itertools.pairwise(steps):
+        seconds = step["time"] - before["time"] - credit(step, step_s)
+        if any(before["time"] < when <= step["time"] for when in restarted):
+            lost["restarts"] += seconds
+        elif any(came < step["time"] < until for came, until in windows):
+            lost["slow steps while a node joined"] += seconds
+        else:
+            lost["slow steps otherwise"] += seconds
+    for cause, seconds in lost.items():
+        print(f"  lost to {cause}: {seconds:.0f} s ({seconds / total_s:.1%})")
+
+
+def credit(step, step_s):
+    return step_s if step["workers"] == 2 else min(step_s, step["step_s"])
 
 
 def plot(calm, disturbed, path):
@@ -78,18 +105,19 @@ def main():
     options = parser.parse_args()
     calm_s, disturbed_s = 60 * options.calm_minutes, 60 * options.minutes
     with workplace() as folder:
-        calm, calm_events = observe(folder, "calm", calm_s, [])
-        disturbed, events = observe(folder, "disturbed", disturbed_s, schedule(options.minutes))
+        calm, calm_events, _ = observe(folder, "calm", calm_s, [])
+        disturbed, events, joins = observe(folder, "disturbed", disturbed_s, schedule(options.minutes))
     for event in (event for event in events if event["event"] in ("recovered", "resize")):
         cost = f"{event['seconds']:5.1f} s {event['steps_redone']:4} steps redone"
         print(f"{event['event']:<10}{cost}  {event['cause']}")
     step_s = calm_s / len(calm)
-    useful_s = sum(step_s if step["workers"] == 2 else min(step_s, step["step_s"]) for step in disturbed)
+    useful_s = sum(credit(step, step_s) for step in disturbed)
     saving_s = sum(event["seconds"] for event in calm_events if event["event"] == "save")
     twins = {step["step"]: step for step in calm}
     pairs = [(step, twins[step["step"]]) for step in disturbed if step["step"] in twins]
     print(f"Undisturbed: {1 / step_s:.1f} steps/s. Disturbed: {len(disturbed) / disturbed_s:.1f} steps/s.")
     print(f"Goodput: {useful_s / disturbed_s:.0%}")
+    report_losses(disturbed, events, joins, step_s, disturbed_s)
     print(f"By a plain count of steps: {len(disturbed) * step_s / disturbed_s:.0%}")
     print(f"Saves, background writing included: {saving_s / calm_s:.2%} of the undisturbed run")
     print(f"Steps in both runs: {len(pairs)}")

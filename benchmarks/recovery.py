@@ -1,8 +1,10 @@
-"""Seconds without a finished step, and steps redone, for each fault: rayft beside plain Ray Train.
+"""Seconds without a finished step, where they go, and steps redone, for each fault.
 
-    python -m benchmarks.recovery [--patience SECONDS] [--only rayft|plain] [--verbose]
+    python -m benchmarks.recovery [CONTENDER ...] [--faults killed,lost,added,frozen] [--patience SECONDS]
 
-Both train the same tiny Llama on two one-CPU nodes with Ray's default settings, and save equally often.
+Each contender trains with LoRA on two one-CPU nodes with Ray's default settings, and saves every 100 steps.
+`tiny` and `plain`, an elastic Ray Train script, train a two-layer Llama. `135m` and `135m-4bit` train
+SmolLM2-135M-Instruct, which must be in the hub's cache.
 """
 
 import argparse
@@ -16,66 +18,86 @@ from tests.support.clusters import Driver, Nodes, rayft_train
 SAVE_EVERY = 100
 # The fault, and the workers that the run has once it is over. A frozen worker goes last: it may never be.
 FAULTS = {
-    "worker killed": (lambda nodes: nodes.workers()[-1].kill(), 2),
-    "node lost": (Nodes.lose, 1),
-    "node added": (Nodes.add, 2),
-    "worker frozen": (lambda nodes: nodes.workers()[-1].suspend(), 2),
+    "killed": (lambda nodes: nodes.workers()[-1].kill(), 2),
+    "lost": (Nodes.lose, 1),
+    "added": (Nodes.add, 2),
+    "frozen": (lambda nodes: nodes.workers()[-1].suspend(), 2),
 }
+REAL = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct"]
+SETTINGS = {"tiny": [], "135m": REAL, "135m-4bit": [*REAL, "lora.quantize_base=nf4"]}
 
 
-def cost(steps, nodes, fault, workers, patience_s):
+def phases(driver, since, until):
+    """Between those two times. A run that keeps no events has none to show."""
+    ready = [event for event in driver.events("workers") if since < event["time"] <= until]
+    if not ready:
+        return ""
+    placing_s, loading_s, loaded = (ready[-1][key] for key in ("placing_s", "loading_s", "time"))
+    before_s = loaded - loading_s - placing_s - since
+    return f"{before_s:.1f} until the order, {placing_s:.1f} placing, {loading_s:.1f} loading, {until - loaded:.1f} first step"
+
+
+def cost(driver, steps, nodes, name, every, patience_s):
     """The longest pause between steps after the fault, and how far back the run went in it."""
-    resumed = steps.all()[-1]
+    (fault, workers), resumed = FAULTS[name], steps.all()[-1]
     halfway = steps.wait_for(
-        lambda step: (
-            step["time"] > resumed["time"]
-            and step["step"] > SAVE_EVERY
-            and step["step"] % SAVE_EVERY == SAVE_EVERY // 2
-        ),
-        patience_s,
+        lambda step: step["time"] > resumed["time"] and step["step"] % every == every // 2, patience_s
     )
     if not halfway:
         return "not tried: the run had not recovered from the fault before"
-    began = time.time()
+    began, groups = time.time(), len(driver.events("workers"))
     fault(nodes)
-    if not steps.wait_for(lambda step: step["time"] > began + 2 and step["workers"] == workers, patience_s):
+
+    def is_after(step):
+        restarts = [event for event in driver.events("workers")[groups:] if event["time"] < step["time"]]
+        return step["time"] > began + 2 and step["workers"] == workers and (restarts or not groups)
+
+    if not steps.wait_for(is_after, patience_s):
         return f"over {patience_s:g} s"
     pairs = itertools.pairwise(step for step in steps.all() if step["time"] >= halfway["time"])
     before, after = max(pairs, key=lambda pair: pair[1]["time"] - pair[0]["time"])
     redone = before["step"] + 1 - after["step"]
     pause_s, since_s = after["time"] - before["time"], after["time"] - began
-    return f"{pause_s:.1f} s, {redone} steps redone ({since_s:.0f} s after the event)"
+    where = phases(driver, before["time"], after["time"])
+    return f"{pause_s:.1f} s, {redone} steps redone ({since_s:.0f} s after the event)  {where}"
 
 
-def costs(start, patience_s, verbose):
-    with Nodes(2) as nodes, start(nodes.environment) as driver:
+def start(contender, folder, environment):
+    if contender == "plain":
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.plain_ray_train",
+            folder / "model",
+            folder / "train.jsonl",
+        ]
+        return Driver(folder / "plain", [*command, folder / "plain", str(SAVE_EVERY)], environment)
+    settings = [*endless_run(folder, contender), f"checkpoint.every_steps={SAVE_EVERY}", *SETTINGS[contender]]
+    return rayft_train(folder / "runs" / contender, settings, environment)
+
+
+def costs(contender, folder, faults, patience_s):
+    every = 1 if SETTINGS.get(contender) else SAVE_EVERY  # the real model would take minutes to get halfway
+    with Nodes(2) as nodes, start(contender, folder, nodes.environment) as driver:
         steps, began = Steps(driver), time.time()
         assert steps.wait_for(lambda step: step["workers"] == 2, 240), driver.output()
-        yield "first step", f"{steps.all()[0]['time'] - began:.1f} s after the command"
-        for name, (fault, workers) in FAULTS.items():
-            yield name, cost(steps, nodes, fault, workers, patience_s)
+        first = steps.all()[0]["time"]
+        yield "start", f"{first - began:.1f} s after the command  {phases(driver, began, first)}"
+        for name in faults:
+            yield name, cost(driver, steps, nodes, name, every, patience_s)
             assert driver.process.poll() is None, driver.output()
-        if verbose:
-            print(driver.output(), file=sys.stderr)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contenders", nargs="*", default=[*SETTINGS, "plain"])
+    parser.add_argument("--faults", default=",".join(FAULTS))
     parser.add_argument("--patience", type=float, default=100)
-    parser.add_argument("--only", choices=("rayft", "plain"))
-    parser.add_argument("--verbose", action="store_true", help="also print what each run printed")
     options = parser.parse_args()
     with workplace() as folder:
-        settings = [*endless_run(folder, "rayft"), f"checkpoint.every_steps={SAVE_EVERY}"]
-        plain = [sys.executable, "-m", "benchmarks.plain_ray_train", folder / "model", folder / "train.jsonl"]
-        plain += [folder / "plain", str(SAVE_EVERY)]
-        contenders = {
-            "rayft": lambda environment: rayft_train(folder / "runs" / "rayft", settings, environment),
-            "plain": lambda environment: Driver(folder / "plain", plain, environment),
-        }
-        for contender in [options.only] if options.only else contenders:
-            for fault, result in costs(contenders[contender], options.patience, options.verbose):
-                print(f"{contender:<7}{fault:<15}{result}", flush=True)
+        for contender in options.contenders:
+            for fault, result in costs(contender, folder, options.faults.split(","), options.patience):
+                print(f"{contender:<10}{fault:<8}{result}", flush=True)
 
 
 if __name__ == "__main__":

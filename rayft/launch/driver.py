@@ -16,6 +16,8 @@ from rayft.run.live.result import Result
 from rayft.streams import fill_closed_streams
 from rayft.tracking.console.quiet import quiet_libraries
 from rayft.tracking.console.terminal import Console
+from rayft.tracking.log.events import Workers
+from rayft.tracking.log.history import last_event
 from rayft.tracking.mlflow.address import tracking_uri
 
 if TYPE_CHECKING:
@@ -60,20 +62,19 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = 
             return result
         with failure_recorded(attempt):
             attempt.begin(notices)
-            while (result := conclusion(attempt, opening.model, signals)) is None:
+            spread = functools.partial(_spread, attempt, cluster)
+            while (result := conclusion(attempt, opening.model, signals, spread)) is None:
                 cluster.open()
                 _supervise(attempt, opening.model, signals, cluster.is_one_machine)
         return result
 
 
 def _supervise(attempt: "Attempt", model: "OpenedModel", signals: Signals, is_one_machine: bool) -> None:
-    """Nodes are asked for only here, after every check, and are let go before `final/` is written."""
+    """Nodes are asked for only here, after every check, and only for as long as there are steps."""
     from rayft.launch.fitting import least_that_fit
     from rayft.launch.supervisor import Supervisor
     from rayft.launch.train import tasks
     from rayft.launch.train.ray_cluster import RayCluster, supply_for  # Ray Train takes a second to import
-    from rayft.tracking.log.events import Workers
-    from rayft.tracking.log.history import last_event
 
     config, earlier = attempt.config, last_event(attempt.tracker.log.events(), Workers)
     supply = supply_for(config, is_one_machine=is_one_machine, used_before=earlier.device if earlier else "")
@@ -85,3 +86,12 @@ def _supervise(attempt: "Attempt", model: "OpenedModel", signals: Signals, is_on
         RayCluster(config.name, config, supply, task, shared_file, lambda: signals.impatient) as cluster,
     ):
         Supervisor(attempt, signals, cluster, supply, fitting).run()
+
+
+def _spread(attempt: "Attempt", cluster: Connection, write: Callable[[int, int], Any]) -> list[Any]:
+    """The nodes that have just trained are still there: an autoscaler removes only those that stay idle."""
+    cluster.open()
+    from rayft.launch.cluster.spreading import spread_over
+
+    latest = last_event(attempt.tracker.log.events(), Workers)
+    return spread_over(latest.nodes if latest else [], write)

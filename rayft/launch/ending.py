@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from rayft.errors import ConfigError, DamagedCheckpointError, Interrupted, RayftError
+from rayft.errors import ConfigError, DamagedCheckpointError, Interrupted, RayftError, TrainingError
 from rayft.export.final import write_final
+from rayft.export.model_files import Spread
 from rayft.launch.policy.faults.failures import Cause, failure_from
 from rayft.launch.signals import Signals
 from rayft.models.opened import OpenedModel
@@ -65,18 +66,27 @@ def failure_recorded(attempt: Attempt) -> Iterator[None]:
         raise
 
 
-def conclusion(attempt: Attempt, model: OpenedModel, signals: Signals) -> Result | None:
+def conclusion(
+    attempt: Attempt, model: OpenedModel, signals: Signals, spread: Spread | None = None
+) -> Result | None:
     """How the run ends, or None while there are steps to take."""
     ledger, final = attempt.ledger, None
     if ledger.latest and attempt.has_finished():
         attempt.lease.check()
         try:
-            write_final(attempt.record, model, ledger.store, ledger.latest, final := attempt.folder / "final")
+            write_final(
+                attempt.record, model, ledger.store, ledger.latest, final := attempt.folder / "final", spread
+            )
         except DamagedCheckpointError as error:
             attempt.lease.check()  # a successor's retention looks like damage
+            if not ledger.store.confirms(ledger.step, error.piece):
+                raise TrainingError(
+                    f"A node misread a checkpoint that is whole for the driver: {error}. "
+                    "Check the nodes' mounts, then run the same command again."
+                ) from None
             ledger.discard(ledger.step, str(error))
             ledger.rewind()
-            return conclusion(attempt, model, signals)
+            return conclusion(attempt, model, signals, spread)
         at_the_end = ledger.step >= attempt.total_steps
         attempt.end("finished", "" if at_the_end else "reached train.target_eval_loss", final.uri)
     elif signals.received:

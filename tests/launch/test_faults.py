@@ -55,7 +55,11 @@ def story(inputs, tmp_path_factory):
             seen["parents"] = [" ".join(worker.parent().cmdline()) for worker in nodes.workers()]
             seen["removed"] = after(driver, nodes.lose, "resize")
             seen["added"] = after(driver, nodes.add, "resize")
-            helpers = [*nodes.actors("Mailbox"), *nodes.actors("TrainController"), nodes.actors("NodeAgent")[-1]]
+            helpers = [
+                *nodes.actors("Mailbox"),
+                *nodes.actors("TrainController"),
+                nodes.actors("NodeAgent")[-1],
+            ]
             seen["control"] = after(driver, lambda: kill_all(helpers), "recovered")
             orphans = nodes.workers()
             driver.process.kill()

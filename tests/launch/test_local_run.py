@@ -121,7 +121,9 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
     assert not any("dashboard.py" in command for command in commands)  # it is what asks who hosts it
 
 
-def test_with_no_output_and_an_odd_temporary_folder_it_survives_a_kill_and_saves_on_a_hangup(inputs, tmp_path):
+def test_with_no_output_and_an_odd_temporary_folder_it_survives_a_kill_and_saves_on_a_hangup(
+    inputs, tmp_path
+):
     settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "train.max_steps=1000000"]
     (odd := tmp_path / ("é" + "x" * 135)).mkdir()
     command = ["setsid", "sh", "-c", 'exec "$@" >&-', "sh", BIN / "rayft", "train", *settings]
@@ -143,7 +145,8 @@ TWO_THREADS = """
 import threading, ray, rayft
 from rayft.launch.cluster.connection import Connection
 
-config, opened, joined = rayft.load_config(None, ["model.name=m", "data.train=d"]), threading.Event(), threading.Event()
+config = rayft.load_config(None, ["model.name=m", "data.train=d"])
+opened, joined = threading.Event(), threading.Event()
 
 def first():
     with Connection(config) as cluster:

@@ -23,6 +23,7 @@ class Group:
     hangs: HangWatch
     ordered: float
     workers: list[Worker] = field(default_factory=list)
+    placed: float | None = None
     planned: Planned | None = None
     stepping_since: float | None = None
     step_s: float | None = None  # a running mean

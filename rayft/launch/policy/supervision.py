@@ -123,7 +123,7 @@ class Supervision:
             case ShardWritten():
                 self._on_shard(group, message)
             case Placed(workers) if not group.workers:
-                group.workers = workers
+                group.workers, group.placed = workers, now
                 self._roster.reserve(group.chosen, now)
                 self._roster.watch(group.number, workers)
                 self.capacity.placed()
@@ -160,6 +160,8 @@ class Supervision:
                 step=group.step,
                 workers=group.size,
                 nodes=list(group.names.values()),
+                placing_s=group.placed and group.placed - group.ordered,
+                loading_s=group.placed and now - group.placed,
                 device=self._supply.resource.lower(),
                 cause=self._gap.cause if self._gap else "start",
                 **choices,

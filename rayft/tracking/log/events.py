@@ -50,6 +50,8 @@ class Workers(Event):
     workers: int
     nodes: list[str] = field(default_factory=list)
     device: str = ""
+    placing_s: float | None = None  # from the driver's order until Ray had started the processes
+    loading_s: float | None = None  # from then until now
     precision: str = ""
     path: str = ""
     micro_batch_tokens: int = 0

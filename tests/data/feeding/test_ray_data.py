@@ -15,7 +15,8 @@ from rayft.data.feeding.feed import LocalFeed
 from rayft.data.feeding.stream import RayFeed
 from rayft.data.ray_data import stream_rows
 from rayft.data.store.shards import ShardReader
-from rayft.errors import DataError
+from rayft.errors import DataError, SetupError
+from rayft.storage import s3_bucket
 from tests.data.samples import config_for, global_batches, number_of, numbered, prepared_for, steps, write
 
 pytestmark = pytest.mark.cluster
@@ -125,6 +126,14 @@ def test_a_damaged_shard_reaches_the_worker_as_a_data_error(tmp_path):
     shard.write_bytes(b"\1" + shard.read_bytes()[1:])
     with pytest.raises(DataError, match=r"^The tokenized data \S+ is damaged"):
         next(RayFeed(prepared, config, 0, 1).train_shares(1, 1))
+
+
+def test_a_refusal_by_s3_in_a_task_reaches_the_worker_as_that_refusal():
+    def refused(*_):
+        raise s3_bucket._RefusalError("s3://bucket/a: AWS refused access")
+
+    with pytest.raises(SetupError, match=r"^s3://bucket/a: AWS refused access$"):
+        next(stream_rows(refused, None, pa.table({"steps": [1]}), num_cpus=0))
 
 
 def test_the_steps_before_a_damaged_read_still_arrive(tmp_path, monkeypatch):

@@ -110,7 +110,15 @@ def test_the_same_error_at_the_same_step_twice_stops_the_run_and_confirmed_bad_i
 
 def test_the_first_retry_is_at_once_and_later_ones_wait_ever_longer():
     retries = Retries(max_failures=9)
-    assert [retries.after(cause_of("node lost"), set()).delay_s for _ in range(7)] == [0, 5, 10, 20, 40, 80, 120]
+    assert [retries.after(cause_of("node lost"), set()).delay_s for _ in range(7)] == [
+        0,
+        5,
+        10,
+        20,
+        40,
+        80,
+        120,
+    ]
 
 
 def test_a_node_that_keeps_failing_is_left_out_unless_it_works_well_between():
@@ -153,7 +161,7 @@ def test_slow_work_with_a_heartbeat_is_no_hang_but_has_a_limit(activity, steps, 
 
 
 WATCHDOG = "Process group watchdog thread terminated with exception: "
-NCCL = "NCCL error in: NCCLUtils.hpp:275, unhandled cuda error\nncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
+NCCL = "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
 
 
 @pytest.mark.parametrize(
@@ -169,10 +177,16 @@ NCCL = "NCCL error in: NCCLUtils.hpp:275, unhandled cuda error\nncclUnhandledCud
         (NCCL + "Cuda failure 'out of memory'", "memory", True),
         (NCCL + "Failed to CUDA calloc 10485760 bytes", "memory", True),
         (NCCL + "Cuda failure 999 'unknown error'", "error", False),
-        ("NCCL error: remote process exited or there was a network error\nncclRemoteError", "collective", False),
+        (
+            "NCCL error: remote process exited or there was a network error\nncclRemoteError",
+            "collective",
+            False,
+        ),
     ],
 )
-def test_a_gpus_error_means_the_same_whether_it_is_raised_or_the_watchdog_aborts(line, kind, smaller_passes_help):
+def test_a_gpus_error_means_the_same_whether_it_is_raised_or_the_watchdog_aborts(
+    line, kind, smaller_passes_help
+):
     aborted = failure_of_dead_worker(0, 1, DeadWorker(f"{WATCHDOG}{line}\n*** SIGABRT received"), "")
     for failure in (failure_from(RuntimeError(line), 0, 1), aborted):
         assert (failure.kind, smaller_passes_could_help(failure, "GPU")) == (kind, smaller_passes_help)

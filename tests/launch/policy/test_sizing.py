@@ -42,7 +42,9 @@ def orders_of(supervision, nodes, kind):
         ("cpu", {"CPU": 4, "GPU": 8}, "gpu", "CPU"),
     ],
 )
-def test_a_run_waits_for_gpus_if_it_asks_for_them_is_offered_them_or_has_used_them(device, offered, before, expected):
+def test_a_run_waits_for_gpus_if_it_asks_for_them_is_offered_them_or_has_used_them(
+    device, offered, before, expected
+):
     assert worker_resource(device, offered, before) == expected
 
 
@@ -58,7 +60,11 @@ def test_only_a_run_that_would_wait_in_vain_is_refused():
 def test_a_model_that_needs_two_nodes_waits_for_two(tmp_path):
     """70B in full: 16 bytes for each parameter are 1.1 TB, and eight H100s hold 0.68 TB."""
     transformers.LlamaConfig(
-        hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64, num_key_value_heads=8
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        num_key_value_heads=8,
     ).save_pretrained(tmp_path)
     config = config_with(f"model.name={tmp_path}", "lora=null")
     fitting = least_that_fit(config, OpenedModel(config.model), 512, "GPU")
@@ -80,5 +86,7 @@ def test_a_model_that_needs_two_nodes_waits_for_two(tmp_path):
     ],
 )
 def test_it_asks_for_whole_nodes_beside_those_that_it_cannot_use(workers, nodes, demand):
-    supervision = Supervision(config_with(f"parallel.workers={workers}"), Supply("GPU", 32, 8), lambda *_: 1, 100)
+    supervision = Supervision(
+        config_with(f"parallel.workers={workers}"), Supply("GPU", 32, 8), lambda *_: 1, 100
+    )
     assert orders_of(supervision, nodes, Demand) == [demand]

@@ -18,7 +18,7 @@ class SimulatedAttempt(Attempt):
 
     def __init__(self, world, folder, held, tracker):
         self._world, self.folder, self.lease, self.tracker = world, folder, held, tracker
-        resolved = SimpleNamespace(steps_per_epoch=1000, edition=2)
+        resolved = SimpleNamespace(steps_per_epoch=1000, edition=2, end_of_turn_ids=[])
         self.record = SimpleNamespace(
             config=world.config, resolved=resolved, write=lambda folder: folder.write("config.yaml", b"")
         )

@@ -26,7 +26,9 @@ def test_a_thousand_histories_keep_every_rule_and_meet_every_fault():
 
 def never_sees_that_it_was_replaced(patch):
     exists = MemoryFolder.exists
-    patch.setattr(MemoryFolder, "exists", lambda folder, name: lease._REPLACED not in name and exists(folder, name))
+    patch.setattr(
+        MemoryFolder, "exists", lambda folder, name: lease._REPLACED not in name and exists(folder, name)
+    )
 
 
 def deletes_what_it_cannot_read(patch):
