@@ -34,7 +34,13 @@ def phases(driver, since, until):
         return ""
     placing_s, loading_s, loaded = (ready[-1][key] for key in ("placing_s", "loading_s", "time"))
     before_s = loaded - loading_s - placing_s - since
-    return f"{before_s:.1f} until the order, {placing_s:.1f} placing, {loading_s:.1f} loading, {until - loaded:.1f} first step"
+    parts = {
+        "until the order": before_s,
+        "placing": placing_s,
+        "loading": loading_s,
+        "first step": until - loaded,
+    }
+    return ", ".join(f"{seconds:.1f} {part}" for part, seconds in parts.items())
 
 
 def cost(driver, steps, nodes, name, every, patience_s):

@@ -23,7 +23,7 @@ from rayft.launch.private_ray.core import available_by_node, draining_node_ids
 _OWN_WAYS_TO_START = ("py_executable", "container", "image_uri", "_nsight", "_rocprof_sys")
 _LISTING_S = 0.5
 _REPORT_S, _REPORTS_PER_S_OVER_ALL = 0.25, 100
-_LAST_WORDS_S = 2.0
+_LAST_WORDS_S, _CLEARING_S = 2.0, 5.0
 
 
 class Agents:
@@ -71,7 +71,7 @@ class Agents:
 
     def dismiss(self, node_id: str) -> None:
         if agent := self._agents.pop(node_id, None):
-            agent.kill()
+            agent.dismiss()
 
     def end_workers(self) -> None:
         """Waits a moment for the agents."""
@@ -84,9 +84,10 @@ class Agents:
         )
 
     def close(self) -> None:
-        _wait_for([agent.actor.leave.remote() for agent in self._agents.values()])
-        for node_id in list(self._agents):
-            self.dismiss(node_id)
+        _wait_for([agent.actor.leave.remote() for agent in self._agents.values()], _CLEARING_S)
+        while self._agents:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.kill(self._agents.popitem()[1].actor)
 
     def _list_nodes(self) -> None:
         draining, available = draining_node_ids(), available_by_node()
@@ -140,9 +141,13 @@ class _Agent:
             self.ask(watch)
         return dataclasses.replace(seen, report_age_s=time.monotonic() - self._report_asked)
 
-    def kill(self) -> None:
+    def dismiss(self) -> None:
+        """One that answers removes its node's cache first. Ray ends it once nothing refers to it."""
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.kill(self.actor)
+            if self._preparing or self._seen.died or self._seen.silent_s > _LAST_WORDS_S:
+                ray.kill(self.actor)
+            else:
+                self.actor.leave.remote()
 
     def _hear_report(self) -> None:
         if question := self._reporting:
@@ -163,6 +168,6 @@ class _Agent:
                 )
 
 
-def _wait_for(calls: list[Any]) -> None:
+def _wait_for(calls: list[Any], seconds: float = _LAST_WORDS_S) -> None:
     if calls:
-        ray.wait(calls, num_returns=len(calls), timeout=_LAST_WORDS_S)
+        ray.wait(calls, num_returns=len(calls), timeout=seconds)

@@ -55,6 +55,8 @@ class NodeAgent(WatchedWorkers):
         return NodeReady(usable_cores(), self._python, forking_failed, _memory_bytes(resource))
 
     def leave(self) -> None:
+        if self._server:
+            self._server.close()  # the node's next agent needs its address
         if self._cache:
             self._cache.close()
 

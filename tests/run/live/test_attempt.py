@@ -1,5 +1,7 @@
 """A driver that was replaced while it was suspended must leave the run to its successor."""
 
+import time
+
 import pytest
 
 from rayft.checkpoint.store import CheckpointStore
@@ -8,6 +10,7 @@ from rayft.errors import DamagedCheckpointError
 from rayft.launch import ending
 from rayft.launch.signals import Signals
 from rayft.run import lease
+from rayft.run.clock import Clock
 from rayft.run.live.attempt import Attempt
 from rayft.run.record import Resolved, RunRecord
 from rayft.storage.local import LocalFolder
@@ -21,7 +24,8 @@ SETTINGS = ["model.name=org/model", "data.train=a.jsonl", "train.max_steps=1", "
 
 
 class Driver:
-    def __init__(self, folder, held):
+    def __init__(self, folder, held, clock):
+        self._clock = clock
         self.folder, self._held, self._left = folder, held, None
 
     def attempt(self):
@@ -31,6 +35,7 @@ class Driver:
     def replace(self):
         """Leave the folder as a successor has it in the middle of a save."""
         self.folder.delete(self._held.file)
+        self._clock.date = lambda: time.time() + lease.EXPIRY_S
         self.folder.write("config.yaml", b"the successor's")
         self.folder.write("final/adapter_config.json", b"the successor's")
         RunLog(self.folder).add_step(metrics(2))
@@ -48,15 +53,14 @@ class Driver:
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
-    """Its last step is saved. Its lease is overdue and is not renewed, as after a suspension."""
-    monkeypatch.setattr(lease, "EXPIRY_S", 0)
+    """Its last step is saved. Its lease is not renewed, as in a suspension."""
     monkeypatch.setattr(lease, "RENEWAL_S", 3600)
     folder = LocalFolder(tmp_path)
     store = CheckpointStore(folder)
     store.commit(write_shards(store, 1))
     RunLog(folder).add_step(metrics(1))
-    with lease.Lease(folder) as held:
-        yield Driver(folder, held)
+    with lease.Lease(folder, clock := Clock()) as held:
+        yield Driver(folder, held, clock)
 
 
 def test_replaced_while_tokenizing_it_opens_no_logs(driver):
