@@ -133,7 +133,7 @@ class Keeper:
         return torch.cat(slices, out=row) if slices[0].device == row.device else row.copy_(torch.cat(slices))
 
     def _exchange(self, own: torch.Tensor, rows: list[torch.Tensor]) -> None:
-        moves = [(dist.isend, own, rank) for rank in self._keepers]
+        moves: list[tuple[Any, torch.Tensor, int]] = [(dist.isend, own, rank) for rank in self._keepers]
         moves += [(dist.irecv, row, rank) for rank, row in zip(self._replica, rows, strict=False)]
         if needed := [dist.P2POp(*move) for move in moves if move[2] != self._ranks.rank and len(move[1])]:
             for work in dist.batch_isend_irecv(needed):

@@ -113,7 +113,7 @@ def _last_good(
     run: Folder, logged: set[int], set_aside: set[int], found_damaged: Mapping[int, str]
 ) -> tuple[Manifest | None, dict[int, str]]:
     """With the faults of the later ones. `logged` are the steps that the log takes to be there."""
-    store, faults = CheckpointStore(run), {}
+    store, faults = CheckpointStore(run), dict[int, str]()
     for step in sorted({*store.steps(), *logged} - set_aside, reverse=True):
         try:
             if step in found_damaged:

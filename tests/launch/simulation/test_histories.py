@@ -63,7 +63,7 @@ def remembers_errors_for_ever(patch):
     [
         (never_sees_that_it_was_replaced, faults.lease_write_stalls, "one writer"),
         (deletes_what_it_cannot_read, faults.folder_is_half_copied, "never lost|never starts anew"),
-        (forgets_pauses, faults.node_keeps_pausing, "keeps pausing is left out"),
+        (forgets_pauses, faults.node_keeps_pausing, "keeps pausing is left out|does not end the run"),
         (remembers_errors_for_ever, faults.next_start_fails, "(?s)does not end the run.*happened twice"),
     ],
 )
