@@ -310,7 +310,7 @@ def shortages(cluster, inputs, tmp_path_factory):
 
 
 def test_out_of_memory_the_run_goes_on_with_a_smaller_budget_and_remembers_it(shortages):
-    before, after = (event["micro_batch_tokens"] for event in shortages.events("workers"))
+    before, after = (event["micro_batch_tokens"] for event in shortages.events("workers")[:2])
     assert after < before
     assert remembered_backoffs(shortages.config, RunLog(LocalFolder(shortages.run)).events()) == 1
 

@@ -1,6 +1,7 @@
 """What rayft needs of Ray's core that has no public call. Ray is imported only when it is needed."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator
 from unittest import mock
 
@@ -24,6 +25,12 @@ def autoscaler_limits() -> dict[str, float]:
     from ray._private.state import state
 
     return dict(state.get_max_resources_from_cluster_config() or {})
+
+
+def import_what_ray_data_defers() -> None:
+    """For the fork server. Each worker and each of its read tasks would spend half a second on these."""
+    for name in ("execution.streaming_executor", "logical.optimizers", "planner.planner"):
+        importlib.import_module(f"ray.data._internal.{name}")
 
 
 def has_dashboard() -> bool:
