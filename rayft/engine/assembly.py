@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.shards import CheckpointReader
@@ -24,7 +25,7 @@ from rayft.memory.budget import Budget, longest_example
 from rayft.memory.sizes import sizes_of
 from rayft.models.forward.attention import keep_cudnn_for_recurring_lengths
 from rayft.models.forward.fused import fp8
-from rayft.models.forward.limits import has_sinks
+from rayft.models.forward.limits import has_sinks, position_limit
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.names import parameter_names
 from rayft.models.opened import OpenedModel
@@ -32,6 +33,8 @@ from rayft.models.precision import DTYPES, resolved_precision, suits_fp16
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.models.weights.end_tokens import untrained_end_notices
 from rayft.models.weights.initial import InitialWeights
+from rayft.objectives.choice import objective_of
+from rayft.objectives.objective import Objective
 from rayft.sharding.backend import Backend, Placement, Slice
 from rayft.sharding.flat import FlatBackend
 from rayft.storage.location import open_folder
@@ -46,6 +49,8 @@ class Assembly:
     trained: dict[str, Slice]
     skeleton: Skeleton
     allows_lanes: bool
+    objective: Objective
+    sequence_limit: int  # tokens in a sequence that the objective puts together itself
 
 
 def assemble(
@@ -54,7 +59,7 @@ def assemble(
     tell: Callable[[Planned], None] = lambda _: None,
     opened: OpenedModel | None = None,
 ) -> tuple[Assembly, Progress, Ready]:
-    config, device = job.config, current_device()
+    config, device, objective = job.config, current_device(), objective_of(job.config)
     opened = opened or OpenedModel(config.model, job.edition)
     precision = _precision(job, ranks, opened, device)
     shard_count = math.gcd(*job.node_sizes) if config.parallel.hybrid else ranks.count
@@ -69,7 +74,7 @@ def assemble(
     initial = InitialWeights(config, skeleton, device)
     initial.load_buffers()
     sizes = sizes_of(skeleton, job.longest, job.edition)
-    fitting = Fitting(job, placement, ranks, longest_example(config.data, opened.framing, job.longest), tell)
+    fitting = Fitting(job, placement, ranks, longest_example(config, opened.framing, job.longest), tell)
     budget = fitting.before_loading(sizes)
     placement = dataclasses.replace(placement, reshard=budget.reshard)
 
@@ -96,7 +101,19 @@ def assemble(
         backend, [part for name, part in trained.items() if is_new and name.endswith("lora_B.weight")]
     ):
         probe = Probe(model, backend, placement, ranks, job.longest, list(trained))
-        path, notices = probe.choose(skeleton.blocks, fitting.pass_tokens, precision == "fp8", may_pack)
+        if not (is_first or job.resume_step) and probe.reads_ahead():
+            raise ModelError(
+                "model.name: this model's tokens see those after them, so it cannot learn to write the next "
+                "one. Use a causal language model or an encoder-decoder."
+            )
+        path, notices = probe.choose(
+            skeleton.blocks, fitting.pass_tokens, precision == "fp8", may_pack, objective.sequences > 1
+        )
+    if objective.sequences > 1 and path.arrangement == "single":
+        raise ModelError(
+            f"objective.name={config.objective.name} needs both answers in one pass. {' '.join(notices)} "
+            "Use another model, or a smaller data.max_length if that is the cause."
+        )
     if precision == "fp8" and not path.fused:
         raise ModelError(f"model.precision=fp8 needs rayft's own blocks. {' '.join(notices)} Use bf16.")
     if ranks.rank == 0 and not job.resume_step:
@@ -121,7 +138,28 @@ def assemble(
     )
     lanes = device.type == "cpu" and backend.gathers_at_once and sizes.suits_lanes
     lanes = lanes and path.fused and path.head is not None
-    return Assembly(model, backend, placement, budget, trained, skeleton, lanes), progress, ready
+    limit = min(config.data.max_length, position_limit(skeleton.model))
+    return (
+        Assembly(model, backend, placement, budget, trained, skeleton, lanes, objective, limit),
+        progress,
+        ready,
+    )
+
+
+def restore(job: Job, assembly: Assembly) -> Progress:
+    """Gives a model that has already run the weights and the optimizer of the job's checkpoint."""
+    let_go_of_weights(assembly)
+    progress = _restore(job, assembly.skeleton, assembly.trained)
+    assembly.backend.filled(progress.step)
+    return progress
+
+
+def let_go_of_weights(assembly: Assembly) -> None:
+    """Both backends keep some weights gathered after a forward pass, and would go on using those."""
+    for module in assembly.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    assembly.backend.recover()
 
 
 def _precision(job: Job, ranks: Ranks, opened: OpenedModel, device: torch.device) -> str:

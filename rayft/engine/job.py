@@ -25,6 +25,7 @@ class Job:
     memory_backoffs: int = 0  # times that memory ran out; each makes `auto` choose a smaller budget
     edition: int = EDITION
     weight_cache: str | None = None  # names the folder in which a node keeps weights that were slow to make
+    contents: str = ""  # stands for what the model's, the adapter's and the data's files hold
     end_ids: tuple[int, ...] = ()  # the tokens that end the trained answers
 
     @property

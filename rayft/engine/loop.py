@@ -11,7 +11,7 @@ import torch
 
 from rayft.batch import Feed, Share
 from rayft.checkpoint.manifest import Progress
-from rayft.engine.assembly import Assembly, assemble
+from rayft.engine.assembly import Assembly
 from rayft.engine.device import peak_memory_bytes
 from rayft.engine.job import Job, Outcome, Reporter, StepDone, reaches_target
 from rayft.engine.keeping import Keeper
@@ -20,6 +20,7 @@ from rayft.engine.passes import Passes, Work
 from rayft.engine.ranks import Ranks
 from rayft.engine.saving import Saver
 from rayft.engine.schedule import learning_rate
+from rayft.engine.start import start
 from rayft.errors import NotFiniteError
 from rayft.models.weights.initial import derived_seed
 
@@ -31,11 +32,11 @@ def run(job: Job, feed: Feed, reporter: Reporter) -> Outcome:
     shares = feed.train_shares(job.resume_step + 1, job.last_step)  # fetches while the model loads
     try:
         ranks = Ranks()
-        assembly, progress, ready = assemble(job, ranks, reporter.send)
-        if ranks.rank == 0:
-            reporter.send(ready)
+        if (started := start(job, feed, reporter, ranks)) is None:
+            return "stopped"
+        assembly, passes, progress = started
         with Saver(job, assembly, progress, reporter) as saver:
-            return _Loop(job, feed, reporter, ranks, assembly, saver).run(shares)
+            return _Loop(job, feed, reporter, ranks, assembly, passes, saver).run(shares)
     finally:
         getattr(shares, "close", lambda: None)()
 
@@ -51,7 +52,14 @@ class _Votes(NamedTuple):
 
 class _Loop:
     def __init__(
-        self, job: Job, feed: Feed, reporter: Reporter, ranks: Ranks, assembly: Assembly, saver: Saver
+        self,
+        job: Job,
+        feed: Feed,
+        reporter: Reporter,
+        ranks: Ranks,
+        assembly: Assembly,
+        passes: Passes,
+        saver: Saver,
     ) -> None:
         self._job = job
         self._feed = feed
@@ -60,7 +68,7 @@ class _Loop:
         self._assembly = assembly
         self._saver = saver
         self._keeper = Keeper(job, assembly, ranks, reporter)
-        self._passes = Passes(assembly, ranks)
+        self._passes = passes
         self._scales_loss = assembly.placement.dtype == torch.float16
 
     def run(self, shares: Iterator[Share]) -> Outcome:
@@ -70,7 +78,7 @@ class _Loop:
             began = time.monotonic()
             reporter.advance(step, "data")
             work, data_wait_s = upcoming.take()
-            loss, grad_norm, progress, votes = self._gradient(work, step, upcoming, data_wait_s)
+            measured, grad_norm, progress, votes = self._gradient(work, step, upcoming, data_wait_s)
             lr = learning_rate(job.config.optimizer, step, job.total_steps, job.steps_per_epoch)
             evaluates = self._evaluates(step)
             with saver.changing(slowly=evaluates):
@@ -81,7 +89,7 @@ class _Loop:
                 self._keeper.keep(saver.progress, train_s)  # before the driver hears of the step
                 if evaluates:  # much may have happened meanwhile
                     votes = _Votes(*self._ranks.gather(*self._votes(step, data_wait_s)).amax(dim=1).tolist())
-                metrics = {"step": step, "time": time.time(), "loss": loss, "grad_norm": grad_norm, "lr": lr}
+                metrics = {"step": step, "time": time.time(), **measured, "grad_norm": grad_norm, "lr": lr}
                 metrics |= self._counts(work, step, train_s) | evaluation
                 metrics |= {"step_s": time.monotonic() - began, "data_wait_s": votes.data_wait_s}
                 if self._ranks.rank == 0:
@@ -96,7 +104,7 @@ class _Loop:
 
     def _gradient(
         self, work: Work, step: int, upcoming: Lookahead, data_wait_s: float
-    ) -> tuple[float, float, Progress, _Votes]:
+    ) -> tuple[dict[str, float], float, Progress, _Votes]:
         """An fp16 overflow redoes the step at half the scale: skipping it would lose its examples."""
         scale, steady = self._saver.progress.loss_scale, self._saver.progress.steps_at_this_scale
         if self._scales_loss and steady >= _STEPS_BEFORE_RAISING_SCALE:
@@ -111,12 +119,13 @@ class _Loop:
             if step < self._job.last_step:
                 upcoming.look_ahead(functools.partial(self._reporter.advance, step))
             table = self._ranks.gather_from_device(sums, *self._votes(step, data_wait_s))
-            loss, grad_norm = table[0].sum().item(), table[1].sum().sqrt().item()
-            if not math.isfinite(loss):
+            squares, *totals = table[: len(sums)].sum(dim=1).tolist()
+            measured, grad_norm = self._passes.judge.metrics(totals, work.counts), math.sqrt(squares)
+            if not math.isfinite(measured["loss"]):
                 raise NotFiniteError("loss", step)
             if math.isfinite(grad_norm):
                 progress = Progress(step, None, self._saver.progress.best_eval_loss, scale, steady + 1)
-                return loss, grad_norm, progress, _Votes(*table[2:].amax(dim=1).tolist())
+                return measured, grad_norm, progress, _Votes(*table[len(sums) :].amax(dim=1).tolist())
             if not self._scales_loss or scale <= 1:
                 raise NotFiniteError("gradient", step)
             self._assembly.backend.discard_gradients()
@@ -140,11 +149,12 @@ class _Loop:
     def _evaluation(self, step: int) -> dict[str, float]:
         advance = functools.partial(self._reporter.advance, step, "evaluation")
         advance()
-        return {"eval_loss": self._passes.evaluate(self._feed.eval_shares(), advance)}
+        measured = self._passes.evaluate(self._feed.eval_shares(), advance)
+        return {f"eval_{name}": value for name, value in measured.items()}
 
     def _counts(self, work: Work, step: int, train_s: float) -> dict[str, Any]:
         counts = {
-            "examples": work.examples,
+            "examples": work.share.batch_size,
             "tokens": work.tokens,
             "target_tokens": work.target_tokens,
             "tokens_per_s": work.tokens / train_s,

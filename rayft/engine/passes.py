@@ -1,23 +1,45 @@
 """Forward and backward passes over a share, with the same number of them on every rank."""
 
+import dataclasses
+import functools
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from rayft.batch import Example, Share
+from rayft.batch import CHOSEN, Example, Share
 from rayft.engine.assembly import Assembly
+from rayft.engine.judge import COUNTS, Judge, Sides
 from rayft.engine.micro_batches import cut, cut_for_lanes
 from rayft.engine.ranks import Ranks
+from rayft.engine.reference import Reference
 from rayft.framing import framing_of
 from rayft.models.forward.collate import MicroBatch
 from rayft.models.forward.lanes import Lanes, lane_count
+from rayft.objectives.objective import Count, Scores
 
 # Ranks with unequal numbers of passes would hang, so the short ones run this with no weight.
 _FILLER = Example(np.array([0, 0]), np.array([0, 0]))
 _SUMMED_AT_ONCE = 1 << 18
+
+Advance = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """One rank's sequences, cut into passes. Those of one example stay together."""
+
+    examples: list[Sides]
+    lanes: list[list[list[int]]]  # the groups of each, as places in `examples`; lanes make one pass together
+    passes: int  # of every rank
+
+    def sides(self, group: list[int] | None = None) -> Sides:
+        """Of a group, or of all in the order in which they run."""
+        places = [at for lane in self.lanes for each in lane for at in each] if group is None else group
+        return [side for at in places for side in self.examples[at]]
 
 
 @dataclass(frozen=True)
@@ -25,100 +47,149 @@ class Work:
     """A global batch as one rank runs it."""
 
     share: Share
-    lanes: list[list[list[int]]]  # the groups of each, as places in the share; lanes make one pass together
-    passes: int  # of every rank
-    examples: int
+    cut: _Cut
+    counts: dict[Count, int]
     tokens: int
     target_tokens: int
     digest: str
 
 
 class Passes:
-    def __init__(self, assembly: Assembly, ranks: Ranks) -> None:
-        self._assembly = assembly
-        self._ranks = ranks
-        self._framing = framing_of(assembly.model.model.config)
+    def __init__(self, assembly: Assembly, ranks: Ranks, reference: Reference | None = None) -> None:
+        self._assembly, self._ranks, self._reference = assembly, ranks, reference or Reference()
+        self._framing, self._device = framing_of(assembly.model.model.config), assembly.placement.device
+        self.judge = Judge(assembly.objective, self._reference, self._framing, self._device)
 
     def divide(self, share: Share) -> Work:
-        """Targets are counted over all ranks first, so that each one weighs the same wherever it runs."""
-        examples, ranks = share.examples, self._ranks
-        lengths = [self._framing.tokens(len(one.input_ids), len(one.labels)) for one in examples]
-        targets = [len(self._framing.targets(one.labels)) for one in examples]
-        cuts = self._cut(lengths)
-        table = torch.zeros(2 + ranks.count + share.batch_size, dtype=torch.int64)
-        totals, pass_counts, hashes = table.split([2, ranks.count, share.batch_size])
-        totals[0], totals[1] = sum(lengths), sum(targets)
-        pass_counts[ranks.rank] = _pass_count(cuts)
-        hashes[share.positions] = torch.tensor([self._hash(one) for one in examples], dtype=torch.int64)
+        """All is counted over all ranks first, so that an example weighs the same wherever it runs."""
+        ranks, own = self._ranks, self._cut([list(one.sides().items()) for one in share.examples])
+        sides = own.sides()
+        table = torch.zeros(2 + len(COUNTS) + ranks.count + share.batch_size, dtype=torch.int64)
+        totals, counts, pass_counts, hashes = table.split([2, len(COUNTS), ranks.count, share.batch_size])
+        totals[0] = sum(self._tokens(one) for _, one in sides)
+        totals[1] = sum(len(self._framing.targets(one.labels)) for _, one in sides)
+        counts[:], pass_counts[ranks.rank] = torch.tensor(self.judge.counts(sides)), own.passes
+        hashes[share.positions] = torch.tensor([self._hash(one) for one in share.examples], dtype=torch.int64)
         ranks.sum(table)
         digest = hashlib.sha256(hashes.numpy().astype("<i8").tobytes()).hexdigest()[:16]
-        tokens, target_tokens = totals.tolist()
-        return Work(share, cuts, int(pass_counts.max()), share.batch_size, tokens, target_tokens, digest)
+        agreed, (tokens, targets) = dataclasses.replace(own, passes=int(pass_counts.max())), totals.tolist()
+        return Work(share, agreed, dict(zip(COUNTS, counts.tolist(), strict=True)), tokens, targets, digest)
 
-    def accumulate(
-        self, work: Work, loss_scale: float, advance: Callable[[], None], seed: str
-    ) -> torch.Tensor:
-        """Accumulate the scaled gradient of the mean loss, without waiting for the device.
+    def accumulate(self, work: Work, loss_scale: float, advance: Advance, seed: str) -> torch.Tensor:
+        """Accumulate the scaled gradient of the step's loss, without waiting for the device.
 
-        Returns this rank's parts of that loss and of the true gradient's squared norm.
+        Returns this rank's parts of the true gradient's squared norm, and of the judge's sums.
         """
-        backend, placement = self._assembly.backend, self._assembly.placement
+        backend, judge, baseline = self._assembly.backend, self.judge, self._baseline(work.share, advance)
+        weight = loss_scale * self._ranks.count  # the backends average over ranks
+        weight /= work.target_tokens if judge.objective.is_per_target else 1
+
+        def batch(group: list[int]) -> MicroBatch:
+            seeds = [f"{seed}/{work.share.positions[at]}" for at in group for _ in work.cut.examples[at]]
+            plain = self._batch(sides := work.cut.sides(group), seeds)
+            if judge.objective.is_per_target:
+                return plain
+            slopes = functools.partial(judge.slopes, judge.facts(sides), baseline, work.counts)
+            return dataclasses.replace(plain, slopes=slopes)
+
         self._set_training(True)
-        weight = loss_scale * self._ranks.count / work.target_tokens  # the backends average over ranks
-        loss_sum = torch.zeros((), dtype=torch.float64, device=placement.device)
-        for number, (batch, real) in enumerate(self._batches(work, advance, seed), start=1):
-            loss, token_losses = backend.forward(batch, weight if real else 0.0)
-            backend.backward(loss, last=number == work.passes)
-            if real:
-                loss_sum += token_losses.sum(dtype=torch.float64)
-            del loss, token_losses  # the spent graph would split the heap that the next pass needs
+        losses = [torch.zeros(0, device=self._device)]
+        for number, (fed, real) in enumerate(self._batches(work.cut, batch, advance, [seed]), start=1):
+            loss, own = backend.forward(fed, weight if real else 0.0)
+            backend.backward(loss, last=number == work.cut.passes)
+            losses += [own] * real
+            del loss, own  # the spent graph would split the heap that the next pass needs
             advance()
-        squares = (
-            squared_norm(backend.gradients()) if placement.in_first_replica else torch.zeros_like(loss_sum)
-        )
-        squares = squares.to(placement.device, non_blocking=True)
-        return torch.stack([loss_sum / work.target_tokens, squares / loss_scale**2])
+        sums = judge.sums(judge.scores(torch.cat(losses), judge.facts(work.cut.sides()), baseline))
+        counted = self._assembly.placement.in_first_replica
+        squares = squared_norm(backend.gradients()) if counted else sums.new_zeros(())
+        return torch.cat([squares.to(self._device, non_blocking=True)[None] / loss_scale**2, sums])
+
+    def evaluate(self, shares: Iterable[Share], advance: Advance) -> dict[str, float]:
+        judge, counts = self.judge, Counter[Count]()
+        sums = torch.zeros(len(judge.objective.counts), dtype=torch.float64, device=self._device)
+        for work in map(self.divide, shares):
+            counts.update(work.counts)
+            sums += judge.sums(self._scored(work.cut, advance, self._baseline(work.share, advance)))
+        return judge.metrics(self._ranks.gather(*sums.tolist()).sum(dim=1).tolist(), counts)
+
+    def add_to_reference(self, share: Share, advance: Advance) -> None:
+        """Scores, with the weights as they are, all that the share will ask the reference for."""
+        wanted = [*(list(one.sides().items()) for one in share.examples), *self._for_baseline(share)]
+        missing = [sides for sides in wanted if not all(one in self._reference for _, one in sides)]
+        agreed = self._agreed(missing)
+        logps = self._scored(agreed, advance, with_reference=False).logps.tolist()
+        for (_, sequence), logp in zip(agreed.sides(), logps, strict=True):
+            self._reference.add(sequence, logp)
+
+    def _baseline(self, share: Share, advance: Advance) -> float:
+        if not self.judge.objective.uses_baseline:
+            return 0.0
+        gains = self._scored(self._agreed(self._for_baseline(share)), advance).gains
+        total, count = self._ranks.gather(gains.sum().item(), len(gains)).sum(dim=1).tolist()
+        return float(total / count)
+
+    def _for_baseline(self, share: Share) -> list[Sides]:
+        if not self.judge.objective.uses_baseline:
+            return []
+        step, sequences = self._ranks.whole_step(share), self.judge.objective.baseline_sequences
+        limit = self._assembly.sequence_limit
+        return [[(CHOSEN, one) for one in sequences(step, position, limit)] for position in share.positions]
 
     @torch.no_grad()
-    def evaluate(self, shares: Iterable[Share], advance: Callable[[], None]) -> float:
+    def _scored(
+        self, agreed: _Cut, advance: Advance, baseline: float = 0.0, with_reference: bool = True
+    ) -> Scores:
         self._set_training(False)
-        loss_sum, targets = torch.zeros((), dtype=torch.float64, device=self._assembly.placement.device), 0
-        for work in map(self.divide, shares):
-            targets += work.target_tokens
-            for batch, real in self._batches(work, advance):
-                token_losses = self._assembly.backend.forward(batch)[1]
-                if real:
-                    loss_sum += token_losses.sum(dtype=torch.float64)
-                advance()
-        return self._ranks.gather(loss_sum.item()).sum().item() / targets
+        losses = [torch.zeros(0, device=self._device)]
+        for fed, real in self._batches(
+            agreed, lambda group: self._batch(agreed.sides(group), []), advance, []
+        ):
+            losses += [self._assembly.backend.forward(fed)[1]] * real
+            advance()
+        return self.judge.scores(
+            torch.cat(losses), self.judge.facts(agreed.sides(), with_reference), baseline
+        )
 
     def _set_training(self, training: bool) -> None:
         if self._assembly.model.training != training:  # it walks every module
             self._assembly.model.train(training)
 
-    def _cut(self, lengths: list[int]) -> list[list[list[int]]]:
-        assembly, budget = self._assembly, self._assembly.budget.micro_batch_tokens
+    def _agreed(self, examples: list[Sides]) -> _Cut:
+        own = self._cut(examples)
+        return dataclasses.replace(own, passes=int(self._ranks.gather(own.passes).max()))
+
+    def _cut(self, examples: list[Sides]) -> _Cut:
+        assembly, arrangement = self._assembly, self._assembly.model.path.arrangement
+        sizes = [[self._tokens(one) for _, one in sides] for sides in examples]
+        lengths = [sum(each) if arrangement == "packed" else max(each) * len(each) for each in sizes]
+        budget = assembly.budget.micro_batch_tokens
         fitting = min(len(lengths), budget // max(lengths, default=1))
         if assembly.allows_lanes and (lanes := lane_count(fitting)) > 1:
-            return cut_for_lanes(lengths, budget, lanes)
-        return [cut(lengths, assembly.model.path.arrangement, budget)]
+            return _Cut(examples, cut_for_lanes(lengths, budget, lanes), 1)
+        groups = cut(lengths, arrangement, budget)
+        return _Cut(examples, [groups], len(groups))
 
     def _batches(
-        self, work: Work, advance: Callable[[], None], seed: str | None = None
+        self,
+        agreed: _Cut,
+        batch: Callable[[list[int]], MicroBatch],
+        advance: Advance,
+        filler_seeds: list[str],
     ) -> Iterator[tuple[MicroBatch | Lanes, bool]]:
         """What each pass is fed, and whether it counts. Each is made while the device runs the one before."""
-        model, device, share = self._assembly.model, self._assembly.placement.device, work.share
-
-        def batch(group: list[int]) -> MicroBatch:
-            seeds = [f"{seed}/{share.positions[at]}" for at in group] if seed else []
-            return model.batch([share.examples[at] for at in group], device, seeds)
-
-        if len(work.lanes) > 1:
-            yield Lanes([list(map(batch, lane)) for lane in work.lanes], advance), True
+        if len(agreed.lanes) > 1:
+            yield Lanes([list(map(batch, lane)) for lane in agreed.lanes], advance), True
         else:
-            yield from ((batch(group), True) for group in work.lanes[0])
-        for _ in range(work.passes - _pass_count(work.lanes)):
-            yield model.batch([_FILLER], device, [seed] if seed else []), False
+            yield from ((batch(group), True) for group in agreed.lanes[0])
+        for _ in range(agreed.passes - (1 if len(agreed.lanes) > 1 else len(agreed.lanes[0]))):
+            yield self._batch([(CHOSEN, _FILLER)], filler_seeds), False
+
+    def _batch(self, sides: Sides, seeds: list[str]) -> MicroBatch:
+        return self._assembly.model.batch([one for _, one in sides], self._device, seeds)
+
+    def _tokens(self, sequence: Example) -> int:
+        return self._framing.tokens(len(sequence.input_ids), len(sequence.labels))
 
     def _hash(self, example: Example) -> int:
         ids = self._framing.fed(example)
@@ -133,7 +204,3 @@ def squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     else:
         norms = list(torch._foreach_norm(tensors))
     return torch.stack(norms).double().square().sum()
-
-
-def _pass_count(lanes: list[list[list[int]]]) -> int:
-    return len(lanes[0]) if len(lanes) == 1 else 1

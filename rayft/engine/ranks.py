@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from rayft.batch import Example, Share
+
 
 class Ranks:
     def __init__(self) -> None:
@@ -29,6 +31,22 @@ class Ranks:
         if self.count > 1:
             dist.all_reduce(table)
         return table.cpu()
+
+    def each(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's whole numbers, however many each has."""
+        sizes = self.gather(len(values))[0].long().tolist()
+        parts = (table := torch.zeros(sum(sizes), dtype=torch.int64)).split(sizes)
+        parts[self.rank].copy_(values)
+        self.sum(table)
+        return list(parts)
+
+    def whole_step(self, share: Share) -> list[Example]:
+        """The examples of all ranks, in the step's order. They must be a causal model's."""
+        places = [(at, len(one.input_ids)) for at, one in zip(share.positions, share.examples, strict=True)]
+        own = [torch.tensor(part) for one in share.examples for part in (one.input_ids, one.labels)]
+        positions, lengths = torch.cat(self.each(torch.tensor(places).flatten())).view(-1, 2).T
+        tokens = torch.cat(self.each(torch.cat(own) if own else torch.zeros(0))).split((2 * lengths).tolist())
+        return [Example(*tokens[at].view(2, -1).numpy()) for at in positions.argsort()]
 
     def all(self, condition: bool) -> bool:
         return bool(self.gather(condition).all())

@@ -107,6 +107,7 @@ def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
     )
     return {
         "Base revision": config.model.revision and _code(config.model.revision),
+        "Objective": config.objective.name.upper() if config.objective.name != "sft" else None,
         "Step": f"{snapshot.step} of {total_steps(config, resolved.steps_per_epoch)}",
         "Evaluation loss": None if snapshot.eval_loss is None else f"{snapshot.eval_loss:.4f}",
         "Data": f"{resolved.data_format} rows, digest {_code(str(resolved.contents.get('data.train')))}",

@@ -15,7 +15,7 @@ from rayft.storage.folder import Folder
 from rayft.storage.local import LocalFolder
 from rayft.storage.location import open_folder
 
-_RUN_PARTS = ("checkpoints", "final", "failures", ".drivers")
+_RUN_PARTS = ("checkpoints", "final", "failures", "reference", ".drivers")
 
 
 def check_destination(run: StoredRun, out: Folder, force: bool) -> None:

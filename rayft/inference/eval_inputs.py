@@ -10,7 +10,9 @@ from rayft.data.preparing.prepare import check_sources, prepare
 from rayft.data.store.prepared import PreparedData
 from rayft.errors import ConfigError, InputError
 from rayft.models.opened import OpenedModel
+from rayft.objectives.choice import objective_of
 from rayft.run.paths import with_absolute_paths
+from rayft.run.record import read_record
 from rayft.run.stored.stored_run import StoredRun
 from rayft.run.vocabulary import vocabulary_for
 
@@ -37,6 +39,10 @@ def eval_config(run: StoredRun, overrides: Iterable[str]) -> Config:
     config = load_config(None, [*fresh, *overrides], defaults=run.config)
     if not config.data.eval and config.data.eval_fraction is None:
         raise ConfigError(f"The run in {run.folder} has no evaluation data. Add data.eval=FILE.")
+    if (
+        config.lora and objective_of(config).uses_reference
+    ):  # the reference is the model that the run began as
+        config = dataclasses.replace(config, lora=(read_record(run.folder) or run.record).config.lora)
     return with_absolute_paths(config)
 
 

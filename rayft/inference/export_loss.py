@@ -20,6 +20,10 @@ class ExportLoss:
         self._run, self._notice = open_run(run), notice
         if self._run.config.lora and not merge:
             raise ConfigError("--check-loss is for whole models: an adapter is not rounded. Add --merge.")
+        if (objective := self._run.config.objective.name) != "sft":
+            raise ConfigError(
+                f"--check-loss is for supervised runs, and this one is {objective}. Leave it out."
+            )
         config = eval_config(self._run, ())
         with quiet_libraries():
             data = EvalData(config, self._run.model).prepare(notice, on_cluster=False)

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from rayft.batch import Feed
 from rayft.config.sections import Config
-from rayft.engine.assembly import Assembly, assemble
+from rayft.engine.assembly import Assembly, assemble, let_go_of_weights
 from rayft.engine.job import Job
 from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
+from rayft.engine.reference import Reference
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.run.stored.snapshot import Snapshot
@@ -21,8 +21,10 @@ from rayft.storage.faults import damage_explained
 
 @dataclass(frozen=True)
 class Losses:
-    base: float
-    trained: float
+    """Each has `loss`, and the objective's other metrics."""
+
+    base: dict[str, float]
+    trained: dict[str, float]
 
 
 def score(
@@ -49,7 +51,10 @@ def score(
     )
     opened = OpenedModel(config.model, edition)
     assembly = assemble(job, ranks, opened=opened)[0]
-    passes = Passes(assembly, ranks)
+    passes = Passes(assembly, ranks, reference := Reference())
+    for share in feed.eval_shares() if assembly.objective.uses_reference else ():
+        passes.add_to_reference(share, advance)
+    reference.share(ranks, 0)
     base = passes.evaluate(feed.eval_shares(), advance)
     _take(assembly, build_skeleton(opened, config.lora), snapshot)
     return Losses(base, passes.evaluate(feed.eval_shares(), advance))
@@ -57,11 +62,7 @@ def score(
 
 @torch.no_grad()
 def _take(assembly: Assembly, skeleton: Skeleton, snapshot: Snapshot) -> None:
-    # Both backends keep some weights gathered after a forward pass, and would go on using those.
-    for module in assembly.model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-    assembly.backend.recover()
+    let_go_of_weights(assembly)
     with damage_explained(), trained_weights(snapshot, skeleton) as trained:
         for name, part in assembly.trained.items():
             part.value.copy_(trained.read(name, part.start, part.stop))

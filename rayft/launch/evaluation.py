@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rayft.data.feeding.feed import LocalFeed
 from rayft.environment.checks import check_this_machine
@@ -32,6 +32,8 @@ class Scores:
     perplexity: float
     exact_match: float | None
     """The share of answers that equal the expected one, if answers were asked for."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """A preference objective's, such as `rewards/accuracies`. Perplexity is then the chosen answers'."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +84,7 @@ def evaluate(
             losses = score_on_workers(
                 config, snapshot, data, stored.model.edition, on_notice, is_one_machine=cluster.is_one_machine
             )
-        if not math.isfinite(losses.base + losses.trained):
+        if not math.isfinite(losses.base["loss"] + losses.trained["loss"]):
             raise TrainingError(
                 f"A loss is not finite in {config.model.precision}. Add model.precision=fp32."
             )
@@ -110,9 +112,10 @@ def _new_file(location: str) -> tuple[Folder, str]:
     return folder, name
 
 
-def _scores(loss: float, matches: list[bool]) -> Scores:
+def _scores(metrics: dict[str, float], matches: list[bool]) -> Scores:
     return Scores(
-        loss=loss,
-        perplexity=math.exp(min(loss, _LARGEST_EXPONENT)),
+        loss=metrics["loss"],
+        perplexity=math.exp(min(metrics.get("nll_loss", metrics["loss"]), _LARGEST_EXPONENT)),
+        metrics={name: value for name, value in metrics.items() if name != "loss"},
         exact_match=sum(matches) / len(matches) if matches else None,
     )

@@ -136,6 +136,7 @@ class Supervisor:
             node_sizes=(),  # known once Ray Train has given out the ranks
             memory_backoffs=order.memory_backoffs,
             edition=attempt.record.resolved.edition,
+            contents=repr(sorted(attempt.record.resolved.contents.items())),
             end_ids=tuple(attempt.record.resolved.end_of_turn_ids),
             weight_cache=self._cluster.weight_cache,
         )

@@ -5,12 +5,12 @@ import dataclasses
 import sys
 from dataclasses import dataclass
 
-from rayft.config.data import DataConfig
-from rayft.config.sections import ParallelConfig
+from rayft.config.sections import Config, ParallelConfig
 from rayft.framing import Framing
 from rayft.memory.estimate import Execution, needed_bytes, peak_memory
 from rayft.memory.sizes import ModelSizes
 from rayft.memory.speed import relative_time
+from rayft.objectives.choice import objective_of
 
 # On the CPU and off it. Beyond these a larger micro-batch costs memory and gains no speed.
 _ENOUGH_TOKENS = {True: 1280, False: 16384}
@@ -31,9 +31,10 @@ class Budget:
     reshard: bool
 
 
-def longest_example(data: DataConfig, framing: Framing, longest_sequence: int = sys.maxsize) -> int:
+def longest_example(config: Config, framing: Framing, longest_sequence: int = sys.maxsize) -> int:
     """The most tokens that one example can bring to a pass. A run and its plan both ask here."""
-    return framing.tokens(
+    data = config.data
+    return objective_of(config).sequences * framing.tokens(
         min(longest_sequence, data.max_length), min(longest_sequence, data.max_target_length)
     )
 

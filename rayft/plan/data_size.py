@@ -38,14 +38,14 @@ class DataSize:
 
 
 def assumed_size(config: Config, framing: Framing) -> DataSize:
-    return DataSize("assumed", None, None, longest_example(config.data, framing))
+    return DataSize("assumed", None, None, longest_example(config, framing))
 
 
 def data_size(config: Config, vocabulary: Vocabulary) -> DataSize:
     recipe, corpora = recipe_for(config.data, vocabulary), find_corpora(config)
     if _in_cache(config, vocabulary, corpora):
         data = prepare(config, vocabulary, on_cluster=False, notice=lambda _: None)
-        longest = longest_example(config.data, recipe.framing, data.longest)
+        longest = longest_example(config, recipe.framing, data.longest)
         return DataSize("counted", data.train_examples, data.train_tokens, longest)
     samples = [_Sample(corpus, recipe, SAMPLE_TOKENS // len(corpora)) for corpus in corpora]
     training = [sample for sample in samples if sample.corpus.key == "data.train"]
@@ -57,7 +57,7 @@ def data_size(config: Config, vocabulary: Vocabulary) -> DataSize:
         "counted" if all(sample.share_read == 1 for sample in training) else "sampled",
         sum(quotas),
         tokens,
-        longest_example(config.data, recipe.framing, longest),
+        longest_example(config, recipe.framing, longest),
     )
 
 

@@ -15,6 +15,7 @@ from rayft.models.forward.limits import check_length, check_precision
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import suits_fp16
 from rayft.models.skeleton import Skeleton, build_skeleton
+from rayft.objectives.choice import objective_notices, objective_of
 from rayft.plan.data_size import DataSize, assumed_size, data_size
 from rayft.plan.hardware import Hardware
 from rayft.plan.layouts import Layout, Scenario
@@ -40,7 +41,7 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
     opened = OpenedModel(config.model)
     skeleton = build_skeleton(opened, config.lora, torch.bfloat16)
     check_precision(skeleton.model, config.model.precision)
-    notices = list(skeleton.notices)
+    notices = skeleton.notices + objective_notices(config)
     data = assumed_size(config, opened.framing)
     if read_data:
         try:
@@ -49,10 +50,11 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
             notices.append(f"The data was not read, because no tokenizer loads from {config.model.name}.")
         else:
             data = data_size(config, vocabulary)
+    sequence = data.longest // objective_of(config).sequences
     if data.basis == "counted":
-        check_length(skeleton.model, min(data.longest, config.data.max_length))
+        check_length(skeleton.model, min(sequence, config.data.max_length))
 
-    sizes, fp16 = sizes_of(skeleton, data.longest), suits_fp16(opened.architecture)
+    sizes, fp16 = sizes_of(skeleton, sequence), suits_fp16(opened.architecture)
     scenarios = [Scenario(config, sizes, hardware, workers, data.longest, fp16) for workers in worker_counts]
     too_large = next((scenario for scenario in scenarios if not scenario.layout().fits), None)
     if not hardware.on_cpu and worker_counts[-1] > hardware.count:

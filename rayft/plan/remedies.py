@@ -73,10 +73,14 @@ def _ladders(scenario: Scenario, with_lora: Callable[[], ModelSizes | None]) -> 
             yield [_setting("parallel", "offload", True)]
     if scenario.layout().precision == "fp32":
         yield [_setting("model", "precision", "bf16" if hardware.bf16 or hardware.on_cpu else "fp16")]
-    targets = max(0, scenario.longest - config.data.max_length)  # an encoder-decoder's have their own limit
-    shorter = [2**power for power in reversed(range((scenario.longest - targets - 1).bit_length()))]
+    count = objective_of(config).sequences
+    longest = scenario.longest // count
+    targets = max(0, longest - config.data.max_length)  # an encoder-decoder's have their own limit
+    shorter = [2**power for power in reversed(range((longest - targets - 1).bit_length()))]
     if shorter := [length for length in shorter if length >= _SHORTEST_LENGTH]:
-        yield [(f"data.max_length={length}", _replacing(longest=length + targets)) for length in shorter]
+        yield [
+            (f"data.max_length={length}", _replacing(longest=count * length + targets)) for length in shorter
+        ]
     if sizes := with_lora():
         yield [("lora.r=16", _replacing(sizes=sizes))]
 

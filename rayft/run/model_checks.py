@@ -29,8 +29,6 @@ class CheckedModel:
 def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
     """A hub model's weights are left to the nodes that train: its commit identifies them."""
     model = config.model
-    if config.objective.name != "sft":
-        raise ConfigError(f"rayft cannot train objective.name={config.objective.name} yet. Use sft.")
     skeleton = build_skeleton(opened, config.lora, with_files=is_folder(model))
     if skeleton.quantized:
         check_quantizer_installed()

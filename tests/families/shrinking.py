@@ -16,12 +16,12 @@ _LAYER_COUNT = r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?|depth|num_blocks"
 _SIZES = {
     r".*vocab_size.*": _VOCABULARY,
     r"(mamba_)?d_state|.*state_size|.*lora_rank": 16,
-    r"qk_(rope|nope)_head_dim": 8,
+    r"qk_head_dim": 32,
     r".*head_(dim|size)|d_kv|d_head|kv_channels|dim_head": 16,
     r"rotary_dim": 8,
     r"mamba_(n|num)_heads": 8,
     r"mamba_d_head": 16,
-    r"(mamba_)?n_groups|n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
+    r"(mamba_)?n_groups|n(um)?_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r".*(key_value|kv)_heads|num_query_groups|linear_num_key_heads": 2,
     r".*heads?": 4,
     r".*experts_per_tok(en)?|.*top_?k(_experts)?": 2,
@@ -33,6 +33,8 @@ _SIZES = {
     r"max_position_embeddings|n_positions|max_seq_len(gth)?": 256,
     r"num_kv_shared_layers": 0,
 }
+# Some defaults leave these empty, and then cannot run.
+_REQUIRED = r"(n|num)_(local_|routed_)?experts|num_experts_per_tok|top_k_experts|moe_intermediate_size"
 
 
 def model_types():
@@ -109,6 +111,8 @@ def _small(key, value, free_ids):
     if re.search(r"token_(id|index)s?$", key) and value is not None:
         ends = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
         return ends[key] if key in ends else next(free_ids) if _is_size(value) else value
+    if value is None and re.fullmatch(_REQUIRED, key):
+        value = 1000
     if _is_size(value):
         return min(value, next((size for name, size in _SIZES.items() if re.fullmatch(name, key)), value))
     return value

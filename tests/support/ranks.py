@@ -122,10 +122,15 @@ class ListFeed:
 
     def _share(self, batch):
         positions = list(range(dist.get_rank(), len(batch), dist.get_world_size()))
-        examples = [
-            Example(np.array(batch[at]["input_ids"]), np.array(batch[at]["labels"])) for at in positions
-        ]
-        return Share(examples, positions, len(batch))
+        return Share([as_example(batch[at]) for at in positions], positions, len(batch))
+
+
+def as_example(row):
+    if "input_ids" in row:
+        return Example(np.array(row["input_ids"]), np.array(row["labels"]))
+    return Example.judged(
+        *(as_example(row[side]) if side in row else None for side in ("chosen", "rejected"))
+    )
 
 
 def batch_of(rows, batch_size, step):
@@ -186,7 +191,9 @@ def train_bare(
         config=config,
         run_uri=folder.uri,
         steps_per_epoch=math.ceil(len(rows) / config.train.batch_size),
-        longest=max(len(row["input_ids"]) for row in [*rows, *eval_rows]),
+        longest=max(
+            len(one.input_ids) for row in [*rows, *eval_rows] for one in as_example(row).sides().values()
+        ),
         has_eval=bool(eval_rows),
         resume_step=max(run.store.steps(), default=0),
         group_id=secrets.token_hex(4),

@@ -67,7 +67,12 @@ class Probe:
         self._examples = [Example(row, row) for row in rows]
 
     def choose(
-        self, blocks: list[nn.Module], pass_tokens: int, fp8: bool = False, may_pack: bool = True
+        self,
+        blocks: list[nn.Module],
+        pass_tokens: int,
+        fp8: bool = False,
+        may_pack: bool = True,
+        has_pairs: bool = False,
     ) -> tuple[ForwardPath, list[str]]:
         """The path, and a notice for each way in which it is slower than the fast one."""
         self._model.eval()
@@ -76,7 +81,7 @@ class Probe:
         notices: list[str] = []
         with torch.no_grad():
             plain = self._by_losses(blocks, may_pack, notices)
-        gains = list(self._gains(plain, blocks, pass_tokens, notices))
+        gains = list(self._gains(plain, blocks, pass_tokens, has_pairs, notices))
         path = functools.reduce(lambda path, gain: dataclasses.replace(path, **gain.fields), gains, OWN_PATH)
         unlike = functools.partial(self._unlike, own)
         if gains and self._fault(path, unlike):
@@ -119,7 +124,12 @@ class Probe:
         return path
 
     def _gains(
-        self, plain: ForwardPath, blocks: list[nn.Module], pass_tokens: int, notices: list[str]
+        self,
+        plain: ForwardPath,
+        blocks: list[nn.Module],
+        pass_tokens: int,
+        has_pairs: bool,
+        notices: list[str],
     ) -> Iterator[_Gain]:
         model, device, is_packed = self._model.model, self._placement.device, plain.arrangement == "packed"
         if plain.head:
@@ -130,6 +140,8 @@ class Probe:
             # With dropout, examples that begin alike do not stay alike.
             fields = {"fused": True, "shares_prefixes": not has_dropout(model)}
             yield _Gain(fields, "The model's own, slower blocks are used rather than rayft's", True)
+        elif is_packed and has_pairs and not has_dropout(model):
+            yield _Gain({"shares_prefixes": True}, "A pair's prompt is computed twice", True)
         if device.type == "cpu":
             return
         takes_flash_3 = attention.has_flash_attention_3(device) and self._placement.dtype != torch.float32
@@ -181,6 +193,18 @@ class Probe:
         return self._differs(losses, own[0], {dtype: of_losses}) or (
             kind and f"a trial gave {kind} another gradient than its own backward pass"
         )
+
+    @torch.no_grad()
+    def reads_ahead(self) -> bool:
+        """Whether the model's own predictions change with the tokens that come after them."""
+        self._model.eval()
+        self._model.take(OWN_PATH)
+        first, second = (example.input_ids for example in self._examples)
+        if (half := len(second) // 2) < 2 or self._model.model.config.is_encoder_decoder:
+            return False
+        rows = first[: len(second)], np.concatenate([first[:half], second[half:]])
+        own, other = (self._losses([Example(row, row)])[: half - 1] for row in rows)
+        return not self._ranks.all(not self._differs(other, own, _TOLERANCE) or not own.isfinite().all())
 
     def _unequal(self, own: torch.Tensor) -> str | None:
         found = self._losses(self._examples[:1])

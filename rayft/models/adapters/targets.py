@@ -105,14 +105,10 @@ def _named_tensors(patterns: Collection[str], tensors: list[str]) -> list[str]:
 
 def _layers(model: Any, lora: LoraConfig, expert_names: list[str]) -> tuple[list[str], list[str]]:
     modules = dict(model.named_modules())
-    linear = [
-        name
-        for name, module in modules.items()
-        if (isinstance(module, nn.Linear) or is_transposed(module)) and module.weight.requires_grad
-    ]
+    linear = [name for name, module in modules.items() if _is_linear(module) and module.weight.requires_grad]
     if lora.targets == "all-linear":
         head = model.get_output_embeddings()
-        return [name for name in linear if modules[name] is not head and _is_plain(name, modules)], []
+        return [name for name in linear if modules[name] is not head and _is_called(name, modules)], []
     embeddings = [name for name, module in modules.items() if isinstance(module, nn.Embedding)]
     adaptable = linear if lora.dora else linear + embeddings
     chosen, sharing_a = set(), []
@@ -126,11 +122,16 @@ def _layers(model: Any, lora: LoraConfig, expert_names: list[str]) -> tuple[list
     return [name for name in modules if name in chosen], sharing_a
 
 
-def _is_plain(name: str, modules: dict[str, nn.Module]) -> bool:
-    """State-space mixers read some layers' weights directly, and a router returns more than a product."""
+def _is_linear(module: nn.Module) -> bool:
+    """Some subclasses are more than one product."""
+    is_more = re.search("Router|Grouped", type(module).__name__)
+    return (isinstance(module, nn.Linear) and not is_more) or is_transposed(module)
+
+
+def _is_called(name: str, modules: dict[str, nn.Module]) -> bool:
+    """State-space mixers read these layers' weights directly, so an adapter on them would do nothing."""
     parent, _, leaf = name.rpartition(".")
-    is_bypassed = leaf in ("out_proj", "dt_proj") and "Mixer" in type(modules[parent]).__name__
-    return not is_bypassed and "Router" not in type(modules[name]).__name__
+    return not (leaf in ("out_proj", "dt_proj") and "Mixer" in type(modules[parent]).__name__)
 
 
 def modules_trained_whole(model: Any, lora: LoraConfig, train_embeddings: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """From examples to the tensors of one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,6 +22,8 @@ class MicroBatch:
     positions: torch.Tensor  # where, in the flattened output, each target is predicted
     targets: torch.Tensor
     dropout_keys: torch.Tensor | None = None  # a row for each token of the flattened input
+    # From each target's loss to its weight, where that depends on the others. By default each weighs 1.
+    slopes: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 def collate(
@@ -42,10 +44,10 @@ def collate(
         labels = _padded([np.append(example.labels[1:], IGNORED) for example in examples], IGNORED)
     labels = labels.flatten()
     positions = (labels != IGNORED).nonzero()[:, 0]
-    moved = {name: _moved(value, device) for name, value in inputs.items()}
+    on_device = {name: moved(value, device) for name, value in inputs.items()}
     keys = _keys(dropout_seeds, [inputs["input_ids"].shape[1]] * len(examples), device)
     return MicroBatch(
-        {**moved, "use_cache": False}, _moved(positions, device), _moved(labels[positions], device), keys
+        {**on_device, "use_cache": False}, moved(positions, device), moved(labels[positions], device), keys
     )
 
 
@@ -65,21 +67,21 @@ def _packed(
         places, at_each_place = distinct_tokens(rows)
         if len(places) <= len(ids) * (1 - _SHARE_WORTH_SHARING):
             ids, indices, positions = ids[places], indices[places], at_each_place[positions]
-            documents = Documents(lengths, _moved(places, device), _moved(at_each_place, device))
-    inputs = {"input_ids": _moved(ids[None], device), "position_ids": _moved(indices[None], device)}
+            documents = Documents(lengths, moved(places, device), moved(at_each_place, device))
+    inputs = {"input_ids": moved(ids[None], device), "position_ids": moved(indices[None], device)}
     return MicroBatch(
         {**inputs, "documents": documents, "use_cache": False},
-        _moved(positions, device),
-        _moved(targets, device),
+        moved(positions, device),
+        moved(targets, device),
         _keys(dropout_seeds, lengths, device),
     )
 
 
 def _keys(seeds: Sequence[str], lengths: list[int], device: torch.device) -> torch.Tensor | None:
-    return _moved(token_keys(seeds, lengths), device, torch.int32) if seeds else None
+    return moved(token_keys(seeds, lengths), device, torch.int32) if seeds else None
 
 
-def _moved(
+def moved(
     values: np.ndarray | torch.Tensor, device: torch.device, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
     """Without waiting for the device to finish the pass before, which takes pinned memory."""

@@ -4,6 +4,7 @@ Each chunk's gradient is computed at once and its logits dropped, so memory does
 positions times vocabulary.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +40,12 @@ def head_loss(
     targets: torch.Tensor,
     transform: LogitTransform,
     weight: float,
+    slopes: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`weight` times the summed loss, and each target's own loss (without a gradient)."""
+    """`weight` times the summed loss, and each target's own loss (without a gradient).
+
+    In the gradient, each target is also weighed by what `slopes` makes of all their losses.
+    """
     token_rows, token_ids = getattr(head, "token_rows", None), getattr(head, "token_ids", None)
     result: tuple[torch.Tensor, torch.Tensor] = _HeadLoss.apply(
         hidden,
@@ -51,6 +56,7 @@ def head_loss(
         targets,
         transform,
         weight,
+        slopes,
         torch.is_grad_enabled(),
     )
     return result
@@ -153,6 +159,7 @@ class _HeadLoss(torch.autograd.Function):
         targets: torch.Tensor,
         transform: LogitTransform,
         weight: float,
+        slopes: Callable[[torch.Tensor], torch.Tensor] | None,
         training: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         wanted = [training and needed for needed in ctx.needs_input_grad[:4]]
@@ -168,12 +175,23 @@ class _HeadLoss(torch.autograd.Function):
         rows_per_chunk = max(1, logits_per_chunk(hidden.is_cpu) // vocabulary)
         if not hidden.is_cpu and rows_per_chunk > _TILE:
             rows_per_chunk -= rows_per_chunk % _TILE
-        factor = losses.new_full((), weight * transform.scale) if any(wanted) else None
-        for start in range(0, len(hidden), rows_per_chunk):
-            rows = slice(start, start + rows_per_chunk)
+        chunks = [slice(start, start + rows_per_chunk) for start in range(0, len(hidden), rows_per_chunk)]
+
+        def through(rows: slice, factor: torch.Tensor | None) -> torch.Tensor | None:
             losses[rows], narrow = _losses_and_gradient(
                 head.logits(hidden[rows]), targets[rows, None], transform, factor, vocabulary
             )
+            return narrow  # type: ignore[no-any-return]
+
+        # A frozen head's rows of gradient can be weighed afterwards. A trained head sums them at once.
+        later = slopes if hidden_grad is not None and not any(wanted[1:]) else None
+        factor = losses.new_full((), transform.scale * (1 if later else weight)) if any(wanted) else None
+        if slopes and factor is not None and not later:
+            for rows in chunks:
+                through(rows, None)
+            factor = factor * slopes(losses)[:, None]
+        for rows in chunks:
+            narrow = through(rows, factor[rows] if factor is not None and factor.ndim else factor)
             if narrow is None:
                 continue
             if hidden_grad is not None:
@@ -185,6 +203,8 @@ class _HeadLoss(torch.autograd.Function):
             if token_grad is not None:
                 token_grad += narrow.index_select(1, token_ids).T @ hidden[rows]
             del narrow
+        if later and hidden_grad is not None:
+            hidden_grad.mul_(later(losses)[:, None] * weight)
         grads = [
             hidden_grad,
             *(None if grad is None else grad[:vocabulary] for grad in (matrix_grad, bias_grad)),
@@ -197,4 +217,4 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, outer: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(None if grad is None else grad.mul_(outer) for grad in grads), *[None] * 5
+        return *(None if grad is None else grad.mul_(outer) for grad in grads), *[None] * 6

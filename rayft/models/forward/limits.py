@@ -1,5 +1,6 @@
 """What a model's config says about how it can be trained. A short probe could not find these."""
 
+import sys
 from typing import Any
 
 from torch import nn
@@ -58,6 +59,10 @@ def check_length(model: Any, longest: int) -> None:
         f"The longest example has {longest:,} tokens, and beyond {limit:,} {cause}. "
         f"Set data.max_length={limit}."
     )
+
+
+def position_limit(model: Any) -> int:
+    return max(0, getattr(model.config.get_text_config(), "max_position_embeddings", 0) or 0) or sys.maxsize
 
 
 def check_precision(model: Any, precision: str) -> None:

@@ -13,6 +13,7 @@ from rayft.models.forward.limits import check_length
 from rayft.models.hub import hub_commit
 from rayft.models.opened import OpenedModel
 from rayft.models.tokenizer import chat_template_text
+from rayft.objectives.choice import objective_notices
 from rayft.run.live.continuation import check_contents, check_settings, growth_notice, inheriting
 from rayft.run.model_checks import check_model
 from rayft.run.paths import with_absolute_paths
@@ -80,7 +81,9 @@ class Opening:
         )
         stored = earlier_record(self.folder)  # again: another driver may have been at it meanwhile
         if stored is None:
-            return RunRecord(self.config, resolved), self._checked.skeleton.notices
+            return RunRecord(self.config, resolved), self._checked.skeleton.notices + objective_notices(
+                self.config
+            )
         kept = {"run_id": stored.resolved.run_id, "requested_revision": stored.resolved.requested_revision}
         record = RunRecord(inheriting(self.config, stored), dataclasses.replace(resolved, **kept))  # type: ignore[arg-type]
         check_settings(record.config, stored, self.folder.uri)

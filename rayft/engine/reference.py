@@ -1,0 +1,101 @@
+"""The log-probabilities of sequences under the run's own policy at step 0.
+
+They are computed before the first step, so no second model is ever held, and kept in the run's folder.
+"""
+
+import dataclasses
+import hashlib
+import io
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from rayft.batch import Example
+from rayft.engine.job import Job
+from rayft.engine.ranks import Ranks
+from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
+from rayft.storage.tensor_file import as_bytes, read_elements, read_header, write_tensors
+
+FORMAT_VERSION = 1
+FOLDER = "reference"
+
+
+class Reference:
+    """Every rank has all of them. The evaluation data counts as step 0."""
+
+    def __init__(self, folder: Folder | None = None) -> None:
+        self._folder = folder
+        self._keys, self._logps = np.empty(0, np.int64), np.empty(0, np.float64)
+        self._unshared: dict[int, float] = {}
+        self.next_step = 0  # all before it are known
+        self._take(self._stored(folder) if folder else [])
+
+    @classmethod
+    def of(cls, job: Job, precision: str) -> "Reference":
+        """A run may still change until its first step, so the folder is named after all that decides it."""
+        config = job.config
+        model = dataclasses.replace(config.model, precision=precision)  # type: ignore[arg-type]
+        order = config.seed, config.data.shuffle, config.data.max_length, config.train.batch_size
+        basis = FORMAT_VERSION, job.edition, job.contents, model, config.lora, config.objective.name, order
+        return cls(open_folder(job.run_uri) / FOLDER / hashlib.sha256(repr(basis).encode()).hexdigest()[:16])
+
+    def __contains__(self, sequence: Example) -> bool:
+        return (key := _key(sequence)) in self._unshared or self._place(key) is not None
+
+    def __getitem__(self, sequence: Example) -> float:
+        place = self._place(_key(sequence))
+        assert place is not None
+        return float(self._logps[place])
+
+    def add(self, sequence: Example, logp: float) -> None:
+        self._unshared[_key(sequence)] = logp
+
+    def share(self, ranks: Ranks, last_step: int) -> None:
+        """Gives every rank what each has added, which completes the steps up to that one, and stores it."""
+        bits = np.array(list(self._unshared.values()), np.float64).view(np.int64)
+        own = np.stack([np.array(list(self._unshared), np.int64), bits], axis=1)
+        table = torch.cat(ranks.each(torch.from_numpy(own).flatten())).view(-1, 2)
+        if self._folder and ranks.rank == 0:
+            content, steps = io.BytesIO(), f"{self.next_step:09d}-{last_step:09d}"
+            about = {"format_version": str(FORMAT_VERSION), "sha256": _digest(table)}
+            write_tensors(content, {"keys_and_bits": table}, about)
+            self._folder.write(f"{steps}.safetensors", content.getvalue())
+        self._take([table])
+        self._unshared, self.next_step = {}, last_step + 1
+
+    def _stored(self, folder: Folder) -> Iterable[torch.Tensor]:
+        """From a missing or damaged file on, they are computed again."""
+        for name in sorted(folder.files()):
+            first, _, last = name.removesuffix(".safetensors").partition("-")
+            if not (first.isdigit() and last.isdigit() and int(first) <= self.next_step <= int(last)):
+                continue
+            try:
+                header = read_header(content := io.BytesIO(folder.read(name)))
+                entry = header.entries["keys_and_bits"]
+                table = read_elements(content, entry, 0, entry.numel).view(-1, 2)
+            except (ValueError, KeyError):
+                continue
+            if header.metadata.get("sha256") == _digest(table):
+                self.next_step = int(last) + 1
+                yield table
+
+    def _take(self, tables: Iterable[torch.Tensor]) -> None:
+        known = np.stack([self._keys, self._logps.view(np.int64)], axis=1)
+        table = np.concatenate([known, *(one.numpy() for one in tables)])
+        self._keys, first = np.unique(table[:, 0], return_index=True)
+        self._logps = table[first, 1].view(np.float64)
+
+    def _place(self, key: int) -> int | None:
+        place = int(np.searchsorted(self._keys, key))
+        return place if place < len(self._keys) and self._keys[place] == key else None
+
+
+def _key(sequence: Example) -> int:
+    content = np.concatenate([sequence.input_ids, sequence.labels]).astype("<i8").tobytes()
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+
+
+def _digest(table: torch.Tensor) -> str:
+    return hashlib.sha256(as_bytes(table)).hexdigest()
