@@ -101,11 +101,8 @@ def assemble(
         backend, [part for name, part in trained.items() if is_new and name.endswith("lora_B.weight")]
     ):
         probe = Probe(model, backend, placement, ranks, job.longest, list(trained))
-        if not (is_first or job.resume_step) and probe.reads_ahead():
-            raise ModelError(
-                "model.name: this model's tokens see those after them, so it cannot learn to write the next "
-                "one. Use a causal language model or an encoder-decoder."
-            )
+        if not (is_first or job.resume_step):
+            probe.check_it_writes()
         path, notices = probe.choose(
             skeleton.blocks, fitting.pass_tokens, precision == "fp8", may_pack, objective.sequences > 1
         )

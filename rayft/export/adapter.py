@@ -10,7 +10,7 @@ import torch
 from rayft.config.sections import Config
 from rayft.models.adapters.injection import Adapter
 from rayft.models.adapters.targets import EXPERT_PARTS
-from rayft.models.classes import empty_model, language_paths, model_class, renaming
+from rayft.models.classes import auto_classes, empty_model, language_paths, model_class, renaming
 from rayft.models.experts import fused_experts
 from rayft.models.names import ADAPTER_KEY_PREFIX, TOKEN_ROWS, shortest_names
 from rayft.models.opened import OpenedModel
@@ -41,14 +41,10 @@ def write_adapter(config: Config, opened: OpenedModel, snapshot: Snapshot, out: 
     (small / "adapter_config.json").write_text(json.dumps(settings, indent=2, default=sorted))
 
 
-def has_auto_class(opened: OpenedModel) -> bool:
-    """Whether AutoModelForCausalLM, or its like for an encoder-decoder, gives the published class."""
-    import transformers
-
-    if not opened.framing.is_causal:
-        return True
-    own = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(opened.architecture), None)
-    return own is model_class(opened.architecture)
+def auto_suffix(opened: OpenedModel) -> str:
+    """How the name of the auto class ends that gives the published class."""
+    kind = model_class(opened.architecture, prefer_text=not opened.settings.pretrained)
+    return [name for name, found in auto_classes(opened.architecture).items() if found is kind][-1]
 
 
 def _settings(config: Config, opened: OpenedModel, skeleton: Skeleton, published: Any) -> dict[str, Any]:
@@ -67,6 +63,7 @@ def _settings(config: Config, opened: OpenedModel, skeleton: Skeleton, published
         for name in part
     ]
     own_class = {"base_model_class": type(published).__name__, "parent_library": "transformers"}
+    has_task = auto_suffix(opened) == opened.framing.auto_suffix  # PEFT has no task for other classes
     settings = peft.LoraConfig(
         **adapter.settings,
         **_other_ranks(adapter),
@@ -76,8 +73,8 @@ def _settings(config: Config, opened: OpenedModel, skeleton: Skeleton, published
         trainable_token_indices=dict.fromkeys(language_paths(published)[:0:-1], adapter.token_ids)
         if adapter.token_ids
         else None,
-        task_type=opened.framing.peft_task if has_auto_class(opened) else None,
-        auto_mapping=None if has_auto_class(opened) else own_class,
+        task_type=opened.framing.peft_task if has_task else None,
+        auto_mapping=None if has_task else own_class,
         base_model_name_or_path=config.model.name,
         revision=config.model.revision,
         inference_mode=True,

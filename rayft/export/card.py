@@ -10,7 +10,7 @@ from torch import nn
 
 from rayft.config.sections import Config
 from rayft.engine.job import total_steps
-from rayft.export.adapter import has_auto_class
+from rayft.export.adapter import auto_suffix
 from rayft.models.classes import empty_model, renaming
 from rayft.models.names import is_transposed, shortest_names
 from rayft.models.opened import OpenedModel
@@ -57,10 +57,8 @@ def model_card(record: RunRecord, opened: OpenedModel, snapshot: Snapshot, *, is
 
 def _loading_code(config: Config, opened: OpenedModel, is_adapter: bool) -> str:
     library, auto = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
-    if has_auto_class(opened) or not config.model.pretrained:
-        auto += opened.framing.auto_suffix
-    elif not is_adapter:
-        auto += "ForImageTextToText"
+    if (suffix := auto_suffix(opened)) == opened.framing.auto_suffix or not is_adapter:
+        auto += suffix
     imports, settings, arguments = "AutoTokenizer", "", "place"
     if is_adapter and config.lora and config.lora.quantize_base:
         dtype = str(working_dtype(config.model.precision)).removeprefix("torch.")

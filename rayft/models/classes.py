@@ -1,6 +1,7 @@
 """Which of transformers' classes a model is built as, and which of its parts serve text."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +17,22 @@ _ALWAYS_CALLED = ("Gemma3nMultimodalEmbedder",)
 _ENCODER_TOWERS = ("vision_tower", "multi_modal_projector")
 
 
-def model_class(architecture: Any, prefer_text: bool = False) -> Any:
-    """The class that the model was published as. `prefer_text` takes a wrapper's text-only twin, if any."""
+def auto_classes(architecture: Any) -> dict[str, Any]:
+    """The classes for it that write text, by how the name of their auto class ends."""
     import transformers
 
-    if architecture.is_encoder_decoder:
-        tables = [transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING]
-    else:
-        tables = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
-    found = [table[type(architecture)] for table in tables if type(architecture) in table]
-    if not found:
+    # The first also holds decoders with an audio tower.
+    tables = {"ForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING}
+    if not architecture.is_encoder_decoder:
+        tables["ForImageTextToText"] = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        tables["ForCausalLM"] = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return {name: table[type(architecture)] for name, table in tables.items() if type(architecture) in table}
+
+
+def model_class(architecture: Any, prefer_text: bool = False) -> Any:
+    """The class that the model was published as. `prefer_text` takes a wrapper's text-only twin, if any."""
+    found = list(auto_classes(architecture).values())
+    if not found or "pixel_values" in _required_inputs(found[-1]):
         raise ModelError(
             f"model.name: transformers has no class that takes text alone and writes text for this "
             f"{architecture.model_type} model. Use a causal language model, a vision-language model such as "
@@ -38,6 +45,12 @@ def model_class(architecture: Any, prefer_text: bool = False) -> Any:
         )
     named = [one for one in found if one.__name__ in (architecture.architectures or ())]
     return found[-1] if prefer_text else (named or found)[0]
+
+
+def _required_inputs(kind: Any) -> list[str]:
+    return [
+        name for name, one in inspect.signature(kind.forward).parameters.items() if one.default is one.empty
+    ]
 
 
 def _reads_ahead(architecture: Any) -> bool:

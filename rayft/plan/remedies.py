@@ -8,6 +8,7 @@ from typing import Any
 
 from rayft.environment.findings import shown_size
 from rayft.memory.sizes import ModelSizes
+from rayft.objectives.choice import objective_of
 from rayft.plan.layouts import Scenario
 
 _MOST_REMEDIES = 5

@@ -21,6 +21,9 @@ _SIZES = {
     r"rotary_dim": 8,
     r"mamba_(n|num)_heads": 8,
     r"mamba_d_head": 16,
+    r"mamba_d_ssm": 128,
+    r"codebook_dim|adapter_in_dim": 64,
+    r"moe_k": 2,
     r"(mamba_)?n_groups|n(um)?_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r".*(key_value|kv)_heads|num_query_groups|linear_num_key_heads": 2,
     r".*heads?": 4,
@@ -34,7 +37,9 @@ _SIZES = {
     r"num_kv_shared_layers": 0,
 }
 # Some defaults leave these empty, and then cannot run.
-_REQUIRED = r"(n|num)_(local_|routed_)?experts|num_experts_per_tok|top_k_experts|moe_intermediate_size"
+_REQUIRED = (
+    r"(n|num)_(local_|routed_)?experts|num_experts_per_tok|top_k_experts|moe_intermediate_size|head_dim"
+)
 
 
 def model_types():
@@ -92,17 +97,16 @@ def _shrunk(values, free_ids):
         else:
             value = _small(str(key), value, free_ids)
         small[key] = value
-    if rope := small.get("rope_parameters"):
+    if (rope := small.get("rope_parameters")) and _has_three_axes(small.get("model_type", ""), rope):
         half = int(8 * (rope.get("partial_rotary_factor") or 1))
-        if (
-            "mrope_section" in rope
-            or "vl" in small.get("model_type", "")
-            or "qwen3_5" in small.get("model_type", "")
-        ):
-            rope["mrope_section"] = [half - half // 3 * 2, half // 3, half // 3]
+        rope["mrope_section"] = [half - half // 3 * 2, half // 3, half // 3]
     if "num_key_value_heads" in values and values["num_key_value_heads"] == values.get("num_attention_heads"):
         small["num_key_value_heads"] = small["num_attention_heads"]
     return small
+
+
+def _has_three_axes(kind, rope):
+    return "mrope_section" in rope or re.search("vl|qwen3_5|glm4v|glm_ocr", kind)
 
 
 def _small(key, value, free_ids):

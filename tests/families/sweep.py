@@ -9,6 +9,7 @@ import gc
 import json
 import multiprocessing
 import os
+import re
 import resource
 import sys
 import tempfile
@@ -37,7 +38,9 @@ def verdict_on(kind, folder):
         save_tiny(kind, base)
         reads_ahead = check_stock(base)
     except Exception as error:
-        return _refusal(base, folder) or _verdict("unbuilt", error)
+        if not re.search("pixel_values|image_embeds", str(error)):
+            return _refusal(base, folder) or _verdict("unbuilt", error)
+        reads_ahead = False  # it needs images, and must be refused
     try:
         run = check_family(base, folder, launch=in_this_process)
         assert not reads_ahead, "it was trained, though its tokens see those after them"

@@ -5,7 +5,8 @@ import pytest
 from rayft.errors import ModelError
 from tests.families.checking import check_family
 from tests.families.shrinking import save_tiny
-from tests.support.tiny import skeleton_of, tiny_config
+from tests.support.ranks import RankError, train_bare
+from tests.support.tiny import save_model, skeleton_of, tiny_config, token_rows
 
 KINDS = {
     "qwen3_5": "padded",
@@ -32,6 +33,12 @@ def test_it_trains_as_the_plain_loop_does_and_its_exports_stand_in_for_the_base(
 def test_a_tower_is_not_built(tuning, tmp_path):
     skeleton = skeleton_of(tiny_config(save_tiny("gemma3", tmp_path / "base"), tmp_path, tuning))
     assert all(name.startswith("model.language_model.") for name in skeleton.shapes)
+
+
+def test_a_model_that_turns_out_to_read_ahead_is_refused(tmp_path):
+    folder = save_model(tmp_path / "model", "gemma3_text", head_dim=8, use_bidirectional_attention=True)
+    with pytest.raises(RankError, match="tokens see those after them"):
+        train_bare(tiny_config(folder, tmp_path), token_rows(4))
 
 
 def test_an_encoder_is_refused(tmp_path):

@@ -13,6 +13,7 @@ from torch import nn
 from rayft.batch import Example
 from rayft.engine.probe.gradients import Gradients
 from rayft.engine.ranks import Ranks
+from rayft.errors import ModelError
 from rayft.models.forward import attention, compiled, flex
 from rayft.models.forward.collate import Arrangement, MicroBatch
 from rayft.models.forward.fused.block import can_fuse, has_dropout
@@ -195,16 +196,26 @@ class Probe:
         )
 
     @torch.no_grad()
-    def reads_ahead(self) -> bool:
-        """Whether the model's own predictions change with the tokens that come after them."""
+    def check_it_writes(self) -> None:
+        """Refuses a model that needs more than text, or whose predictions change with later tokens."""
         self._model.eval()
         self._model.take(OWN_PATH)
         first, second = (example.input_ids for example in self._examples)
-        if (half := len(second) // 2) < 2 or self._model.model.config.is_encoder_decoder:
-            return False
+        half = len(second) // 2
         rows = first[: len(second)], np.concatenate([first[:half], second[half:]])
-        own, other = (self._losses([Example(row, row)])[: half - 1] for row in rows)
-        return not self._ranks.all(not self._differs(other, own, _TOLERANCE) or not own.isfinite().all())
+        remedy = "Use a causal language model or an encoder-decoder."
+        try:
+            own, other = (self._losses([Example(row, row)])[: half - 1] for row in rows)
+        except (TypeError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise ModelError(
+                f"model.name: this model does not run on text alone. It says: {cause}. {remedy}"
+            ) from error
+        is_told = half > 1 and own.isfinite().all() and not self._model.model.config.is_encoder_decoder
+        if self._agreed(self._differs(other, own, _TOLERANCE) if is_told else None):
+            raise ModelError(
+                f"model.name: this model's tokens see those after them, so it cannot learn to write. {remedy}"
+            )
 
     def _unequal(self, own: torch.Tensor) -> str | None:
         found = self._losses(self._examples[:1])

@@ -73,6 +73,7 @@ class TrainingDisplay:
         metrics = self._recent[-1]
         label = f"step {metrics['step']}/{self._total_steps}"
         parts = [f"{key} {wording.loss(metrics[key])}" for key in ("loss", "eval_loss") if key in metrics]
+        parts += [f"{key} {metrics[key]:.2f}" for key in metrics if key.endswith("rewards/accuracies")]
         if speed := history.tokens_per_s(self._recent):
             parts.append(f"{speed:,.0f} tokens/s")
         if left := history.seconds_left(self._recent, self._total_steps):
