@@ -14,13 +14,13 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import load_stock, make_run
 from tests.support.tiny import token_rows
 
-ROWS, EVAL_ROWS = token_rows(4, longest=20), token_rows(2, seed=1, longest=20)
+ROWS = token_rows(4, longest=20)
 
 
 def check_family(base, folder, *overrides, workers=1, launch=on_ranks):
     """Returns the run."""
     settings = ["train.max_steps=2", "train.batch_size=2", "optimizer.lr=1e-2", *overrides]
-    run = make_run(folder, base, *settings, rows=ROWS, eval_rows=EVAL_ROWS, workers=workers, launch=launch)
+    run = make_run(folder, base, *settings, rows=ROWS, eval_rows=ROWS[:2], workers=workers, launch=launch)
     config = rayft.load_config(run.path / "config.yaml")
     adapted = load_stock(run.path / "final")
     assert type(adapted.get_base_model()).__name__ == adapted.config.architectures[0]
