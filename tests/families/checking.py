@@ -19,7 +19,14 @@ ROWS = token_rows(4, longest=20)
 
 def check_family(base, folder, *overrides, workers=1, launch=on_ranks):
     """Returns the run."""
-    settings = ["train.max_steps=2", "train.batch_size=2", "optimizer.lr=1e-2", *overrides]
+    # With a smaller eps, Adam makes full-size updates of the rounding in nearly idle layers.
+    settings = [
+        "train.max_steps=2",
+        "train.batch_size=2",
+        "optimizer.lr=1e-2",
+        "optimizer.eps=1e-4",
+        *overrides,
+    ]
     run = make_run(folder, base, *settings, rows=ROWS, eval_rows=ROWS[:2], workers=workers, launch=launch)
     config = rayft.load_config(run.path / "config.yaml")
     adapted = load_stock(run.path / "final")

@@ -32,10 +32,11 @@ def with_adapter(model, folder, **settings):
 def summed_loss(model, row):
     ids, labels = torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])
     if model.config.is_encoder_decoder:
-        shifted = getattr(model, "prepare_decoder_input_ids_from_labels", lambda _: None)(
-            labels
-        )  # as collators do
-        logits, targets = model(input_ids=ids, labels=labels, decoder_input_ids=shifted).logits[0], labels[0]
+        shift = getattr(model, "prepare_decoder_input_ids_from_labels", lambda _: None)  # as collators do
+        logits = model(input_ids=ids, labels=labels.clone(), decoder_input_ids=shift(labels.clone())).logits[
+            0
+        ]
+        targets = labels[0]
     else:
         logits, targets = model(input_ids=ids, use_cache=False).logits[0, :-1], labels[0, 1:]
     return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum"), int(

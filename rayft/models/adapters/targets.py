@@ -6,12 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from rayft.config.sections import LoraConfig
 from rayft.errors import ConfigError
 from rayft.models.experts import expert_tensors, fused_experts, other_experts
-from rayft.models.names import is_transposed
+from rayft.models.names import ADAPTER_KEY_PREFIX, is_transposed
 
 FUSED_PARTS = ("q_proj", "k_proj", "v_proj")
 _FUSED = "qkv_proj"
@@ -60,11 +61,28 @@ def find_targets(model: Any, lora: LoraConfig, prior_keys: Collection[str] | Non
     if lora.experts is False and lora.targets == "all-linear":
         layers = [name for name in layers if not _is_in_an_expert(name)]
     experts = [] if obstacle else wanted
+    notices = [f"The routed experts get no adapters, since {obstacle}."] if obstacle else []
+    if misread := _misread_by_peft(model, layers):
+        fault = f"PEFT would not load an adapter on {misread[0]} or {len(misread) - 1} more layers like it"
+        if lora.targets != "all-linear":
+            raise ConfigError(f"lora.targets: {fault}. Name other layers.")
+        layers = [name for name in layers if name not in misread]
+        notices.append(f"{fault}, so they get none.")
     if not layers and not experts:
         cause = f"only routed experts, and {obstacle or 'lora.experts is false'}" if tensors else "nothing"
         raise ConfigError(f"lora.targets selects {cause}. Name other layers, or set lora=null.")
-    notices = [f"The routed experts get no adapters, since {obstacle}."] if obstacle else []
     return Targets(layers, sharing_a, experts, notices)
+
+
+def _misread_by_peft(model: Any, layers: list[str]) -> list[str]:
+    """On loading, a private function of PEFT's renames old keys, and in a few models current ones too."""
+    import peft
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    keys = {f"{ADAPTER_KEY_PREFIX}{name}.lora_A.weight": name for name in layers}
+    blank = dict.fromkeys(keys, torch.empty(2, 2, device="meta"))
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, peft.LoraConfig(r=2), blank)
+    return [name for key, name in keys.items() if key not in loaded]
 
 
 def _holds_experts(keys: Collection[str], fused: Collection[str]) -> bool:

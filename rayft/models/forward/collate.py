@@ -92,7 +92,7 @@ def moved(
 def _encoder_decoder(examples: Sequence[Example], model: Any) -> tuple[dict[str, Any], torch.Tensor]:
     labels = _padded([example.labels for example in examples], IGNORED)
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-        decoder_ids = model.prepare_decoder_input_ids_from_labels(labels)
+        decoder_ids = model.prepare_decoder_input_ids_from_labels(labels.clone())  # FSMT writes into them
     else:
         start = torch.full_like(labels[:, :1], model.config.decoder_start_token_id)
         decoder_ids = torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
