@@ -94,7 +94,8 @@ def _prompting(record: RunRecord, opened: OpenedModel) -> str:
         return f"Begin each input with {_code(prefix)}.\n\n"
     if not opened.framing.is_causal or record.resolved.data_format in ("text", "pre-tokenized"):
         return ""
-    return "Frame prompts as training did, with `tokenizer.apply_chat_template`.\n\n"
+    given = ", ".join(f"{key}={value}" for key, value in record.config.model.template_arguments.items())
+    return f"Frame prompts as training did, with `tokenizer.apply_chat_template`{given and f' and {_code(given)}'}.\n\n"
 
 
 def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
