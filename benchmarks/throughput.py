@@ -17,7 +17,8 @@ On a machine that has only torch, transformers and PEFT, and no network:
     python -m benchmarks.throughput --bare --random-weights --examples examples.jsonl
     python -m benchmarks.throughput --bare --case llama-8b
 
-The cases `long` and `llama-8b` train on random ids, all of them targets, and need no data.
+The cases `long` and `llama-8b` train on random ids, all of them targets, and need no data. The case `dpo`
+takes preference pairs, counts the tokens of both sides, and includes the reference's passes in the time.
 """
 
 import argparse
@@ -36,7 +37,7 @@ from benchmarks.contenders import public
 from benchmarks.contenders.overrides import config_from
 from benchmarks.contenders.process import all_or_exit, in_own_process
 from benchmarks.contenders.settings import FLAGS, Setting, candidates
-from benchmarks.contenders.trial import Failure, Result, Row, Trial
+from benchmarks.contenders.trial import Failure, Result, Row, Trial, sequences, token_count
 from benchmarks.throughput_table import PEERS, Record, summary
 from benchmarks.workloads import CASES, Sizes
 
@@ -68,7 +69,9 @@ class Journal:
 def main() -> None:
     options = _options()
     if options.save_examples:
-        rows = workloads.tokenized(options.data, options.model, _SAVED_EXAMPLES)
+        rows = workloads.tokenized(
+            options.data, options.model, _SAVED_EXAMPLES, CASES[options.case].objective
+        )
         workloads.write_examples(options.save_examples, rows)
         return
     case, journal = CASES[options.case], Journal(options.json)
@@ -98,8 +101,8 @@ def main() -> None:
                 "overrides": options.set,
                 "contenders": options.contenders,
                 "absent": absent,
-                "tokens": sum(len(row["input_ids"]) for row in trial.timed_rows),
-                "flops_per_token": flops_per_token(architecture, trial.timed_rows, case.lora),
+                "tokens": token_count(trial.timed_rows),
+                "flops_per_token": flops_per_token(architecture, sequences(trial.timed_rows), case.lora),
             }
         )
         present = [name for name in options.contenders if name not in absent]
@@ -123,9 +126,11 @@ def main() -> None:
 def _sweep(
     peer: str, trial: Trial, sizes: Sizes, on_cpu: bool, compiles: bool, journal: Journal
 ) -> Setting | None:
-    lengths_vary = len({len(row["input_ids"]) for row in trial.timed_rows}) > 1
+    lengths_vary = len({len(row["input_ids"]) for row in sequences(trial.timed_rows)}) > 1
     dividing = [n for n in sizes.micro_batches if sizes.batch_size % n == len(trial.steps[0]) % n == 0]
     settings = candidates(peer, dividing or [1], lengths_vary, on_cpu)
+    if trial.is_dpo:  # DPOTrainer always pads
+        settings = [one for one in settings if not (one.padding_free or one.packing)]
     if len(settings) == 1 and on_cpu and not compiles:
         return settings[0]
     speeds = {}
@@ -163,7 +168,7 @@ def _examples(options: argparse.Namespace, sizes: Sizes, architecture: Architect
         return workloads.random_examples(count, sizes.length, architecture["vocab_size"])
     if options.examples:
         return workloads.read_examples(options.examples)
-    return workloads.tokenized(options.data, options.model, count)
+    return workloads.tokenized(options.data, options.model, count, CASES[options.case].objective)
 
 
 def _sizes(options: argparse.Namespace, on_cpu: bool) -> Sizes:
@@ -235,6 +240,8 @@ def _settle(options: argparse.Namespace) -> None:
             raise ValueError(f"there is no {path}")
     config_from(options.set)
     options.contenders = [name for name in options.contenders if not (options.bare and name == "rayft")]
+    if case.objective == "dpo":
+        options.contenders = [name for name in options.contenders if name in ("rayft", "trl")]
     options.random_weights |= bool(options.model_folder) or case.architecture != SMOLLM
     chosen: dict[str, Setting] = {}
     for text in options.peer_setting:

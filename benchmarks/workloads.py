@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.architectures import LLAMA_8B, SMOLLM, Architecture
 from benchmarks.contenders.process import rayft_command
-from benchmarks.contenders.trial import Row
+from benchmarks.contenders.trial import Row, token_count
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Case:
     lora: bool
     on_cpu: Sizes | None
     on_gpu: Sizes
+    objective: str = "sft"
 
 
 _CPU = Sizes(
@@ -61,6 +62,14 @@ _changed = dataclasses.replace
 CASES = {
     "lora": Case(SMOLLM, True, _changed(_CPU, steps=2), _GPU),
     "full": Case(SMOLLM, False, _changed(_CPU, batch_size=8, rounds=2), _GPU),
+    # Without warm-up, since rayft computes the reference for all steps at once.
+    "dpo": Case(
+        SMOLLM,
+        True,
+        _changed(_CPU, steps=3, rounds=2, warmup_steps=0, micro_batches=(2, 4, 8)),
+        _changed(_GPU, steps=60, warmup_steps=0),
+        "dpo",
+    ),
     "long": Case(
         SMOLLM,
         True,
@@ -86,9 +95,9 @@ CASES = {
 }
 
 
-def tokenized(data: Path, model: str, count: int) -> list[Row]:
+def tokenized(data: Path, model: str, count: int, objective: str = "sft") -> list[Row]:
     """The first examples, with the ids and labels that rayft would train on."""
-    settings = [f"model.name={model}", f"data.train={data}"]
+    settings = [f"model.name={model}", f"data.train={data}", f"objective.name={objective}"]
     command = [rayft_command(), "data", "preview", "--json", "--rows", str(count), *settings]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
@@ -132,7 +141,7 @@ def sweep_steps(rows: list[Row], sizes: Sizes) -> list[list[Row]]:
     count = min(sizes.sweep_examples, sizes.batch_size)
     first = (sizes.batch_size - count) // 2
     steps = [
-        sorted(step, key=lambda row: len(row["input_ids"]))[first : first + count]
+        sorted(step, key=lambda row: token_count([row]))[first : first + count]
         for step in timed_steps(rows, dataclasses.replace(sizes, steps=sizes.sweep_steps))
     ]
     warmup = sizes.warmup_steps
@@ -140,5 +149,5 @@ def sweep_steps(rows: list[Row], sizes: Sizes) -> list[list[Row]]:
 
 
 def _rows(text: str) -> list[Row]:
-    rows = map(json.loads, text.splitlines())
-    return [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in rows]
+    kept = ("input_ids", "labels", "chosen", "rejected")
+    return [{key: row[key] for key in kept if key in row} for row in map(json.loads, text.splitlines())]

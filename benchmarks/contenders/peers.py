@@ -1,4 +1,4 @@
-"""transformers' Trainer and TRL's SFTTrainer."""
+"""transformers' Trainer and TRL's SFTTrainer and DPOTrainer."""
 
 import dataclasses
 import gc
@@ -13,7 +13,16 @@ import transformers
 
 from benchmarks import machine
 from benchmarks.contenders.settings import Setting
-from benchmarks.contenders.trial import LORA_ALPHA, LORA_R, MAX_GRAD_NORM, Failure, Result, Row, Trial
+from benchmarks.contenders.trial import (
+    LORA_ALPHA,
+    LORA_R,
+    MAX_GRAD_NORM,
+    Failure,
+    Result,
+    Row,
+    Trial,
+    token_count,
+)
 from rayft.batch import IGNORED
 from rayft.data.store.order import spread
 
@@ -59,7 +68,7 @@ def _attempt(peer: str, setting: Setting, trial: Trial) -> Result | Failure:
 def _train(peer: str, setting: Setting, trial: Trial) -> Result:
     model, clock = _model(trial), _Clock()
     with tempfile.TemporaryDirectory() as folder:
-        build = _sft_trainer if peer == "trl" else _trainer
+        build = _dpo_trainer if trial.is_dpo else _sft_trainer if peer == "trl" else _trainer
         trainer = build(model, setting, trial, _arguments(setting, trial, folder))
         trainer.add_callback(clock)
         trainer.train()
@@ -161,11 +170,32 @@ def _sft_trainer(model: Any, setting: Setting, trial: Trial, arguments: dict[str
     )
 
 
+def _dpo_trainer(model: Any, setting: Setting, trial: Trial, arguments: dict[str, Any]) -> Any:
+    import datasets
+    import trl
+
+    class OnTokens(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    def parted(row: Row) -> Row:
+        cut = row["chosen"]["labels"].count(IGNORED)
+        answers = {f"{side}_ids": sequence["input_ids"][cut:] for side, sequence in row.items()}
+        return {"prompt_ids": row["chosen"]["input_ids"][:cut], **answers}
+
+    return OnTokens(
+        model=model,
+        args=trl.DPOConfig(**arguments, max_length=None),
+        train_dataset=datasets.Dataset.from_list(list(map(parted, _rows(setting, trial)))),
+        processing_class=transformers.AutoTokenizer.from_pretrained(trial.model),
+    )
+
+
 def _rows(setting: Setting, trial: Trial) -> list[Row]:
     if setting.packing:
         return [row for step in trial.steps for row in _packed(step, len(step) // setting.micro_batch)]
     if setting.by_length:
-        return [row for step in trial.steps for row in sorted(step, key=lambda row: -len(row["input_ids"]))]
+        return [row for step in trial.steps for row in sorted(step, key=lambda row: -token_count([row]))]
     return trial.rows
 
 

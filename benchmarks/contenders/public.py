@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from benchmarks.contenders.process import environment, failure_text, rayft_command
-from benchmarks.contenders.trial import Failure, Result, Trial
+from benchmarks.contenders.trial import Failure, Result, Trial, token_count
 
 
 def train(trial: Trial) -> Result | Failure:
@@ -28,14 +28,15 @@ def train(trial: Trial) -> Result | Failure:
         steps, events = (
             _lines(Path(folder, "runs/trial", f"{name}.jsonl")) for name in ("metrics", "events")
         )
-    if [step["tokens"] for step in steps] != [sum(len(row["input_ids"]) for row in s) for s in trial.steps]:
+    if [step["tokens"] for step in steps] != list(map(token_count, trial.steps)):
         return Failure("", "It trained on other tokens than the trial's.")
     timed = [
         one for one in samples if steps[max(0, trial.warmup_steps - 1)]["time"] < one[0] < steps[-1]["time"]
     ]
+    ready = [event for event in events if event["event"] == "workers"][-1]
     return Result(
-        setting=choices([event for event in events if event["event"] == "workers"][-1]),
-        began=steps[0]["time"] - steps[0]["step_s"],
+        setting=choices(ready),
+        began=ready["time"] if trial.is_dpo else steps[0]["time"] - steps[0]["step_s"],  # with the reference
         step_ends=[step["time"] for step in steps],
         losses=[step["loss"] for step in steps],
         peak_memory_bytes=max(step["peak_memory_bytes"] for step in steps),

@@ -2,9 +2,18 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
-Row = dict[str, list[int]]  # input_ids and labels
+Row = dict[str, Any]  # input_ids and labels, or a chosen and a rejected row
 LORA_R, LORA_ALPHA, MAX_GRAD_NORM = 16, 32, 1.0
+
+
+def sequences(rows: list[Row]) -> list[Row]:
+    return [side for row in rows for side in ([row] if "input_ids" in row else row.values())]
+
+
+def token_count(rows: list[Row]) -> int:
+    return sum(len(row["input_ids"]) for row in sequences(rows))
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,11 @@ class Trial:
 
     @property
     def longest(self) -> int:
-        return max(len(row["input_ids"]) for row in [*self.rows, *self.eval_rows])
+        return max(len(row["input_ids"]) for row in sequences([*self.rows, *self.eval_rows]))
+
+    @property
+    def is_dpo(self) -> bool:
+        return "chosen" in self.rows[0]
 
     def rayft_settings(self, storage: str) -> list[str]:
         """The work is fixed here. How to run it is left to rayft's defaults."""
@@ -39,6 +52,7 @@ class Trial:
             f"model.name={self.model}",
             f"model.precision={self.precision}",
             *(lora if self.lora else ["lora=null"]),
+            f"objective.name={'dpo' if self.is_dpo else 'sft'}",
             "data.shuffle=false",
             f"data.max_length={self.longest}",
             f"train.batch_size={len(self.steps[0])}",
@@ -64,7 +78,7 @@ class Result:
     def tokens_per_s(self, trial: Trial) -> float:
         """Real tokens over wall time, so that whatever happens between two steps counts too."""
         start = [self.began, *self.step_ends][trial.warmup_steps]
-        return sum(len(row["input_ids"]) for row in trial.timed_rows) / (self.step_ends[-1] - start)
+        return token_count(trial.timed_rows) / (self.step_ends[-1] - start)
 
 
 @dataclass(frozen=True)

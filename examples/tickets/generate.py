@@ -82,6 +82,16 @@ def in_words(answer: str) -> str:
     return ", ".join(f"{key}: {value or 'none'}" for key, value in json.loads(answer).items())
 
 
+def judged(messages: list[dict], rng: random.Random) -> dict:
+    """The right answer, and the same with another category or priority."""
+    *prompt, right = messages
+    wrong, key = json.loads(right["content"]), rng.choice(["category", "priority"])
+    wrong[key] = rng.choice(
+        [one for one in (COMPLAINTS if key == "category" else URGENCY) if one != wrong[key]]
+    )
+    return {"prompt": prompt, "chosen": [right], "rejected": [{**right, "content": json.dumps(wrong)}]}
+
+
 def main(folder: Path) -> None:
     rng, seen = random.Random(0), set()
     folder.mkdir(parents=True, exist_ok=True)
@@ -93,12 +103,16 @@ def main(folder: Path) -> None:
                 seen.add(line)
                 lines.append(line)
         (folder / name).write_text("".join(lines))
-    tickets = [json.loads(line)["messages"][1:] for line in (folder / "train.jsonl").read_text().splitlines()]
+    conversations = [
+        json.loads(line)["messages"] for line in (folder / "train.jsonl").read_text().splitlines()
+    ]
+    tickets = [messages[1:] for messages in conversations]
+    preferences = [judged(messages, rng) for messages in conversations[:200]]
     pairs = [
         {"prompt": user["content"], "completion": in_words(answer["content"])} for user, answer in tickets
     ]
     texts = [{"text": f"{pair['prompt']}\n{pair['completion']}"} for pair in pairs]
-    for name, rows in {"pairs.jsonl": pairs, "text.jsonl": texts}.items():
+    for name, rows in {"pairs.jsonl": pairs, "text.jsonl": texts, "preferences.jsonl": preferences}.items():
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

@@ -95,7 +95,8 @@ def _prompting(record: RunRecord, opened: OpenedModel) -> str:
     if not opened.framing.is_causal or record.resolved.data_format in ("text", "pre-tokenized"):
         return ""
     given = ", ".join(f"{key}={value}" for key, value in record.config.model.template_arguments.items())
-    return f"Frame prompts as training did, with `tokenizer.apply_chat_template`{given and f' and {_code(given)}'}.\n\n"
+    arguments = given and f" and {_code(given)}"
+    return f"Frame prompts as training did, with `tokenizer.apply_chat_template`{arguments}.\n\n"
 
 
 def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
