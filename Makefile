@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 TRITON := .venv/triton
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
-.PHONY: install demo test families histories autoscaling lint services image lock
+.PHONY: install demo test gpu-check families histories autoscaling lint services image lock
 
 install: $(INSTALLED)
 
@@ -48,6 +48,10 @@ histories: install
 # Ray's own autoscaler, with its provider of local stand-in nodes. It takes a few minutes.
 autoscaling: install
 	$(BIN)/python -m pytest tests/launch/autoscaling.py
+
+# With whatever Python has PyTorch, transformers, PEFT and pytest: it installs and downloads nothing.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ from benchmarks.contenders.trial import Result, Trial
 _LEFT_OUT = ("ray", "mlflow", "datasets", "pydantic")
 
 
-def train(*trials: Trial) -> Iterator[Result]:
+def train(*trials: Trial, after_step: Callable[[], None] = lambda: None) -> Iterator[Result]:
     """Call it in a process of its own."""
     needs_deepspeed = config_from(trials[0].rayft_settings("")).parallel.strategy == "zero3"
     for name in _LEFT_OUT:
@@ -34,17 +34,17 @@ def train(*trials: Trial) -> Iterator[Result]:
         dist.init_process_group(backend, f"file://{meeting}/store", rank=0, world_size=1)
         try:
             for trial in trials:
-                yield _train(trial, machine.now)
+                yield _train(trial, machine.now, after_step)
         finally:
             dist.destroy_process_group()
 
 
-def _train(trial: Trial, now: Callable[[], float]) -> Result:
+def _train(trial: Trial, now: Callable[[], float], after_step: Callable[[], None]) -> Result:
     from rayft.engine import loop
     from rayft.engine.job import Job
     from tests.support.ranks import ListFeed
 
-    reporter = _Reporter(now)
+    reporter = _Reporter(now, after_step)
     with tempfile.TemporaryDirectory() as folder:
         job = Job(
             config=config_from(trial.rayft_settings(folder)),
@@ -64,26 +64,30 @@ def _train(trial: Trial, now: Callable[[], float]) -> Result:
         losses=[step["loss"] for step in reporter.steps],
         peak_memory_bytes=max(step["peak_memory_bytes"] for step in reporter.steps),
         eval_loss=reporter.steps[-1].get("eval_loss"),
+        notices=reporter.notices,
     )
 
 
 class _Reporter:
-    def __init__(self, now: Callable[[], float]) -> None:
+    def __init__(self, now: Callable[[], float], after_step: Callable[[], None]) -> None:
         self.stop, self.hurry = threading.Event(), threading.Event()
         self.rescues = queue.SimpleQueue()
         self.setting, self.began = "", 0.0
         self.steps: list[dict[str, Any]] = []
         self.step_ends: list[float] = []
-        self._now = now
+        self.notices: tuple[str, ...] = ()
+        self._now, self._after_step = now, after_step
 
     def send(self, message: Any) -> None:
         from rayft.engine.job import Ready, StepDone
 
         if isinstance(message, Ready):
             self.setting = choices(dataclasses.asdict(message))
+            self.notices = tuple(message.notices)
         elif isinstance(message, StepDone):
             self.step_ends.append(self._now())
             self.steps.append(message.metrics)
+            self._after_step()
 
     def advance(self, step: int, activity: str) -> None:
         if not self.began:

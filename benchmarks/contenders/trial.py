@@ -74,6 +74,7 @@ class Result:
     peak_memory_bytes: int
     eval_loss: float | None = None
     cores_for_others: float | None = None  # used by all other processes of the command, in the timed steps
+    notices: tuple[str, ...] = ()
 
     def tokens_per_s(self, trial: Trial) -> float:
         """Real tokens over wall time, so that whatever happens between two steps counts too."""

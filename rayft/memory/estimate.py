@@ -86,11 +86,21 @@ def needed_bytes(sizes: ModelSizes, run: Execution) -> int:
     return memory.total + (memory.host if run.on_cpu else 0)
 
 
+def _uses_flex(sizes: ModelSizes, run: Execution) -> bool:
+    return sizes.route.flex and run.has_flash and not run.on_cpu
+
+
+def _kept(sizes: ModelSizes, run: Execution) -> list[float]:
+    """Bytes for each token, by block."""
+    return [
+        block.bytes(run.itemsize, run.longest, run.on_cpu, _uses_flex(sizes, run)) for block in sizes.kept
+    ]
+
+
 def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float]:
     """Bytes while the loss is taken, while the last block is differentiated, and while the first is."""
     route, itemsize, blocks = sizes.route, run.itemsize, sizes.kept
-    flex = route.flex and run.has_flash and not run.on_cpu
-    kept = [block.bytes(itemsize, run.longest, run.on_cpu, flex) for block in blocks]
+    flex, kept = _uses_flex(sizes, run), _kept(sizes, run)
     stream = sizes.hidden * itemsize
     stored = sizes.share_of_blocks * (run.recomputed_blocks * stream + sum(kept[run.recomputed_blocks :]))
     flowing = run.tokens * (max(block.flowing for block in blocks) * itemsize + 2 * stream)
@@ -148,7 +158,13 @@ def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
         return
     yield _Moment(0, root * (1 + in_flight), 0)
     yield _Moment(at_loss, root + _head_gradient(sizes, run), 0)
-    yield _Moment(at_last_block, backward, 0)
+    if run.on_cpu:
+        yield _Moment(at_last_block, backward, 0)
+    else:  # a block's gradients are on their way to being reduced only once its activations are gone
+        last = 0 if run.recomputed_blocks == len(sizes.kept) else _kept(sizes, run)[-1] * run.tokens
+        backward -= sizes.block.trained * run.itemsize
+        yield _Moment(at_last_block, backward - sizes.block.trained * _FP32, 0)
+        yield _Moment(at_last_block - last, backward, 0)
     yield _Moment(at_first_block, backward, 1 - sizes.outside_blocks.trained / max(1, sizes.whole.trained))
     outside = sizes.outside_blocks.trained
     yield _Moment(0, max(root + outside * run.itemsize, outside * run.itemsize + reducing(outside)))

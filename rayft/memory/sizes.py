@@ -179,7 +179,7 @@ def _kept(block: nn.Module, model: Any, hidden: int, packed: bool) -> Kept:
     if any(type(module).__name__ == "NewGELUActivation" for module in modules):
         working += 3 * inner  # written as separate operations, each of which keeps its input
     if getattr(text, "swiglu_limit", None):
-        working += 3 * inner  # likewise: a gate with clamps
+        working += 4 * inner  # likewise: a gate with clamps
     if getattr(text, "dropout_rate", 0):
         working += 2 * inner + sublayers * hidden
     heads = (sublayers - 1) * getattr(text, "num_attention_heads", 0)
@@ -198,11 +198,13 @@ def _matrices(block: nn.Module, experts_per_token: int) -> Iterator[tuple[int, i
         if "lora_" in name or isinstance(module, nn.Embedding | nn.Conv1d):
             continue
         packed = [module.dense_shape] if isinstance(module, PackedWeight) else []
+        owner = block.get_submodule(name.rpartition(".")[0]) if packed else module
+        is_in_by_out = is_transposed(module) or getattr(owner, "is_transposed", False)
         for shape in [*packed, *(weight.shape for weight in module.parameters(recurse=False))]:
             if len(shape) in (2, 3):
                 uses = experts_per_token if len(shape) == 3 else 1
                 outputs, inputs = (uses * size for size in shape[-2:])
-                yield (outputs, inputs) if is_transposed(module) else (inputs, outputs)
+                yield (outputs, inputs) if is_in_by_out else (inputs, outputs)
 
 
 def _adapters(modules: list[Any]) -> int:

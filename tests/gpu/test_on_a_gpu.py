@@ -16,9 +16,10 @@ import torch
 
 import rayft
 from rayft.models.forward import compiled
+from rayft.models.forward.dropout import Masks, token_keys
 from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
-from tests.support.ranks import RankError, run_engine, train_bare
+from tests.support.ranks import RankError, on_ranks, run_engine, train_bare
 from tests.support.tiny import SIZES, VOCABULARY, rows_that_begin_alike, save_model, token_rows
 
 REHEARSAL = bool(os.environ.get("REHEARSE_ON_CPU"))
@@ -77,9 +78,10 @@ def test_training_equals_the_plain_loop(tmp_path, precision, lora):
         ("qwen3", {"head_dim": 16}),
         ("gemma3_text", {"head_dim": 16, "sliding_window": 5}),
         ("phi", {}),
+        ("gemma2", {"head_dim": 16, "sliding_window": 5, "attn_logit_softcapping": 1.5}),
     ],
 )
-def test_variable_length_attention_keeps_examples_apart_and_respects_windows(tmp_path, family, settings):
+def test_packed_attention_keeps_examples_apart_and_respects_windows(tmp_path, family, settings):
     check_against_plain_loop(set_up(tmp_path, "bf16", family, SHAPE | settings), token_rows(14))
 
 
@@ -89,6 +91,18 @@ def test_ways_of_saving_memory_change_nothing(tmp_path, parallel, lora):
     check_against_plain_loop(set_up(tmp_path, "fp32", lora=lora, **parallel), token_rows(14))
 
 
+@pytest.mark.parametrize(("precision", "lora"), [("fp32", False), ("bf16", True)])
+def test_zero3_equals_the_plain_loop(tmp_path, precision, lora):
+    if not find_spec("deepspeed"):  # importing it here would question the GPU
+        pytest.skip("it needs DeepSpeed")
+    check_against_plain_loop(set_up(tmp_path, precision, lora=lora, strategy="zero3"), token_rows(14))
+
+
+def test_sinks_equal_the_plain_loop(tmp_path):
+    sizes = SHAPE | {"head_dim": 16, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2}
+    check_against_plain_loop(set_up(tmp_path, "fp32", "gpt_oss", sizes, lora=False), token_rows(14))
+
+
 def test_blocks_of_one_round_length_equal_the_plain_loop(tmp_path):
     blocks = torch.randint(7, VOCABULARY, (6, 512), generator=torch.Generator().manual_seed(0)).tolist()
     setup = set_up(tmp_path, "bf16", sizes=SHAPE | {"max_position_embeddings": 512})
@@ -96,17 +110,46 @@ def test_blocks_of_one_round_length_equal_the_plain_loop(tmp_path):
 
 
 def compiling_everything(send, job, feed):
-    compiled.is_worth_compiling = lambda _: True
+    compiled.is_worth_compiling = compiled.could_pay = lambda *_: True
     run_engine(send, job, feed)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp8"])
-def test_compiled_steps_equal_the_plain_loop(tmp_path, precision):
-    if precision == "fp8":
-        pytest.importorskip("torchao")
-    run = check_against_plain_loop(set_up(tmp_path, precision), token_rows(12), function=compiling_everything)
-    assert min(run.results) >= (3 if REHEARSAL else 4)  # on a CPU a frozen head has a way of its own
+@pytest.mark.parametrize(
+    ("precision", "lora"), [("fp32", True), ("bf16", True), ("bf16", False), ("fp8", True)]
+)
+def test_compiled_steps_equal_the_plain_loop(tmp_path, precision, lora):
+    setup = set_up(tmp_path, precision, lora=lora)
+    assert min(check_against_plain_loop(setup, token_rows(12), function=compiling_everything).results) >= 6
+
+
+def dropout_products(_):
+    from rayft.models.forward.fused.lowering import Lowering, kernels_for
+
+    torch.manual_seed(0)
+    keys = [torch.from_numpy(token_keys([seed], [1500])).cuda() for seed in "ab"]
+    lowering = Lowering([0, 1, 2], 2.0, masks=Masks(keys[0], keys[1].view(3, 1000), 0.1))
+    tensors = [
+        torch.randn(shape, device="cuda").bfloat16() for shape in [(1500, 1000), (48, 1000), (1500, 48)]
+    ]
+
+    def products(rows, a, grad):
+        of_a = torch.cat(list(lowering.a_gradients(grad, rows, None)))
+        return lowering.low(rows, a)[0], lowering.rows_gradient(grad, a, None), of_a
+
+    compiled.expect_rows(1 << 20)
+    pairs = zip(products(*tensors), products(*(one.double() for one in tensors)), strict=True)
+    return bool(kernels_for(keys[0].device)), max(
+        ((ours - exact).norm() / exact.norm()).item() for ours, exact in pairs
+    )
+
+
+@needs_cuda
+def test_the_dropout_kernels_give_the_products_of_the_masked_input():
+    [(has_kernels, error)] = on_ranks(1, dropout_products, accelerator=True)
+    if not has_kernels:
+        pytest.skip("they need Triton, and Ampere or later")
+    assert error < 2**-8
 
 
 def test_a_resumed_bf16_run_of_short_examples_repeats_exactly(tmp_path):
@@ -140,7 +183,7 @@ def test_a_four_bit_base_gives_the_plain_loop_on_its_dequantized_weights(tmp_pat
 def with_little_memory(send, job, feed):
     """The plan sees all of the device, and the allocator may take 600 MiB of it."""
     torch.cuda.set_per_process_memory_fraction((600 << 20) / torch.cuda.mem_get_info()[1])
-    return run_engine(send, dataclasses.replace(job, backoffs=int(job.config.name)), feed)
+    return run_engine(send, dataclasses.replace(job, memory_backoffs=int(job.config.name)), feed)
 
 
 @needs_cuda

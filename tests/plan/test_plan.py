@@ -121,7 +121,7 @@ def test_a_four_bit_base_has_the_same_parameters_at_four_and_a_half_bits(llama_8
 def test_qlora_on_a_mixture_of_30_billion_fits_one_card(tmp_path, settings, gpu):
     (tmp_path / "config.json").write_text(json.dumps(OTHERS["qwen3-30b-a3b"]))
     found = plan(f"model.name={tmp_path}", "lora.quantize_base=nf4", *settings, "--cluster", gpu)
-    assert round(found["parameters"], -8) == 30.5e9
+    assert round(found["parameters"] - found["trainable_parameters"], -8) == 30.5e9
     assert (found["data"]["longest"], found["layouts"][0]["fits"]) == (2048, True)
 
 

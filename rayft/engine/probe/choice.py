@@ -149,11 +149,15 @@ class Probe:
         takes_flash_3 &= not getattr(model.config.get_text_config(), "attention_dropout", 0)
         if self._ranks.all(is_packed and takes_flash_3):
             yield _Gain({"flash_3": True}, "FlashAttention 3 is installed but not used", True)
+        takes_flex = self._ranks.all(is_packed and self._needs_scores and flex.is_available(device))
+        vocabulary = model.config.get_text_config().vocab_size
+        if not (takes_flex or compiled.could_pay(pass_tokens, vocabulary)):
+            return
         if fault := self._agreed(compiled.why_nothing_compiles(device)):
             notices.append(f"No step is compiled, which costs speed and memory: {fault}.")
             return
         yield _Gain({"compiled_for": pass_tokens}, "No step is compiled")
-        if self._ranks.all(is_packed and self._needs_scores and flex.is_available(device)):
+        if takes_flex:
             yield _Gain({"flex": True}, "Attention keeps all its scores rather than use FlexAttention", True)
 
     def _fault(self, path: ForwardPath, check: Callable[[], str | None]) -> str | None:

@@ -29,8 +29,12 @@ def expect_rows(count: int) -> None:
     _expected_rows = count
 
 
+def could_pay(rows: int, width: int) -> bool:
+    return rows * width >= _SMALLEST_ELEMENTS
+
+
 def is_worth_compiling(tensor: torch.Tensor) -> bool:
-    return not tensor.is_cpu and _expected_rows * math.prod(tensor.shape[1:]) >= _SMALLEST_ELEMENTS
+    return not tensor.is_cpu and could_pay(_expected_rows, math.prod(tensor.shape[1:]))
 
 
 def why_nothing_compiles(device: torch.device) -> str | None:

@@ -12,7 +12,7 @@ import torch.distributed._tools.fake_collectives
 import torch.testing._internal.distributed.fake_pg
 from torch._dynamo import trace_rules
 from torch._dynamo.exc import TorchDynamoException
-from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, get_overridable_functions
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.nn.attention import flex_attention as flex
 
@@ -23,6 +23,7 @@ _CAPABILITIES |= {"L4": (8, 9), "4090": (8, 9), "H": (9, 0), "B200": (10, 0)}
 # The compiler's tables name the functions that are replaced below, and it checks them for duplicates.
 trace_rules.get_torch_obj_rule_map()
 TorchInGraphFunctionVariable._get_handlers()
+get_overridable_functions()
 
 
 def nothing(*_, **__):
