@@ -122,7 +122,11 @@ def _planned_bytes(trial: Trial) -> int:
 
     config, hardware = config_from(trial.rayft_settings("")), dataclasses.replace(this_machine(), count=1)
     sizes = sizes_of(build_skeleton(OpenedModel(config.model), config.lora))
-    return Scenario(config, sizes, hardware, 1, trial.longest, suits_fp16=True).layout().memory.total
+    return (
+        Scenario(config, sizes, hardware, 1, trial.longest, suits_fp16=True, all_alike=True)
+        .layout()
+        .memory.total
+    )
 
 
 def _length(folder: str) -> int:

@@ -1,9 +1,9 @@
-"""The host's time between a step's last pass and the next one's first, in which a GPU has nothing to do.
+"""The host's time for a step's gathering, reducing and updating, in which a GPU has next to nothing to do.
 
     python -m benchmarks.host_time
 
 A Llama with the 448 adapter matrices of an 8B model, but so narrow that arithmetic takes no time, is trained
-under FSDP and in flat buffers, in turns. Only the backend's work is timed: the passes are made trivial.
+under FSDP and in flat buffers, in turns. The one pass is a sum of the adapters, which both pay alike.
 """
 
 import statistics

@@ -44,7 +44,7 @@ def report(outcome: Outcome, lines: int) -> str:
             *(rows if lines else []),
             f"Chosen: {', '.join(f'{key}={value}' for key, value in outcome.ready.items())}",
             f"Peak: {step.peak_bytes / _GIB:.2f} GiB of {outcome.available_bytes / _GIB:.1f}, "
-            f"at {step.peak_line}; {outcome.loading_peak_bytes / _GIB:.2f} before the first step",
+            f"at {step.peak_line}",
             f"Plan: {outcome.planned_bytes / _GIB:.2f} GiB ({outcome.plan_error:+.1%})",
             f"The host waits at {dict(collections.Counter(step.waits))}, and the device for "
             f"{len(step.idle_exchanges)} exchanges between hosts",
@@ -70,7 +70,9 @@ def main() -> None:
         parser.error("a rehearsal needs Linux and a CPU build of PyTorch. With a GPU, run `make gpu-check`.")
     sizes = options.workers, options.batch_size, options.length, options.shortest
     with rehearsing() as rehearse:
-        outcome = rehearse(Scenario(MODELS[options.model], tuple(options.settings), options.gpu, *sizes))
+        outcome = rehearse(
+            Scenario(MODELS[options.model], tuple(options.settings), options.gpu, *sizes, probes=False)
+        )
     print(report(outcome, options.lines))
 
 

@@ -34,6 +34,7 @@ class Scenario:
     workers: int
     longest: int
     suits_fp16: bool = False
+    all_alike: bool = False  # every example is the longest, so a pass holds a whole number of those
 
     def layout(self) -> Layout:
         config, parallel, hardware = self.config, self.config.parallel, self.hardware
@@ -60,6 +61,7 @@ class Scenario:
         free = hardware.free_for_each(self.workers)
         budget = budget_for(parallel, self.sizes, run, free)
         largest_pass = max(self.longest, budget.micro_batch_tokens)
+        largest_pass -= largest_pass % self.longest * self.all_alike
         run = dataclasses.replace(
             run,
             tokens=min(largest_pass, largest_share),

@@ -55,7 +55,10 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
         check_length(skeleton.model, min(sequence, config.data.max_length))
 
     sizes, fp16 = sizes_of(skeleton, sequence), suits_fp16(opened.architecture)
-    scenarios = [Scenario(config, sizes, hardware, workers, data.longest, fp16) for workers in worker_counts]
+    scenarios = [
+        Scenario(config, sizes, hardware, workers, data.longest, fp16, data.basis == "assumed")
+        for workers in worker_counts
+    ]
     too_large = next((scenario for scenario in scenarios if not scenario.layout().fits), None)
     if not hardware.on_cpu and worker_counts[-1] > hardware.count:
         notices.append(f"parallel.workers asks for {worker_counts[-1]} GPUs, and there are {hardware.count}.")

@@ -50,23 +50,27 @@ def attend(
     parts: list[torch.Tensor], mask: Any, scale: float, softcap: float | None, sinks: torch.Tensor | None
 ) -> torch.Tensor:
     """Takes queries, keys and values, and returns the result, as (tokens, heads, size)."""
-    from torch.nn.attention.flex_attention import AuxRequest
-
     count = len(parts[0])
     if missing := mask.shape[-1] - count:
         parts = [functional.pad(part, (0, 0, 0, 0, 0, missing)) for part in parts]
-    output, extra = _kernel()(
-        *(part.contiguous()[None].transpose(1, 2) for part in parts),
-        score_mod=_capping(softcap) if softcap else None,
-        block_mask=mask,
-        scale=scale,
-        enable_gqa=True,
-        return_aux=AuxRequest(lse=True),
+    output, sums = run_kernel(
+        [part.contiguous()[None].transpose(1, 2) for part in parts], mask, scale, softcap
     )
-    attended: torch.Tensor = output.squeeze(0).transpose(0, 1)
+    attended = output.squeeze(0).transpose(0, 1)
     if sinks is not None:  # a sink takes its share of the weights, and adds nothing
-        attended = attended * (extra.lse.squeeze(0).T - sinks).sigmoid()[..., None].to(attended.dtype)
+        attended = attended * (sums.squeeze(0).T - sinks).sigmoid()[..., None].to(attended.dtype)
     return attended[:count] if missing else attended
+
+
+def run_kernel(
+    parts: list[torch.Tensor], mask: Any, scale: float, softcap: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result, and the logarithm of each query's summed weights."""
+    from torch.nn.attention.flex_attention import AuxRequest
+
+    options = {"block_mask": mask, "scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+    output, extra = _kernel()(*parts, score_mod=_capping(softcap) if softcap else None, **options)
+    return output, extra.lse
 
 
 @functools.cache

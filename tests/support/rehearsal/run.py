@@ -61,6 +61,10 @@ def _do_without_values(scenario):
     saving.Saver.save = stand_ins.nothing
     cap = scenario.architecture.get("final_logit_softcapping")
     Probe._logit_transform = stand_ins.always(LogitTransform(cap=cap))
+    if not scenario.probes:
+        Probe._trained = Probe._unlike = Probe._unequal = Probe.check_it_writes = stand_ins.nothing
+        Probe._losses = lambda probe, examples: torch.zeros(sum(len(one.labels) - 1 for one in examples))
+        Probe._differs = stand_ins.nothing
 
 
 def _pretend_other_workers(gpu, count):

@@ -15,6 +15,7 @@ class Scenario:
     length: int = 2048
     shortest: int | None = None  # if given, lengths are spread evenly from here to `length`
     compiles: bool = True  # false: the machine has no C compiler
+    probes: bool = True  # false saves time: the probe believes in each path without running it
 
 
 @dataclass(frozen=True)
