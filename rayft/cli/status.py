@@ -14,7 +14,7 @@ _WIDEST_CURVE = 80
 
 
 def command(run: RunArgument, as_json: JsonFlag = False) -> None:
-    """Show how a run is doing, or how it ended.
+    """Show how a run is doing, or how it ended. Given a folder of runs, list them.
 
     Example: rayft status runs/support-bot
     """
@@ -23,9 +23,14 @@ def command(run: RunArgument, as_json: JsonFlag = False) -> None:
 
 
 def _report(run: str, as_json: bool) -> str:
+    from rayft.run.stored.listing import runs_in
     from rayft.run.stored.status import summary_and_losses
+    from rayft.tracking.summary.table import runs_table
     from rayft.tracking.summary.text import summary_text
 
+    if runs := runs_in(run):
+        rows = [dataclasses.asdict(one) for one in runs]
+        return json.dumps({"runs": rows}, indent=2) if as_json else printable_on(sys.stdout, runs_table(rows))
     summary, losses = summary_and_losses(run)
     if as_json:
         return json.dumps(dataclasses.asdict(summary), indent=2)

@@ -35,14 +35,14 @@ def summary_and_losses(run: str) -> tuple[RunSummary, list[tuple[int, float]]]:
 
 
 def _check_is_run(folder: Folder) -> None:
-    if _is_run(folder):
+    if is_run(folder):
         return
-    inside = [f"{folder}/{name}" for name in folder.children()[:100] if _is_run(folder / name)]
+    inside = [f"{folder}/{name}" for name in folder.children()[:100] if is_run(folder / name)]
     remedy = "RUN is <storage>/<name>, such as runs/default."
     if inside:
         remedy = "It holds these:\n" + "\n".join(f"  {run}" for run in inside[:_MOST_SUGGESTIONS])
     raise SetupError(f"There is no run at {folder}. {remedy}")
 
 
-def _is_run(folder: Folder) -> bool:
+def is_run(folder: Folder) -> bool:
     return folder.exists("config.yaml") or folder.exists("events.jsonl")

@@ -39,6 +39,8 @@ class StepTotals:
     position: Position = field(default_factory=Position)
     recent: list[LogLine] = field(default_factory=list)
     eval_loss: float | None = None
+    best_eval_loss: float | None = None
+    best_step: int | None = None
     spans: list[list[int]] = field(default_factory=list)  # first step, last step, workers
     points: list[list[float]] = field(default_factory=list)  # first step, sum of losses, their count
     steps_per_point: int = 1
@@ -53,6 +55,10 @@ class StepTotals:
             self.recent.append(step)
             del self.recent[:-RECENT_STEPS]
             self.eval_loss = step.get("eval_loss", self.eval_loss)
+            if (loss := step.get("eval_loss")) is not None and (
+                self.best_eval_loss is None or loss < self.best_eval_loss
+            ):
+                self.best_eval_loss, self.best_step = loss, step["step"]
             if not self.spans or self.spans[-1][2] != step["workers"]:
                 self.spans.append([step["step"], step["step"], step["workers"]])
             self.spans[-1][1] = step["step"]

@@ -8,8 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 from rayft.cli.app import app
-from rayft.config.loading import RECORD_KEY
+from rayft.config.loading import RECORD_KEY, load_config
 from rayft.run.lease import Lease
+from rayft.run.record import Resolved, RunRecord
 from rayft.storage.local import LocalFolder
 from rayft.storage.location import open_folder
 from rayft.tracking.log.events import End, Failed, Recovered, Saved, Start, event_from
@@ -178,15 +179,44 @@ def test_a_run_in_a_newer_format_is_refused(folder):
     assert "Upgrade rayft" in result.stderr
 
 
-def test_what_is_not_a_run_is_refused_with_the_runs_inside_it(folder):
+def test_what_is_not_a_run_is_refused(folder):
     for place, remedy in (
-        (folder.path.parent, f"  {folder}"),
+        (folder.path / "checkpoints", "RUN is"),
         (folder.path / "missing", "RUN is"),
         (folder.path / "events.jsonl", "RUN is"),
     ):
         result = status(place)
         assert result.exit_code == 2
         assert remedy in result.stderr
+
+
+def test_a_storage_is_a_table_of_its_runs_and_of_what_sets_them_apart(tmp_path):
+    resolved = Resolved("id", None, {}, 1, 10, "text", [])
+    for name, settings, losses in [
+        ("slow", ["optimizer.lr=1e-5"], [0.9, 0.8]),
+        ("fast", ["lora.r=8"], [0.5, 0.7]),
+        ("full", ["lora=null"], []),
+    ]:
+        run = LocalFolder(tmp_path / name)
+        RunRecord(
+            load_config(None, [f"name={name}", "model.name=m", "data.train=d", *settings]), resolved
+        ).write(run)
+        log = RunLog(run)
+        log.add_event(Start(step=0, total_steps=10))
+        for step, loss in enumerate(losses, start=1):
+            log.add_step(metrics(step, eval_loss=loss))
+        log.add_event(End(state="paused", step=len(losses)))
+    LocalFolder(tmp_path).write("broken/config.yaml", b"[")
+    LocalFolder(tmp_path).write("mlflow.db", b"")
+    assert status(tmp_path).stdout.splitlines() == [
+        "run     state       step  loss    best eval_loss  lora.r  optimizer.lr  lora",
+        "fast    paused      2/10  0.5000  0.5000 at 1     8       0.0002        true",
+        "slow    paused      2/10  0.5000  0.8000 at 2     16      1e-05         true",
+        "broken  unreadable  0/?   -       -               -       -             -",
+        "full    paused      0/10  -       -               -       0.0002        false",
+    ]
+    best = json.loads(status(tmp_path, "--json").stdout)["runs"][0]
+    assert (best["run"], best["best_step"], best["settings"]["lora.r"]) == (str(tmp_path / "fast"), 1, 8)
 
 
 def test_a_falling_line_runs_from_top_left_to_bottom_right():
