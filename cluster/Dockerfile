@@ -36,7 +36,8 @@ WORKDIR /opt/rayft
 COPY pyproject.toml constraints.txt ./
 RUN python3.11 -m venv /opt/venv \
     && python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-extras = p["optional-dependencies"]; print(*p["dependencies"], *extras["qlora"], *extras["aws"], sep="\n")' \
+extras = p["optional-dependencies"]; names = ("qlora", "aws", "wandb", "tensorboard"); \
+print(*p["dependencies"], *(one for name in names for one in extras[name]), sep="\n")' \
         | pip install --constraint constraints.txt --requirement /dev/stdin
 COPY README.md ./
 COPY rayft rayft

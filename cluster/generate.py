@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from rayft.config.loading import load_config
+from rayft.config.yaml_text import as_yaml
 from rayft.deploy.eks import eksctl_file
-from rayft.deploy.manifests import as_yaml, ray_cluster, ray_job
+from rayft.deploy.manifests import ray_cluster, ray_job
 
 FOLDER = Path(__file__).parent
 CLUSTER_NAME = "rayft-cluster"  # KubeRay keeps its token in a Secret of this name, so not `rayft`

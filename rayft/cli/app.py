@@ -2,7 +2,7 @@
 
 import typer
 
-from rayft.cli import data, doctor, eval, export, generate, k8s, plan, status, train
+from rayft.cli import data, doctor, eval, export, generate, importing, k8s, plan, status, train
 
 app = typer.Typer(
     help="Fine-tune Hugging Face models on a Ray cluster whose machines come and go.",
@@ -12,6 +12,7 @@ app = typer.Typer(
 )
 for _module in (train, doctor, plan, k8s, status, eval, generate, export):
     app.command(_module.__name__.rpartition(".")[2])(_module.command)
+app.command("import")(importing.command)
 app.add_typer(data.app, name="data")
 
 

@@ -22,8 +22,9 @@ def command(
     """
     with errors_as_exit_codes():
         from rayft.config.loading import config_from_arguments
+        from rayft.config.yaml_text import as_yaml
         from rayft.deploy.eks import eksctl_file
-        from rayft.deploy.manifests import as_yaml, ray_job
+        from rayft.deploy.manifests import ray_job
         from rayft.deploy.portability import doubts
 
         config = config_from_arguments(arguments or [])

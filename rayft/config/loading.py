@@ -1,12 +1,14 @@
 """Reading a config from a YAML file and `key=value` overrides."""
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from rayft.config.data import DataConfig
+from rayft.config.other_trainers import trainer_of
 from rayft.config.sections import Config, ModelConfig
 from rayft.config.validation import plain, validated
 from rayft.config.yaml_text import parse_yaml, read_yaml_file
@@ -27,6 +29,11 @@ def load_config(
     values = plain(defaults) if defaults else {}
     if path is not None:
         stored = read_yaml_file(Path(path).expanduser())
+        if (trainer := trainer_of(stored)) and "model" not in stored:
+            raise ConfigError(
+                f"{path} is a config of {trainer}. Convert it first: "
+                f"rayft import {shlex.quote(str(path))} > run.yaml"
+            )
         stored.pop(RECORD_KEY, None)
         values = _merged(values, stored)
     for override in overrides:

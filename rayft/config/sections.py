@@ -148,6 +148,14 @@ class MlflowConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WandbConfig:
+    project: str | None = None
+    """Also send the metrics to this project in Weights & Biases. Needs the package `wandb`."""
+    entity: str | None = None
+    """The team or user that owns the project. By default the one of the API key."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """Everything about a run. Only `model.name` and `data.train` have no default."""
 
@@ -167,4 +175,7 @@ class Config:
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     mlflow: MlflowConfig = MlflowConfig()
+    wandb: WandbConfig = WandbConfig()
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, to `tensorboard/` in the run's folder. Needs that package."""
     k8s: K8sConfig = K8sConfig()

@@ -1,11 +1,10 @@
 """From untyped values to a Config, with errors that name the key."""
 
 import dataclasses
-import difflib
 import json
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -14,28 +13,17 @@ import pydantic
 
 from rayft.config.rules import check_combinations
 from rayft.config.sections import Config
+from rayft.config.unknown_keys import check_keys
 from rayft.errors import ConfigError
 from rayft.redaction import without_secrets
 
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
-# What people who come from other trainers write.
-_OTHER_NAMES = {
-    "learning_rate": "optimizer.lr",
-    "num_epochs": "train.epochs",
-    "num_train_epochs": "train.epochs",
-    "max_seq_length": "data.max_length",
-    "sequence_len": "data.max_length",
-    "target_modules": "lora.targets",
-    "modules_to_save": "lora.train_modules",
-    "rank": "lora.r",
-    "base_model": "model.name",
-    "output_dir": "storage",
-    "gradient_checkpointing": "parallel.activation_checkpointing",
-}
 
 
 def validated(values: Config | Mapping[str, Any]) -> Config:
-    config: Config = _section(Config, plain(values), "")
+    values = plain(values)
+    check_keys(values)
+    config: Config = _section(Config, values, "")
     check_combinations(config)
     return config
 
@@ -67,9 +55,6 @@ def _section(kind: Any, values: Any, prefix: str) -> Any:
         example = f"{prefix}{dataclasses.fields(kind)[0].name}"
         raise ConfigError(f"{prefix[:-1]} is a section, not a value. Set a key in it, such as {example}.")
     hints = typing.get_type_hints(kind, include_extras=True)
-    for key in values:
-        if key not in hints:
-            raise ConfigError(_unknown_key(str(key), prefix, list(hints)))
     fields = {key: _value(hints[key], value, prefix + key) for key, value in values.items()}
     for field in dataclasses.fields(kind):
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
@@ -142,23 +127,3 @@ def described(hint: Any) -> str:
 def _shown(value: Any) -> str:
     text = without_secrets(json.dumps(value, default=repr))  # first: a cut address is not recognised
     return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def _unknown_key(key: str, prefix: str, siblings: list[str]) -> str:
-    everywhere = list(_all_keys(Config, ""))
-    guesses = [
-        *([_OTHER_NAMES[key]] if key in _OTHER_NAMES else []),
-        *(prefix + near for near in difflib.get_close_matches(key, siblings, cutoff=0.75)),
-        *(known for known in everywhere if known.endswith(f".{key}")),
-        *(prefix + near for near in difflib.get_close_matches(key, siblings, cutoff=0.5)),
-        *difflib.get_close_matches(prefix + key, everywhere, cutoff=0.7),
-    ]
-    advice = f"Did you mean {guesses[0]}?" if guesses else f"The keys here are {', '.join(siblings)}."
-    return f"Unknown key {_shown(prefix + key)}. {advice}"
-
-
-def _all_keys(kind: Any, prefix: str) -> Iterator[str]:
-    for name, hint in typing.get_type_hints(kind).items():
-        yield prefix + name
-        if dataclasses.is_dataclass(section := _options(hint)[0]):
-            yield from _all_keys(section, f"{prefix}{name}.")

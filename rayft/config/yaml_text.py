@@ -1,9 +1,10 @@
-"""YAML read without guessing: a scalar stays text until its key's type says what it is.
+"""Writing YAML, and reading it without guessing: a scalar stays text until its key's type says what it is.
 
 So `1e-4` can be a number, and `007`, `no` and `2024-01-02` can be names.
 """
 
 import codecs
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -101,3 +102,22 @@ class _Reader:
             del values[_MERGE_KEY]
             return {key: value for one in (*reversed(merged), values) for key, value in one.items()}
         return values
+
+
+def as_yaml(documents: list[dict[str, Any]]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=math.inf)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    """Quote all that kubectl or rayft, whose YAML differ from PyYAML's, might read as something else."""
+    ambiguous = text in ("y", "Y", "n", "N", "None") or re.fullmatch(r"[-+.]*\d[\da-fA-FoOxX_.+-]*", text)
+    style = "|" if "\n" in text else '"' if ambiguous else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+
+_Dumper.add_representer(str, _text)

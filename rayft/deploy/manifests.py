@@ -2,15 +2,13 @@
 
 import dataclasses
 import hashlib
-import math
 import re
 from typing import Any
-
-import yaml
 
 from rayft.config.k8s import K8sConfig
 from rayft.config.sections import Config, ParallelConfig
 from rayft.config.validation import plain
+from rayft.config.yaml_text import as_yaml
 from rayft.deploy.instances import worker_pods
 from rayft.deploy.pods import CONFIG_FOLDER, head_pod, submitter_pod, worker_pod
 from rayft.deploy.portability import check_portable
@@ -61,10 +59,6 @@ def kubernetes_name(run_name: str) -> str:
     return f"{label[: _LONGEST_NAME - len(digest) - 1].rstrip('-')}-{digest}"
 
 
-def as_yaml(documents: list[dict[str, Any]]) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=math.inf)
-
-
 def _in_the_cluster(config: Config) -> Config:
     """The job begins with no GPU node, and a shortage of them should not use up KubeRay's retries."""
     parallel = config.parallel
@@ -112,18 +106,3 @@ def _cluster_spec(config: Config, config_map: str | None) -> dict[str, Any]:
         "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": head_pod(config.k8s, config_map)},
         "workerGroupSpecs": [workers],
     }
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-def _text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    """Quote all that kubectl or rayft, whose YAML differ from PyYAML's, might read as something else."""
-    ambiguous = text in ("y", "Y", "n", "N", "None") or re.fullmatch(r"[-+.]*\d[\da-fA-FoOxX_.+-]*", text)
-    style = "|" if "\n" in text else '"' if ambiguous else None
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
-
-
-_Dumper.add_representer(str, _text)

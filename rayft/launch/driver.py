@@ -14,6 +14,7 @@ from rayft.run.directory import outside_rays_working_copy
 from rayft.run.lease import Lease
 from rayft.run.live.result import Result
 from rayft.streams import fill_closed_streams
+from rayft.tracking.boards.board import chosen_boards
 from rayft.tracking.console.quiet import quiet_libraries
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import Workers
@@ -34,6 +35,7 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = 
     fill_closed_streams()
     config = validated(config)
     tracking_uri(config)  # refuses an unusable address
+    chosen_boards(config)  # and a board that is not installed
     check_this_machine(config.parallel.strategy)
     signals, console = Signals(), Console()
     with contextlib.ExitStack() as stack:

@@ -1,17 +1,32 @@
-"""The driver's one way to report: to the run's logs, to MLflow and to the console."""
+"""The driver's one way to report: to the run's logs, to MLflow and its like, and to the console."""
 
+import contextlib
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from rayft.config.sections import Config
 from rayft.errors import SetupError
 from rayft.storage.folder import Folder
+from rayft.tracking.boards.board import Target, chosen_boards
+from rayft.tracking.boards.mirror import BoardMirror
 from rayft.tracking.console.display import TrainingDisplay
 from rayft.tracking.console.quiet import users_code
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import End, Event
 from rayft.tracking.log.runlog import LogLine, RunLog
 from rayft.tracking.mlflow.mirror import MlflowMirror
+
+
+class Mirror(Protocol):
+    """A service that follows the run's logs. Only `close` may wait for it, and nothing raises."""
+
+    def step(self, metrics: LogLine) -> None: ...
+    def event(self, event: Event) -> None: ...
+    def cut_back(self, step: int) -> None: ...
+    def tick(self) -> None: ...
+    def close(self) -> None: ...
+    def abandon(self) -> None: ...
 
 
 class Tracker:
@@ -32,9 +47,14 @@ class Tracker:
         self.log.take_over()
         self._console, self._on_step = console, on_step
         self._display = TrainingDisplay(console, folder, total_steps)
-        self._mirror = MlflowMirror(
+        self._mlflow = MlflowMirror(
             config, folder, self.log, run_id=run_id, parameters=parameters, console=console
         )
+        self._mirrors: list[Mirror] = [self._mlflow]
+        for board in chosen_boards(config):
+            place = (config.wandb.project, config.wandb.entity)
+            target = Target(board, config.name, folder.uri, run_id, parameters, *place)
+            self._mirrors.append(BoardMirror(target, self.log, console))
         self._first_step_began: float | None = None
         self._standing_steps: list[tuple[int, float]] = []  # with the seconds that each took
 
@@ -45,7 +65,8 @@ class Tracker:
         self._forget_steps_after(step - 1)
         self._standing_steps.append((step, seconds))
         stored = self.log.add_step(metrics)
-        self._mirror.step(stored)
+        for mirror in self._mirrors:
+            mirror.step(stored)
         self._display.step(stored)
         if self._on_step:
             with users_code():
@@ -53,9 +74,10 @@ class Tracker:
 
     def event(self, event: Event) -> None:
         event = self.log.add_event(event)
-        self._mirror.event(event)
+        for mirror in self._mirrors:
+            mirror.event(event)
         if isinstance(event, End):
-            self._display.end(event, self.log.steps(), self.log.events(), self._mirror.where_to_look())
+            self._display.end(event, self.log.steps(), self.log.events(), self._mlflow.where_to_look())
         else:
             self._display.event(event)
 
@@ -63,7 +85,8 @@ class Tracker:
         """Drop the steps after this one, which will be done again."""
         self._forget_steps_after(step)
         self.log.cut_back(step)
-        self._mirror.cut_back(step)
+        for mirror in self._mirrors:
+            mirror.cut_back(step)
 
     def flush(self) -> None:
         """Make the logs durable, or raise SetupError. Never waits for MLflow."""
@@ -71,7 +94,8 @@ class Tracker:
 
     def tick(self) -> None:
         self.log.tick()
-        self._mirror.tick()
+        for mirror in self._mirrors:
+            mirror.tick()
         self._display.tick()
 
     def goodput(self) -> float | None:
@@ -88,12 +112,15 @@ class Tracker:
         except SetupError as error:
             self._console.warn(str(error))
         finally:
-            self._mirror.close()
+            with contextlib.ExitStack() as closing:  # each of them, even after a Ctrl-C
+                for mirror in reversed(self._mirrors):
+                    closing.callback(mirror.close)
 
     def abandon(self) -> None:
         """Stop without writing or waiting, in place of `close`: for a driver that has lost its lease."""
         self._console.close()
-        self._mirror.abandon()
+        for mirror in self._mirrors:
+            mirror.abandon()
 
     def _forget_steps_after(self, step: int) -> None:
         while self._standing_steps and self._standing_steps[-1][0] > step:

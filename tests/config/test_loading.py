@@ -122,3 +122,19 @@ def test_a_wrong_file_is_refused_with_its_place(tmp_path, content, message):
 def test_any_override_gives_a_config_or_a_config_error(key, text):
     with contextlib.suppress(ConfigError):
         assert isinstance(load_config(None, [*REQUIRED, f"{key}={text}"]), rayft.Config)
+
+
+def test_all_unknown_keys_are_reported_at_once_with_only_good_guesses():
+    wrong = [
+        "lora.lora_target_modules=a",
+        "optimizer.name=adamw",
+        "sed=1",
+        "data.train=[{path: a, splitt: b}]",
+    ]
+    with pytest.raises(ConfigError) as caught:
+        load_config(None, ["model.name=m", *wrong])
+    heading, targets, name, seed, split = (line.strip() for line in str(caught.value).splitlines())
+    assert heading == "Unknown keys:"
+    assert targets == '"lora.lora_target_modules". Did you mean lora.targets?'
+    assert name.startswith('"optimizer.name". The keys here are lr, ')
+    assert seed.endswith("Did you mean seed?") and split.endswith("Did you mean data.train[0].split?")

@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 from rayft.config.loading import load_config
+from rayft.config.yaml_text import as_yaml
 from rayft.deploy.eks import eksctl_file
-from rayft.deploy.manifests import as_yaml, ray_job
+from rayft.deploy.manifests import ray_job
 from tests.support.services import REPOSITORY
 
 STRICT = ("create", "--dry-run=server", "--validate=strict", "--filename=-")

@@ -20,9 +20,9 @@ from rayft.cli.app import app
 from rayft.config.k8s import K8sConfig
 from rayft.config.loading import load_config
 from rayft.config.validation import validated
-from rayft.config.yaml_text import parse_yaml
+from rayft.config.yaml_text import as_yaml, parse_yaml
 from rayft.deploy.instances import INSTANCES
-from rayft.deploy.manifests import as_yaml, kubernetes_name, ray_job
+from rayft.deploy.manifests import kubernetes_name, ray_job
 from tests.support.services import REPOSITORY
 
 BASE = (
@@ -320,7 +320,13 @@ def test_all_that_the_image_installs_is_in_the_lock():
     extras = project["optional-dependencies"]
     wanted = {
         canonicalize_name(Requirement(one).name)
-        for one in (*project["dependencies"], *extras["qlora"], *extras["aws"])
+        for one in (
+            *project["dependencies"],
+            *extras["qlora"],
+            *extras["aws"],
+            *extras["wandb"],
+            *extras["tensorboard"],
+        )
     }
     locked = {
         canonicalize_name(line.partition("==")[0])

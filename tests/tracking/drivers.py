@@ -10,13 +10,16 @@ from rayft.tracking.log.events import End, Saved, Start
 from rayft.tracking.tracker import Tracker
 
 
-def new_tracker(storage, *, name="bot", folder=None, parameters=None, on_step=None, console=None, **mlflow):
+def new_tracker(
+    storage, *, name="bot", folder=None, parameters=None, on_step=None, console=None, more=None, **mlflow
+):
     config = Config(
         name=name,
         storage=str(storage),
         model=ModelConfig(name="model"),
         data=DataConfig(train="train.jsonl"),
         mlflow=MlflowConfig(**mlflow),
+        **(more or {}),
     )
     return Tracker(
         config,

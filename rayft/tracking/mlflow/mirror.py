@@ -5,20 +5,14 @@ while it imports, and could not be stopped in the middle of a request.
 """
 
 import contextlib
-import json
-import os
-import queue
-import subprocess
-import threading
 import time
-from typing import IO
 
-from rayft.children import python_running
 from rayft.config.sections import Config
 from rayft.errors import RayftError
 from rayft.redaction import without_secrets
 from rayft.storage.checkpoint_paths import manifest_name
 from rayft.storage.folder import Folder
+from rayft.tracking.child import Child
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log import history
 from rayft.tracking.log.events import End, Event, Saved, Start, Workers
@@ -51,7 +45,7 @@ class MlflowMirror:
         console: Console,
     ) -> None:
         self._folder, self._log, self._console = folder, log, console
-        self._process: _Process | None = None
+        self._process: Child | None = None
         self._problem: str | None = None
         self._link_shown: str | None = None
         self._close_wait_s = CLOSE_WAIT_S
@@ -120,7 +114,7 @@ class MlflowMirror:
     def _start(self) -> None:
         self.abandon()
         try:
-            self._process = _Process()
+            self._process = Child("rayft.tracking.mlflow.process", _DEFAULT_SETTINGS, _SETTINGS)
         except OSError as error:
             self._console.warn(f"MLflow is off, because its process did not start: {error}")
             return
@@ -173,7 +167,7 @@ class MlflowMirror:
                 self._console.say("MLflow has caught up.")
             self._problem = reply["problem"]
 
-    def _wait_for_delivery(self, process: "_Process") -> None:
+    def _wait_for_delivery(self, process: Child) -> None:
         assert self._link is not None
         process.send({"close": True})
         began, told = time.monotonic(), False
@@ -194,58 +188,3 @@ class MlflowMirror:
             )
         elif is_server(self._link.uri) and self._link_shown != self._link.where_to_look():
             self._console.say(f"MLflow: {self._link.where_to_look()}")
-
-
-class _Process:
-    """The child, behind two queues so that neither pipe can block the driver."""
-
-    def __init__(self) -> None:
-        self.ended = False
-        self._began = time.monotonic()
-        self._messages: queue.SimpleQueue[LogLine | None] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[LogLine | None] = queue.SimpleQueue()
-        self._child = subprocess.Popen(
-            python_running("rayft.tracking.mlflow.process"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={**_DEFAULT_SETTINGS, **os.environ, **_SETTINGS},
-            start_new_session=True,  # Ctrl-C is for the driver; the child leaves when its input closes
-        )
-        for work, pipe in ((self._write, self._child.stdin), (self._read, self._child.stdout)):
-            threading.Thread(target=work, args=(pipe,), name="rayft-mlflow", daemon=True).start()
-
-    def age_s(self) -> float:
-        return time.monotonic() - self._began
-
-    def send(self, message: LogLine) -> None:
-        if not self.ended:
-            self._messages.put(message)
-
-    def reply(self, timeout_s: float) -> LogLine | None:
-        try:
-            reply = self._replies.get(timeout=timeout_s)
-        except queue.Empty:
-            return None
-        self.ended = reply is None
-        return reply or {"problem": "the process that delivers to it ended"}
-
-    def stop(self) -> None:
-        self._messages.put(None)
-        self._child.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(timeout=5)
-
-    def _write(self, pipe: IO[bytes]) -> None:
-        with contextlib.suppress(OSError), pipe:
-            while (message := self._messages.get()) is not None:
-                pipe.write(json.dumps(message).encode() + b"\n")
-                pipe.flush()
-
-    def _read(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            for line in pipe:
-                with contextlib.suppress(ValueError):  # what a start-up hook of Python's may print
-                    if isinstance(reply := json.loads(line), dict) and reply:
-                        self._replies.put(reply)
-        self._replies.put(None)

@@ -3,18 +3,15 @@
 It needs no memory of its own: after any error it asks MLflow what arrived, and sends the rest.
 """
 
-import json
 import os
 import queue
 import re
-import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
 
 from rayft.redaction import without_secrets
+from rayft.tracking.child import Parent
 from rayft.tracking.log import history
 from rayft.tracking.log.runlog import LogLine
 from rayft.tracking.mlflow.backlog import Backlog, Target
@@ -25,23 +22,9 @@ _LONGEST_CAUSE = 300
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to all of a job; the driver has more to report
-        signal.signal(number, signal.SIG_IGN)
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # MLflow prints
-    target = Target(**json.loads(sys.stdin.readline()))
-    messages: queue.SimpleQueue[LogLine] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(messages,), daemon=True).start()
-    _deliver_until_closed(target, messages, lambda reply: print(json.dumps(reply), file=replies))
+    parent = Parent()
+    _deliver_until_closed(Target(**parent.messages.get()), parent.messages, parent.reply)
     threading.Event().wait()  # for the driver, which ends this process
-
-
-def _listen(messages: queue.SimpleQueue[LogLine]) -> NoReturn:
-    try:
-        for line in sys.stdin:
-            messages.put(json.loads(line))
-    finally:
-        os._exit(0)  # The driver is gone, and another may already be delivering to the same MLflow run.
 
 
 def _deliver_until_closed(

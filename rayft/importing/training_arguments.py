@@ -1,0 +1,161 @@
+"""The settings that all three trainers have from transformers' TrainingArguments and PEFT."""
+
+import math
+import re
+from pathlib import PurePosixPath
+
+from rayft.importing.translation import Translation
+
+_SCHEDULES = {name: name for name in ("constant", "linear", "cosine")} | {"constant_with_warmup": "constant"}
+_PLAIN_ADAMW = re.compile(r"(paged_)?adamw_(torch(_fused)?|hf|apex_fused|32bit)")
+
+
+def place(work: Translation) -> None:
+    folder = work.keys.take("output_dir", str, "").rstrip("/")
+    parent, _, name = folder.rpartition("/")
+    if re.fullmatch(r"\w[\w.+-]{0,98}\w", name):
+        work.set("name", name)
+        work.set("storage", parent if "://" in parent else str(PurePosixPath(folder).parent))
+    else:
+        work.set("storage", folder or None)
+    work.carry("seed", "seed", int, 42)
+
+
+def precision(work: Translation) -> None:
+    bf16, fp16 = (work.keys.take(key, str, "").lower() for key in ("bf16", "fp16"))
+    if work.keys.take("fp8", bool):
+        work.set("model.precision", "fp8")
+    elif bf16 in ("true", "yes", "full"):
+        work.set("model.precision", "bf16")
+    elif fp16 in ("true", "yes") and bf16 != "auto":
+        work.set("model.precision", "fp16")
+    elif bf16 in ("false", "no"):
+        work.set("model.precision", "fp32")
+
+
+def batch(work: Translation, per_device: int, accumulation: int, sharing: int = 1) -> None:
+    """`sharing` GPUs work on the same examples."""
+    replicas = max(work.gpus // sharing, 1)
+    gpus = f"{replicas} groups of {sharing} GPUs" if sharing > 1 else f"{replicas} GPU{'s' * (replicas > 1)}"
+    remark = f"{per_device} a device x {accumulation} accumulated x {gpus}"
+    hint = "; --gpus N gives another count" if work.gpus == 1 else ""
+    work.set("train.batch_size", per_device * accumulation * replicas, remark + hint)
+
+
+def packing(work: Translation, key: str) -> None:
+    if work.keys.take(key, bool) and not work.settings.get("data.join_text"):
+        how = (
+            "There the batch counts packed sequences, each of several examples. train.batch_size counts "
+            "examples: multiply it by how many fit in data.max_length for steps of the same size."
+        )
+        work.differs(key, True, how)
+
+
+def duration(work: Translation, epochs_key: str, usual_epochs: int) -> None:
+    given = epochs_key in work.keys.left
+    epochs, steps = work.keys.take(epochs_key, float, usual_epochs), work.keys.take("max_steps", int, -1)
+    if steps > 0:
+        work.set("train.max_steps", steps)
+        return
+    work.set("train.epochs", math.ceil(epochs), "" if given else f"the default of {epochs_key}")
+    if epochs % 1:
+        work.differs(epochs_key, epochs, "Rounded up. For part of an epoch, set train.max_steps.")
+
+
+def intervals(work: Translation) -> None:
+    """A number below 1 is a share of the run. It is left for the comments."""
+    evaluates = work.settings.keys() & {"data.eval", "data.eval_fraction"}
+    for key, setting in (("eval_steps", "train.eval_every"), ("save_steps", "checkpoint.every_steps")):
+        if str(work.keys.left.get(key)).isdecimal() and (evaluates or key == "save_steps"):
+            work.set(setting, work.keys.take(key, int) or None)
+    work.set("checkpoint.keep", work.keys.take("save_total_limit", int) or None)
+
+
+def reporting(work: Translation, usual_project: str) -> None:
+    services = work.keys.take_list("report_to")
+    work.set(
+        "wandb.project", usual_project if "wandb" in services else None, "or the one in your WANDB_PROJECT"
+    )
+    work.set("tensorboard", "tensorboard" in services or None)
+
+
+def held_out(work: Translation, key: str) -> None:
+    size = work.keys.take(key, float, 0)
+    if size >= 1:
+        work.differs(key, int(size), "Nothing is held out. Give the share as data.eval_fraction.")
+    elif size and "data.eval" not in work.settings:
+        work.set("data.eval_fraction", size)
+
+
+def optimizer(work: Translation, name_key: str, usual_rate: float | None) -> None:
+    keys = work.keys
+    work.carry("learning_rate", "optimizer.lr", float, usual_rate)
+    name = keys.take(name_key, str, "adamw_torch")
+    if "adamw" in name and "bit" in name and not _PLAIN_ADAMW.fullmatch(name):
+        work.differs(name_key, name, "rayft's AdamW keeps its state in 32 bits, sharded over the workers.")
+    elif not _PLAIN_ADAMW.fullmatch(name):
+        work.differs(name_key, name, "rayft trains with AdamW, which may need another rate.")
+    if keys.left.keys() & {"adam_beta1", "adam_beta2"}:
+        work.set(
+            "optimizer.betas", [keys.take("adam_beta1", float, 0.9), keys.take("adam_beta2", float, 0.999)]
+        )
+    work.carry("adam_epsilon", "optimizer.eps", float)
+    work.carry("max_grad_norm", "optimizer.max_grad_norm", float)
+    if decay := keys.take("weight_decay", float):
+        work.set("optimizer.weight_decay", decay)
+        if work.settings.get("lora", True) is None or "lora.train_modules" in work.settings:
+            work.differs("weight_decay", decay, "rayft also decays norms and biases.")
+
+
+def schedule(work: Translation, key: str, usual: str, usual_warmup: float = 0.0) -> None:
+    given = key in work.keys.left
+    name = work.keys.take(key, str, usual)
+    nearest = _SCHEDULES.get(name, "cosine")
+    work.set("optimizer.schedule", nearest, "" if given else f"the default of {key}")
+    if name not in _SCHEDULES:
+        work.differs(key, name, "rayft has no such schedule, so this is cosine.")
+    ratio = work.keys.take("warmup_ratio", float, usual_warmup)
+    warmup = work.keys.take("warmup_steps", float) or ratio
+    if name == "constant" or not warmup:  # transformers' constant schedule has no warm-up
+        return
+    if warmup >= 1:
+        work.set("optimizer.warmup_steps", int(warmup))
+    elif steps := work.settings.get("train.max_steps"):
+        work.set("optimizer.warmup_steps", math.ceil(warmup * steps), f"{warmup:g} of the steps")
+    else:
+        work.differs("warmup_ratio", warmup, "Set optimizer.warmup_steps to that share of the run's steps.")
+
+
+def quantization(work: Translation, key: str, bits: int | None) -> None:
+    if bits == 4 and work.settings.get("lora", True) is not None:
+        work.set("lora.quantize_base", "nf4")
+    elif bits:
+        work.differs(key, bits, "The base stays unquantized. lora.quantize_base=nf4 keeps it in 4 bits.")
+
+
+def experts(work: Translation, parameters: list[str]) -> None:
+    """PEFT adapts a mixture's fused experts only when they are named as parameters."""
+    if others := [name for name in parameters if "experts" not in name]:
+        work.differs("lora_target_parameters", others, "Of bare parameters, rayft adapts only experts.")
+    if len(others) < len(parameters):
+        work.set("lora.experts", True)
+    elif work.settings.get("lora.targets") == "all-linear":
+        work.set("lora.experts", False, "true also adapts the experts, if the model is a mixture")
+
+
+def preference(work: Translation, key: str, loss: str) -> None:
+    name = {"sigmoid": "dpo"}.get(loss, loss)
+    if name in ("dpo", "ipo", "simpo", "orpo", "kto"):
+        work.set("objective.name", name)
+    else:
+        work.lacks(key, loss, "such objective; it has sft, dpo, ipo, simpo, orpo and kto")
+
+
+def objective_settings(work: Translation, keys: dict[str, str]) -> None:
+    """`keys` gives the other trainer's name for each. Those that the objective ignores are left."""
+    name = work.settings.get("objective.name")
+    users = {"gamma": ["simpo"], "label_smoothing": ["dpo", "simpo"]}
+    users |= {"desirable_weight": ["kto"], "undesirable_weight": ["kto"]}
+    for setting, key in keys.items():
+        if name and name in users.get(setting, [name]):
+            work.carry(key, f"objective.{setting}", float)

@@ -1,0 +1,192 @@
+"""`rayft import`, on generated configs in each trainer's manner."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from rayft.cli.app import app
+from rayft.config.data import Columns, Source
+from rayft.config.loading import load_config
+
+AXOLOTL = """
+base_model: acme/base-8b
+adapter: qlora
+load_in_4bit: true
+load_in_8bit: false
+lora_r: 24
+lora_alpha: 12
+lora_target_modules: [up_proj, v_proj]
+lora_model_dir:
+datasets:
+  - path: acme/chats
+    type: chat_template
+    field_messages: turns
+    split: train[:5%]
+    drop_system_message: true
+  - path: json
+    data_files: [a.jsonl]
+    type: {field_instruction: ask, field_output: reply, format: "Q: {instruction}"}
+val_set_size: 0.02
+output_dir: ./out/helper
+sequence_len: 3000
+sample_packing: true
+micro_batch_size: 3
+gradient_accumulation_steps: 5
+max_steps: 45
+learning_rate: 7e-5
+warmup_ratio: 0.1
+optimizer: adamw_bnb_8bit
+neftune_noise_alpha: 5
+flash_attention: true
+special_tokens: {pad_token: <pad>, eos_token: <stop>}
+"""
+LLAMA_FACTORY = """
+model_name_or_path: acme/base-8b
+do_train: true
+stage: dpo
+pref_loss: simpo
+pref_beta: 2.5
+simpo_gamma: 0.7
+lora_rank: 12
+dataset: mine, theirs
+max_samples: 70
+template: qwen
+per_device_train_batch_size: 2
+"""
+DATASETS = {
+    "mine": {"file_name": "mine.json", "ranking": True, "columns": {"prompt": "ask", "chosen": "chosen"}},
+    "theirs": {"hf_hub_url": "acme/pairs", "subset": "en", "formatting": "sharegpt"},
+    "pictures": {"file_name": "p.json", "columns": {"images": "images"}},
+}
+TRL = """
+model_name_or_path: acme/base-8b
+dataset_name: acme/pairs
+dataset_config: en
+eval_strategy: steps
+eval_steps: 20
+beta: 0.3
+lr_scheduler_type: constant
+warmup_steps: 9
+num_train_epochs: 1.5
+report_to: [wandb, tensorboard]
+"""
+
+
+@pytest.fixture
+def run_import(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/dataset_info.json").write_text(json.dumps(DATASETS))
+
+    def run(text, *options):
+        (tmp_path / "theirs.yml").write_text(text)
+        return CliRunner().invoke(app, ["import", "theirs.yml", *options])
+
+    return run
+
+
+@pytest.fixture
+def imported(run_import, tmp_path):
+    def run(text, *options):
+        result = run_import(text, *options)
+        assert result.exit_code == 0, result.output
+        (tmp_path / "run.yaml").write_text(result.stdout)
+        changes, _, unneeded = result.stdout.partition("\n\n# ")[2].partition("Not needed")
+        return load_config("run.yaml"), changes, unneeded
+
+    return run
+
+
+def test_axolotl(imported):
+    config, changes, unneeded = imported(AXOLOTL, "--gpus", "4")
+    assert (config.storage, config.name, config.model.name, config.seed) == (
+        "out",
+        "helper",
+        "acme/base-8b",
+        42,
+    )
+    lora = config.lora
+    assert (lora.r, lora.alpha, lora.targets, lora.quantize_base) == (24, 12, ("up_proj", "v_proj"), "nf4")
+    assert config.data.train == (
+        Source(path="acme/chats", split="train[:5%]", columns=Columns(messages="turns")),
+        Source(path="a.jsonl", columns=Columns(prompt="ask", completion="reply")),
+    )
+    assert (config.data.eval_fraction, config.data.max_length) == (0.02, 3000)
+    assert (config.train.batch_size, config.train.max_steps) == (60, 45)
+    assert (config.optimizer.lr, config.optimizer.schedule, config.optimizer.warmup_steps) == (
+        7e-5,
+        "cosine",
+        5,
+    )
+    for key in (
+        "sample_packing",
+        "optimizer",
+        "neftune_noise_alpha",
+        "eos_token",
+        "type.format",
+        "drop_system",
+    ):
+        assert key in changes and key not in unneeded
+    assert "flash_attention" in unneeded
+
+
+def test_llama_factory(imported):
+    config, changes, _ = imported(LLAMA_FACTORY)
+    assert (config.objective.name, config.objective.beta, config.objective.gamma) == ("simpo", 2.5, 0.7)
+    assert (config.lora.r, config.lora.alpha, config.lora.targets) == (12, 24, "all-linear")
+    assert config.data.train == (
+        Source(path="data/mine.json", split="train[:70]", columns=Columns(prompt="ask")),
+        Source(path="acme/pairs", config="en", split="train[:70]"),
+    )
+    assert (config.train.batch_size, config.train.epochs) == (2, 3)
+    assert (config.optimizer.lr, config.optimizer.schedule) == (5e-5, "linear")
+    assert "template: qwen" in changes
+
+
+def test_trl(imported):
+    config, changes, _ = imported(TRL, "--gpus", "2")
+    assert (config.lora, config.objective.name, config.objective.beta) == (None, "dpo", 0.3)
+    assert config.data.eval == Source(path="acme/pairs", config="en", split="test")
+    assert (config.train.batch_size, config.train.epochs, config.train.eval_every) == (16, 2, 20)
+    assert (config.optimizer.lr, config.optimizer.warmup_steps, config.data.max_length) == (1e-6, 0, 1024)
+    assert (config.wandb.project, config.tensorboard) == ("huggingface", True)
+    assert "num_train_epochs: 1.5" in changes
+    assert imported(TRL, "--trl-command", "kto")[0].objective.name == "kto"
+
+
+def test_the_files_own_text_stays_text_and_its_secrets_stay_behind(imported, tmp_path):
+    template = "{{ a }}\n  # b \n\n"
+    odd = {"chat_template_jinja": template, "x\nseed: 7\u2028seed: 8": "y\nseed: 9", "my_api_key": "sesame"}
+    odd["mlflow_tracking_uri"] = "https://me:sesame@mlflow.example"
+    config, *_ = imported(AXOLOTL + "".join(f"{json.dumps(k)}: {json.dumps(v)}\n" for k, v in odd.items()))
+    assert (config.model.chat_template, config.seed) == (template, 42)
+    assert "sesame" not in (tmp_path / "run.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (AXOLOTL + "rl: grpo\ngptq: true", ["rl: grpo", "GPTQ"]),
+        (AXOLOTL.replace("lora_r: 24", "lora_r: big"), ["lora_r: big must be a whole number"]),
+        (AXOLOTL.replace("lora_r: 24", "lora_r: 0"), ["theirs.yml", "lora.r"]),
+        (LLAMA_FACTORY.replace("theirs", "pictures"), ["training on images"]),
+        (LLAMA_FACTORY.replace("theirs", "absent"), ["has no dataset absent"]),
+        (LLAMA_FACTORY + "dataset_dir: elsewhere", ["elsewhere/dataset_info.json"]),
+        (LLAMA_FACTORY.replace("do_train", "do_eval"), ["does not train"]),
+        (TRL + "loss_type: hinge", ["loss_type: hinge"]),
+        ("model: {name: a}", ["not a config of axolotl"]),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else "",
+)
+def test_what_cannot_be_carried_over_is_named_and_nothing_is_printed(run_import, text, parts):
+    result = run_import(text)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert all(part in result.stderr for part in parts), result.stderr
+
+
+def test_training_on_such_a_file_points_to_the_import(run_import):
+    run_import(AXOLOTL)
+    result = CliRunner().invoke(app, ["train", "theirs.yml"])
+    assert result.exit_code == 2
+    assert "rayft import theirs.yml" in result.stderr
