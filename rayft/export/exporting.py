@@ -60,8 +60,12 @@ def export_run(
         raise ConfigError(
             f"--push uploads from a disk, and {folder} is not on one. Export to a local folder."
         )
-    snapshot = stored.snapshot(step, on_notice)
-    with quiet_libraries(), damage_explained(), storage_errors(f"export to {folder}"):
+    with (
+        stored.held_snapshot(step, on_notice) as snapshot,
+        quiet_libraries(),
+        damage_explained(),
+        storage_errors(f"export to {folder}"),
+    ):
         check_destination(stored, folder, force)
         is_like_final = weight_type == final_weight_type(stored.config)
         only_copy = _can_only_copy(stored, snapshot, is_like_final, on_notice)

@@ -40,8 +40,7 @@ def generate(
     if max_new_tokens < 1:
         raise ConfigError(f"max_new_tokens is {max_new_tokens}, but must be at least 1.")
     stored = open_run(run)
-    snapshot = stored.snapshot(step, on_notice)
-    with quiet_libraries(), damage_explained():
+    with stored.held_snapshot(step, on_notice) as snapshot, quiet_libraries(), damage_explained():
         stored.check_base()
         ids = framed_prompt(stored, prompt, system)
         model = LocalModel(stored)

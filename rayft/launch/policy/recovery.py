@@ -104,22 +104,24 @@ class Recovery:
             self._roster.ban(node, "has a faulty device", now)
 
     def _is_rescuing(self, group: Group, cluster: ClusterSeen, saved_step: int, now: float) -> bool:
-        """Asks for the last logged step, and asks again if a later one is heard of meanwhile."""
+        """Asks for the last logged step, and again if a later one is heard of meanwhile.
+
+        The fault may have cut off a survivor's copy of that step. It then still has the one before.
+        """
         assert group.failed is not None
-        gone = {one.rank for one in group.failures if one.kind in _LEAVES_NO_SURVIVOR or one.is_fatal}
-        able = [
-            rank
-            for rank in group.keepers - gone
-            if (rank, group.step) not in group.declined
-            and rank in cluster.pulses
-            and cluster.pulses[rank].silent_s < _KEEPER_SILENCE_S
-        ]
-        if group.step <= saved_step or not able or cluster.control_fault or now - group.failed > _RESCUE_S:
+        if cluster.control_fault or now - group.failed > _RESCUE_S:
             return False
-        if group.requests.rescue != group.step:
-            group.requests = dataclasses.replace(group.requests, rescue=group.step)
-            self._order(group.requests)
-        return True
+        gone = {one.rank for one in group.failures if one.kind in _LEAVES_NO_SURVIVOR or one.is_fatal}
+        beating = {rank for rank, pulse in cluster.pulses.items() if pulse.silent_s < _KEEPER_SILENCE_S}
+        for step in (group.step, group.step - 1):
+            if step > saved_step and any(
+                (rank, step) not in group.declined for rank in group.keepers & beating - gone
+            ):
+                if group.requests.rescue != step:
+                    group.requests = dataclasses.replace(group.requests, rescue=step)
+                    self._order(group.requests)
+                return True
+        return False
 
     def _end(self, group: Group, cause: Cause, now: float) -> None:
         group.is_ended = True

@@ -54,7 +54,9 @@ class HangWatch:
         if not pulses:
             return []
         knows_pace = len(self._step_seconds) >= _STEPS_TO_KNOW_THE_PACE
-        limits = _STALL_S | {"step": _LEAST_STALL_S if knows_pace else _FIRST_STEPS_S}
+        limits = _STALL_S | (
+            {"step": _LEAST_STALL_S} if knows_pace else dict.fromkeys(("step", "evaluation"), _FIRST_STEPS_S)
+        )
         activity = max((pulse.activity for pulse in pulses.values()), key=limits.__getitem__)
         limit = max(limits[activity], 10 * (slowest or 0))
         if min(pulse.idle_s for pulse in pulses.values()) <= limit:
