@@ -1,8 +1,8 @@
 """Runs under Ray's own autoscaler, with stand-in nodes on this machine: `make autoscaling`."""
 
 import json
-import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -65,7 +65,8 @@ def cluster(tmp_path_factory):
         "PYTHONUNBUFFERED": "1",
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "RAY_AUTH_MODE", "disabled")
+        patch.setenv("RAY_AUTH_MODE", "token")
+        subprocess.run([BIN / "ray", "get-auth-token", "--generate"], check=True, capture_output=True)
         with Driver(folder, command, settings) as head:
             head.wait_until(lambda: "Ray runtime started" in head.output(), "the head")
             ray.init(address, log_to_driver=False)
