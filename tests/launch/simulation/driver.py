@@ -8,6 +8,7 @@ from rayft.launch.supervisor import Supervisor
 from rayft.run import lease
 from rayft.run.live.attempt import Attempt
 from rayft.run.live.ledger import Ledger, check_can_continue
+from rayft.run.record import Resolved
 from tests.launch.simulation.cluster import SimulatedCluster
 from tests.launch.simulation.storage import MemoryFolder, MemoryTracker
 from tests.launch.simulation.timeline import Killed, ProcessClock
@@ -18,7 +19,7 @@ class SimulatedAttempt(Attempt):
 
     def __init__(self, world, folder, held, tracker):
         self._world, self.folder, self.lease, self.tracker = world, folder, held, tracker
-        resolved = SimpleNamespace(steps_per_epoch=1000, edition=2, end_of_turn_ids=[])
+        resolved = Resolved("id", None, {}, 1, 1000, "messages", [])
         self.record = SimpleNamespace(
             config=world.config, resolved=resolved, write=lambda folder: folder.write("config.yaml", b"")
         )
