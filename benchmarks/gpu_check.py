@@ -137,6 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--tests", default="test", help="only these, as for pytest's -k")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what it started is stopped too
     options, began = parser.parse_args(), time.monotonic()
     [facts] = all_or_exit("benchmarks.gpu_check:describe")
     if facts["device"] == "cpu" and not _ON_CPU:

@@ -98,6 +98,7 @@ def steps(gpu, target, found):
     def attention(heads, size, softcap):
         with gpu:
             mask = flex.block_mask([5000, _TOKENS - 5000], 4096, torch.device("cuda:0"))
+            flex.capping(50.0, torch.device("cuda:0"))  # it is kept, with its tensor
         with gpu.shapes.mode:  # as `flex.attend` hands them over, but not as views, which the tracer misreads
             shapes = [((1, n, _TOKENS, size), (_TOKENS * n * size, size, n * size, 1)) for n in (heads, 8, 8)]
             parts = [torch.empty_strided(*one, dtype=torch.bfloat16, device="cuda:0") for one in shapes]

@@ -108,7 +108,7 @@ def compare(folder, strategy, lora, checkpointing, ranks, tokens, reshard):
     generator = random.Random(0)
     examples = [generator.choices(range(LLAMA["vocab_size"]), k=LENGTH) for _ in range(batch_size)]
     rows = [{"input_ids": ids, "labels": ids} for ids in examples]
-    [layout] = make_plan(config, this_machine(), [ranks], read_data=False).layouts
+    [layout] = make_plan(config, this_machine(), lambda _: [ranks], read_data=False).layouts
     return layout.memory.total, max(train_bare(config, rows, ranks, function=peak_above_baseline).results)
 
 

@@ -34,6 +34,9 @@ def report(outcome: Outcome, lines: int) -> str:
         by_line[kernel.line, kernel.name].append(kernel)
     seconds = {place: sum(map(estimated_s, kernels)) for place, kernels in by_line.items()}
     total_s, all_bytes = sum(seconds.values()), sum(kernel.bytes for kernel in step.kernels)
+    speed = f"Estimate: at most {tokens / total_s:,.0f} tokens/s on each H100"
+    if outcome.ready["sequence"] > 1:
+        speed, lines = "Shared attention is not costed, so there is no estimate of speed", 0
     rows = ["| Line | Kernel | Launches | GFLOP a token | MB a token | Share |", "| --- " * 6 + "|"]
     for place in sorted(seconds, key=seconds.__getitem__, reverse=True)[:lines]:
         flops, moved = (sum(getattr(one, part) for one in by_line[place]) for part in ("flops", "bytes"))
@@ -48,8 +51,7 @@ def report(outcome: Outcome, lines: int) -> str:
             f"Plan: {outcome.planned_bytes / _GIB:.2f} GiB ({outcome.plan_error:+.1%})",
             f"The host waits at {dict(collections.Counter(step.waits))}, and the device for "
             f"{len(step.idle_exchanges)} exchanges between hosts",
-            f"{len(step.kernels):,} kernels move {all_bytes / tokens / 1e6:.1f} MB "
-            f"a token. Estimate: at most {tokens / total_s:,.0f} tokens/s on each H100",
+            f"{len(step.kernels):,} kernels move {all_bytes / tokens / 1e6:.1f} MB a token. {speed}",
         ]
     )
 

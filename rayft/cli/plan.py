@@ -14,6 +14,7 @@ from rayft.errors import ConfigError
 from rayft.redaction import printable
 
 if TYPE_CHECKING:
+    from rayft.plan.layouts import Layout
     from rayft.plan.planning import Plan
 
 _JSON_VERSION = 1
@@ -54,10 +55,11 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     from rayft.plan.planning import make_plan
     from rayft.run.paths import with_absolute_paths
 
-    wanted = worker_range(config)
-    counts = [min(hardware.count, wanted.most)]
-    if config.parallel.workers != "auto":
-        counts = sorted({wanted.least, wanted.most})
+    def counts(for_an_example: int) -> list[int]:
+        wanted = worker_range(config, for_an_example)
+        is_auto = config.parallel.workers == "auto"
+        return [min(hardware.count, wanted.most)] if is_auto else sorted({wanted.least, wanted.most})
+
     read_data = not no_data and config.data.train != UNSET
     return make_plan(with_absolute_paths(config), hardware, counts, read_data)
 
@@ -81,6 +83,7 @@ def _lines(plan: "Plan") -> Iterator[str]:
             ["micro-batch tokens", *(f"{layout.micro_batch_tokens:,}" for layout in layouts)],
             ["recomputed blocks", *(str(layout.recomputed_blocks) for layout in layouts)],
             ["reshard", *("yes" if layout.reshard else "no" for layout in layouts)],
+            *_for_long_examples(layouts),
             *([part, *(shown_size(getattr(layout.memory, part)) for layout in layouts)] for part in _PARTS),
             ["host memory besides", *(shown_size(layout.memory.host) for layout in layouts)],
             ["available", *(shown_size(layout.available_bytes) for layout in layouts)],
@@ -94,6 +97,19 @@ def _lines(plan: "Plan") -> Iterator[str]:
         if plan.hardware.on_cpu:
             yield 'To plan for GPUs, name them: --cluster "16 H100"'
     yield from (f"\n{notice}" for notice in plan.notices)
+
+
+def _for_long_examples(layouts: list["Layout"]) -> Iterator[list[str]]:
+    if any(layout.sequence > 1 for layout in layouts):
+        yield ["workers sharing a pass", *(str(layout.sequence) for layout in layouts)]
+        yield [
+            "received for that, a pass",
+            *(shown_size(layout.sequence_traffic_bytes) for layout in layouts),
+        ]
+    if any(layout.mlp_in_tiles for layout in layouts):
+        yield ["MLP in tiles", *("yes" if layout.mlp_in_tiles else "no" for layout in layouts)]
+    if any(layout.offloaded_blocks for layout in layouts):
+        yield ["blocks' inputs on the host", *(str(layout.offloaded_blocks) for layout in layouts)]
 
 
 def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:

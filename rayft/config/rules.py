@@ -47,6 +47,12 @@ def _faults(config: Config) -> Iterator[str]:
     workers = config.parallel.workers
     if isinstance(workers, tuple) and workers[0] > workers[1]:
         yield f"parallel.workers is {list(workers)}, but the minimum comes first: {sorted(workers)}."
+    degree = config.parallel.sequence
+    if isinstance(degree, int) and isinstance(workers, int) and workers % degree:
+        yield (
+            f"parallel.sequence is {degree}, which does not divide parallel.workers={workers}: workers share "
+            "passes in groups of equal size. Change one of them, or set parallel.sequence=auto."
+        )
 
 
 def _idle_objective_settings(objective: ObjectiveConfig) -> Iterator[str]:

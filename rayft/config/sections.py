@@ -117,6 +117,9 @@ class ParallelConfig:
     reshard: Literal["auto"] | bool = "auto"
     """`false` keeps the whole model on each worker, and reduces gradients once a step. The optimizer stays
     sharded. `auto` does so when it fits. ZeRO-3 and `offload` always reshard."""
+    sequence: Annotated[Literal["auto"] | int, COUNT] = "auto"
+    """How many workers share each pass, so that an example may be longer than one can hold. `auto` takes as
+    few as will do, and 1 turns it off."""
     hybrid: bool = False
     """Shard within a node and replicate across nodes. FSDP only."""
     offload: bool = False

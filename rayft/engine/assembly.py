@@ -22,11 +22,12 @@ from rayft.engine.ranks import Ranks
 from rayft.engine.weight_cache import cached
 from rayft.errors import ModelError
 from rayft.memory.budget import Budget, longest_example
-from rayft.memory.sizes import sizes_of
+from rayft.memory.sizes import ModelSizes, sizes_of
 from rayft.models.forward.attention import keep_cudnn_for_recurring_lengths
 from rayft.models.forward.fused import fp8
 from rayft.models.forward.limits import has_sinks, position_limit
-from rayft.models.forward.wrapper import ModelWrapper
+from rayft.models.forward.long.pieces import Sharing
+from rayft.models.forward.wrapper import ForwardPath, ModelWrapper
 from rayft.models.names import parameter_names
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import DTYPES, resolved_precision, suits_fp16
@@ -106,6 +107,7 @@ def assemble(
         path, notices = probe.choose(
             skeleton.blocks, fitting.pass_tokens, precision == "fp8", may_pack, objective.sequences > 1
         )
+        budget, path = _fitted(config.parallel.sequence, fitting, sizes.on_path(path), path, probe, notices)
     if objective.sequences > 1 and path.arrangement == "single":
         raise ModelError(
             f"objective.name={config.objective.name} needs both answers in one pass. {' '.join(notices)} "
@@ -115,7 +117,6 @@ def assemble(
         raise ModelError(f"model.precision=fp8 needs rayft's own blocks. {' '.join(notices)} Use bf16.")
     if ranks.rank == 0 and not job.resume_step:
         notices += untrained_end_notices(opened, skeleton, job.end_ids)
-    budget = fitting.on_path(sizes.on_path(path))
     model.recomputed_blocks = budget.recomputed_blocks
     model.take(path)
     if path.fp8 and config.parallel.strategy == "fsdp" and placement.holds_frozen_whole:
@@ -132,9 +133,12 @@ def assemble(
         recomputed_blocks=budget.recomputed_blocks,
         reshard=budget.reshard,
         fused_blocks=path.fused,
+        sequence=budget.sequence,
+        mlp_in_tiles=budget.mlp_in_tiles,
+        offloaded_blocks=budget.offloaded_blocks,
     )
     lanes = device.type == "cpu" and backend.gathers_at_once and sizes.suits_lanes
-    lanes = lanes and path.fused and path.head is not None
+    lanes = lanes and path.fused and path.head is not None and not path.sharing
     limit = min(config.data.max_length, position_limit(skeleton.model))
     return (
         Assembly(model, backend, placement, budget, trained, skeleton, lanes, objective, limit),
@@ -157,6 +161,34 @@ def let_go_of_weights(assembly: Assembly) -> None:
         if isinstance(module, FSDPModule):
             module.reshard()
     assembly.backend.recover()
+
+
+def _fitted(
+    asked: int | str, fitting: Fitting, sizes: ModelSizes, path: ForwardPath, probe: Probe, notices: list[str]
+) -> tuple[Budget, ForwardPath]:
+    """The budget for the chosen path, and the path with what that budget adds for long examples."""
+    budget, fault = fitting.on_path(sizes), None
+    if budget.sequence > 1:
+        shared = dataclasses.replace(path, sharing=Sharing.formed(budget.sequence))
+        fault = probe.fault_of(shared)
+        path = path if fault else shared
+    elif not sizes.route.packed and asked not in ("auto", 1):
+        fault = "it cannot be packed"
+    if fault and asked != "auto":
+        raise ModelError(
+            f"parallel.sequence is {asked}, but workers cannot share this model's examples, since {fault}. "
+            f"{' '.join([*notices, 'Set parallel.sequence=auto.'])}"
+        )
+    if fault:
+        notices.append(f"Workers do not share long examples, since {fault}.")
+        budget = fitting.on_path(sizes, can_share=False)
+    elif asked not in ("auto", budget.sequence):
+        notices.append(
+            f"parallel.sequence={asked} does not divide these workers, so {budget.sequence} share each pass."
+        )
+    return budget, dataclasses.replace(
+        path, mlp_in_tiles=budget.mlp_in_tiles, offloaded_blocks=budget.offloaded_blocks
+    )
 
 
 def _precision(job: Job, ranks: Ranks, opened: OpenedModel, device: torch.device) -> str:

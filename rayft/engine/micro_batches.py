@@ -20,6 +20,13 @@ def cut(lengths: Sequence[int], arrangement: Arrangement, budget: int) -> list[l
     return groups
 
 
+def dealt_to_groups(lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Indices for each of that many groups of workers, with about equally many tokens."""
+    return _dealt(
+        sorted(range(len(lengths)), key=lambda index: -lengths[index]), lengths, count, sum(lengths)
+    )
+
+
 def cut_for_lanes(lengths: Sequence[int], budget: int, lanes: int) -> list[list[list[int]]]:
     """Packed groups for each lane. The lanes get about equally many tokens, and share the budget."""
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])

@@ -13,7 +13,7 @@ import torch
 from rayft.batch import CHOSEN, Example, Share
 from rayft.engine.assembly import Assembly
 from rayft.engine.judge import COUNTS, Judge, Sides
-from rayft.engine.micro_batches import cut, cut_for_lanes
+from rayft.engine.micro_batches import cut, cut_for_lanes, dealt_to_groups
 from rayft.engine.ranks import Ranks
 from rayft.engine.reference import Reference
 from rayft.framing import framing_of
@@ -58,12 +58,15 @@ class Passes:
     def __init__(self, assembly: Assembly, ranks: Ranks, reference: Reference | None = None) -> None:
         self._assembly, self._ranks, self._reference = assembly, ranks, reference or Reference()
         self._framing, self._device = framing_of(assembly.model.model.config), assembly.placement.device
+        self._degree = assembly.budget.sequence
+        self._speaks_for_its_group = ranks.rank % self._degree == 0
         self.judge = Judge(assembly.objective, self._reference, self._framing, self._device)
 
     def divide(self, share: Share) -> Work:
         """All is counted over all ranks first, so that an example weighs the same wherever it runs."""
-        ranks, own = self._ranks, self._cut([list(one.sides().items()) for one in share.examples])
-        sides = own.sides()
+        ranks, ours = self._ranks, self._of_the_group(share)
+        own = self._cut([list(one.sides().items()) for one in ours.examples])
+        sides = own.sides() if self._speaks_for_its_group else []
         table = torch.zeros(2 + len(COUNTS) + ranks.count + share.batch_size, dtype=torch.int64)
         totals, counts, pass_counts, hashes = table.split([2, len(COUNTS), ranks.count, share.batch_size])
         totals[0] = sum(self._tokens(one) for _, one in sides)
@@ -73,7 +76,7 @@ class Passes:
         ranks.sum(table)
         digest = hashlib.sha256(hashes.numpy().astype("<i8").tobytes()).hexdigest()[:16]
         agreed, (tokens, targets) = dataclasses.replace(own, passes=int(pass_counts.max())), totals.tolist()
-        return Work(share, agreed, dict(zip(COUNTS, counts.tolist(), strict=True)), tokens, targets, digest)
+        return Work(ours, agreed, dict(zip(COUNTS, counts.tolist(), strict=True)), tokens, targets, digest)
 
     def accumulate(self, work: Work, loss_scale: float, advance: Advance, seed: str) -> torch.Tensor:
         """Accumulate the scaled gradient of the step's loss, without waiting for the device.
@@ -103,7 +106,12 @@ class Passes:
         sums = judge.sums(judge.scores(torch.cat(losses), judge.facts(work.cut.sides()), baseline))
         counted = self._assembly.placement.in_first_replica
         squares = squared_norm(backend.gradients()) if counted else sums.new_zeros(())
-        return torch.cat([squares.to(self._device, non_blocking=True)[None] / loss_scale**2, sums])
+        return torch.cat(
+            [
+                squares.to(self._device, non_blocking=True)[None] / loss_scale**2,
+                sums * self._speaks_for_its_group,
+            ]
+        )
 
     def evaluate(self, shares: Iterable[Share], advance: Advance) -> dict[str, float]:
         judge, counts = self.judge, Counter[Count]()
@@ -111,16 +119,27 @@ class Passes:
         for work in map(self.divide, shares):
             counts.update(work.counts)
             sums += judge.sums(self._scored(work.cut, advance, self._baseline(work.share, advance)))
+        sums *= self._speaks_for_its_group
         return judge.metrics(self._ranks.gather(*sums.tolist()).sum(dim=1).tolist(), counts)
 
     def add_to_reference(self, share: Share, advance: Advance) -> None:
         """Scores, with the weights as they are, all that the share will ask the reference for."""
+        share = self._of_the_group(share)
         wanted = [*(list(one.sides().items()) for one in share.examples), *self._for_baseline(share)]
         missing = [sides for sides in wanted if not all(one in self._reference for _, one in sides)]
         agreed = self._agreed(missing)
         logps = self._scored(agreed, advance, with_reference=False).logps.tolist()
         for (_, sequence), logp in zip(agreed.sides(), logps, strict=True):
             self._reference.add(sequence, logp)
+
+    def _of_the_group(self, share: Share) -> Share:
+        """Workers that share their passes need the same examples, so the step is dealt out again."""
+        if self._degree == 1:
+            return share
+        step = self._ranks.whole_step(share)
+        dealt = dealt_to_groups([len(one.input_ids) for one in step], self._ranks.count // self._degree)
+        positions = dealt[self._ranks.rank // self._degree]
+        return Share([step[at] for at in positions], positions, share.batch_size)
 
     def _baseline(self, share: Share, advance: Advance) -> float:
         if not self.judge.objective.uses_baseline:
@@ -132,7 +151,8 @@ class Passes:
     def _for_baseline(self, share: Share) -> list[Sides]:
         if not self.judge.objective.uses_baseline:
             return []
-        step, sequences = self._ranks.whole_step(share), self.judge.objective.baseline_sequences
+        once = share if self._speaks_for_its_group else Share([], [], share.batch_size)
+        step, sequences = self._ranks.whole_step(once), self.judge.objective.baseline_sequences
         limit = self._assembly.sequence_limit
         return [[(CHOSEN, one) for one in sequences(step, position, limit)] for position in share.positions]
 
@@ -163,7 +183,9 @@ class Passes:
         assembly, arrangement = self._assembly, self._assembly.model.path.arrangement
         sizes = [[self._tokens(one) for _, one in sides] for sides in examples]
         lengths = [sum(each) if arrangement == "packed" else max(each) * len(each) for each in sizes]
-        budget = assembly.budget.micro_batch_tokens
+        budget, step = assembly.budget.micro_batch_tokens * self._degree, 2 * self._degree
+        if self._degree > 1:  # each sequence is padded to whole pieces
+            lengths = [sum(size + -size % step for size in each) for each in sizes]
         fitting = min(len(lengths), budget // max(lengths, default=1))
         if assembly.allows_lanes and (lanes := lane_count(fitting)) > 1:
             return _Cut(examples, cut_for_lanes(lengths, budget, lanes), 1)

@@ -73,14 +73,15 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = 
 
 def _supervise(attempt: "Attempt", model: "OpenedModel", signals: Signals, is_one_machine: bool) -> None:
     """Nodes are asked for only here, after every check, and only for as long as there are steps."""
-    from rayft.launch.fitting import least_that_fit
+    from rayft.launch.fitting import least_that_fit, with_sharing
     from rayft.launch.supervisor import Supervisor
     from rayft.launch.train import tasks
     from rayft.launch.train.ray_cluster import RayCluster, supply_for  # Ray Train takes a second to import
 
     config, earlier = attempt.config, last_event(attempt.tracker.log.events(), Workers)
     supply = supply_for(config, is_one_machine=is_one_machine, used_before=earlier.device if earlier else "")
-    fitting = least_that_fit(config, model, attempt.data.longest, supply.resource)
+    supply = with_sharing(supply, config, model, attempt.data.longest)
+    fitting = least_that_fit(config, model, attempt.data.longest, supply)
     task = functools.partial(tasks.train, attempt.data, attempt.record.resolved.contents)
     shared_file = attempt.folder.uri, attempt.lease.file
     with (

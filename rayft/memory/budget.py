@@ -15,6 +15,8 @@ from rayft.objectives.choice import objective_of
 # On the CPU and off it. Beyond these a larger micro-batch costs memory and gains no speed.
 _ENOUGH_TOKENS = {True: 1280, False: 16384}
 _ENOUGH_FOR_LANES = 1920  # which share them
+# Tiles and host memory are for passes of at least this many tokens. Shorter ones would save little by them.
+_LONG_TOKENS = {True: 2048, False: 8192}
 FITTING_SHARE = 0.95  # an allocator cannot use the last of a device's memory
 _SHARE_OF_A_HOST = 0.8  # other processes come and go there
 # Weights and optimizer state are known exactly. This is for the error in the rest and for its fragments,
@@ -29,6 +31,9 @@ class Budget:
     micro_batch_tokens: int
     recomputed_blocks: int
     reshard: bool
+    sequence: int = 1
+    mlp_in_tiles: bool = False
+    offloaded_blocks: int = 0
 
 
 def longest_example(config: Config, framing: Framing, longest_sequence: int = sys.maxsize) -> int:
@@ -57,30 +62,38 @@ def choose_budget(
 
 
 def budget_for(parallel: ParallelConfig, sizes: ModelSizes, run: Execution, free_bytes: int) -> Budget:
-    """Of the budgets that fit, the one that should be fastest. If none does, the smallest."""
-    blocks, recomputes = len(sizes.kept), parallel.activation_checkpointing
-    counts = range(blocks + 1) if recomputes == "auto" else [blocks if recomputes else 0]
+    """It first recomputes, then shares passes, and keeps activations on the host last.
+
+    Of the budgets that fit in that way it takes the one that should be fastest. If none does, the smallest.
+    """
     reshards = _reshard_options(parallel, sizes, run)
 
     def fits(budget: Budget) -> bool:
         return _with_reserve(sizes, under(run, budget)) <= free_bytes
 
-    def with_fewest_recomputed(tokens: int, reshard: bool) -> list[Budget]:
-        first = bisect.bisect(counts, False, key=lambda count: fits(Budget(tokens, count, reshard)))
-        return [Budget(tokens, count, reshard) for count in counts[first : first + 1]]
-
     def time(budget: Budget) -> float:
         tokens = min(budget.micro_batch_tokens, run.largest_share)
-        return relative_time(under(run, dataclasses.replace(budget, micro_batch_tokens=tokens)), blocks)
+        used = under(run, dataclasses.replace(budget, micro_batch_tokens=tokens))
+        return relative_time(used, len(sizes.kept))
 
-    passes = _pass_sizes(run) if parallel.micro_batch_tokens == "auto" else [parallel.micro_batch_tokens]
-    fitting = [
-        one for reshard in reshards for tokens in passes for one in with_fewest_recomputed(tokens, reshard)
-    ]
-    best = min(fitting, key=time, default=Budget(passes[0], counts[-1], reshards[-1]))
-    if parallel.micro_batch_tokens != "auto":
+    for degree, may_offload in [*((degree, False) for degree in run.degrees), (max(run.degrees), True)]:
+        shared = dataclasses.replace(run, sequence=degree)
+        passes = (
+            _pass_sizes(shared) if parallel.micro_batch_tokens == "auto" else [parallel.micro_batch_tokens]
+        )
+        ladders = [
+            _savings(parallel, sizes, shared, Budget(tokens, 0, reshard, degree), may_offload)
+            for reshard in reshards
+            for tokens in passes
+        ]
+        if fitting := [steps[bisect.bisect(steps, False, key=fits)] for steps in ladders if fits(steps[-1])]:
+            break
+    else:
+        return ladders[-len(passes)][-1]
+    best = min(fitting, key=time)
+    if parallel.micro_batch_tokens != "auto" or best.offloaded_blocks:
         return best
-    has_lanes = run.on_cpu and sizes.suits_lanes and not best.reshard
+    has_lanes = run.on_cpu and sizes.suits_lanes and not best.reshard and degree == 1
     larger = range(passes[0], (_ENOUGH_FOR_LANES if has_lanes else _ENOUGH_TOKENS[run.on_cpu]) + 1)
     count = bisect.bisect(
         larger, False, key=lambda size: not fits(dataclasses.replace(best, micro_batch_tokens=size))
@@ -90,10 +103,27 @@ def budget_for(parallel: ParallelConfig, sizes: ModelSizes, run: Execution, free
 
 def under(run: Execution, budget: Budget) -> Execution:
     """The longest example goes alone whatever the budget."""
-    tokens = max(budget.micro_batch_tokens, run.longest)
-    return dataclasses.replace(
-        run, tokens=tokens, recomputed_blocks=budget.recomputed_blocks, reshard=budget.reshard
-    )
+    choices = vars(budget).copy()
+    tokens, run = choices.pop("micro_batch_tokens"), dataclasses.replace(run, **choices)
+    return dataclasses.replace(run, tokens=max(tokens, run.longest_part))
+
+
+def _savings(
+    parallel: ParallelConfig, sizes: ModelSizes, run: Execution, plain: Budget, may_offload: bool
+) -> list[Budget]:
+    """Each needs less of the device than the one before."""
+    blocks, recomputes = len(sizes.kept), parallel.activation_checkpointing
+    counts = range(blocks + 1) if recomputes == "auto" else [blocks if recomputes else 0]
+    steps = [dataclasses.replace(plain, recomputed_blocks=count) for count in counts]
+    if not recomputes or run.longest_part < _LONG_TOKENS[run.on_cpu]:
+        return steps
+    if sizes.route.fused:
+        steps.append(dataclasses.replace(steps[-1], mlp_in_tiles=True))
+    if may_offload and not run.on_cpu:
+        more = [dataclasses.replace(steps[-1], offloaded_blocks=count + 1) for count in range(blocks)]
+        room = run.host_bytes * _SHARE_OF_A_HOST
+        steps += more[: bisect.bisect(more, room, key=lambda one: peak_memory(sizes, under(run, one)).host)]
+    return steps
 
 
 def _reshard_options(parallel: ParallelConfig, sizes: ModelSizes, run: Execution) -> list[bool]:
@@ -108,10 +138,8 @@ def _reshard_options(parallel: ParallelConfig, sizes: ModelSizes, run: Execution
 
 def _pass_sizes(run: Execution) -> list[int]:
     """One, two, four or more of the longest example."""
-    enough = _ENOUGH_TOKENS[run.on_cpu]
-    return [
-        min(enough, run.longest << doublings) for doublings in range((enough // run.longest).bit_length() + 1)
-    ]
+    enough, longest = _ENOUGH_TOKENS[run.on_cpu], run.longest_part
+    return [min(enough, longest << doublings) for doublings in range((enough // longest).bit_length() + 1)]
 
 
 def _with_reserve(sizes: ModelSizes, run: Execution) -> float:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from rayft.config.sections import ZERO_BUCKET_ELEMENTS
 from rayft.memory.sizes import ModelSizes
 from rayft.models.forward.head import logits_per_chunk
+from rayft.models.forward.long.gathering import rounds_for
+from rayft.models.forward.long.recomputing import TILES
 
 _FP32 = 4
 
@@ -27,10 +29,20 @@ class Execution:
     largest_share: int = sys.maxsize  # the most tokens that a worker can get in a step
     tokens_to_hide_gathers: int = 0
     has_flash: bool = True  # a GPU from Ampere on
-    tokens: int = 0  # in the largest forward pass
+    degrees: tuple[int, ...] = (1,)  # how many workers may share a pass
+    host_bytes: int = sys.maxsize  # free for each worker, beside a device
+    sequence: int = 1
+    mlp_in_tiles: bool = False
+    offloaded_blocks: int = 0  # of those that are recomputed: their inputs wait on the host
+    tokens: int = 0  # one worker's, in the largest forward pass
     recomputed_blocks: int = 0
     reshard: bool = True
     accumulates: bool = True  # a step has several passes, so gradients and activations are there at once
+
+    @property
+    def longest_part(self) -> int:
+        """One worker's tokens of the longest example, with its padding."""
+        return self.longest if self.sequence == 1 else 2 * -(-self.longest // (2 * self.sequence))
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,7 @@ def peak_memory(sizes: ModelSizes, run: Execution) -> Memory:
     has_copy = run.strategy == "zero3" and (run.itemsize < _FP32 or run.offload)
     working = sizes.whole.bytes(run.itemsize) if has_copy else sizes.whole.frozen_bytes(run.itemsize)
     weights = working // (run.shard_count if run.reshard else 1) + trained
-    saving = checkpoint_bytes(sizes) // run.shard_count
+    saving = checkpoint_bytes(sizes) // run.shard_count + _offloaded_bytes(sizes, run)
     candidates = []
     for moment in _zero3_moments(sizes, run) if run.strategy == "zero3" else _fsdp_moments(sizes, run):
         gradients = trained if run.accumulates else int(trained * moment.gradients_made)
@@ -78,6 +90,17 @@ def peak_memory(sizes: ModelSizes, run: Execution) -> Memory:
             memory = dataclasses.replace(memory, weights=0, optimizer=0, gradients=0, host=host)
         candidates.append(memory)
     return max(candidates, key=lambda memory: memory.total)
+
+
+def sequence_traffic_bytes(sizes: ModelSizes, run: Execution) -> int:
+    """That a worker receives in a pass: keys and values forward and again backward, and their gradients."""
+    others = run.tokens * (run.sequence - 1)
+    return others * sizes.gathered * len(sizes.kept) * (2 * run.itemsize + _FP32)
+
+
+def _offloaded_bytes(sizes: ModelSizes, run: Execution) -> int:
+    """Pinned memory comes in powers of two."""
+    return run.offloaded_blocks << (run.tokens * sizes.hidden * run.itemsize - 1).bit_length()
 
 
 def needed_bytes(sizes: ModelSizes, run: Execution) -> int:
@@ -92,8 +115,10 @@ def _uses_flex(sizes: ModelSizes, run: Execution) -> bool:
 
 def _kept(sizes: ModelSizes, run: Execution) -> list[float]:
     """Bytes for each token, by block."""
+    flex, itemsize = _uses_flex(sizes, run), run.itemsize
     return [
-        block.bytes(run.itemsize, run.longest, run.on_cpu, _uses_flex(sizes, run)) for block in sizes.kept
+        block.bytes(itemsize, run.longest, run.on_cpu, flex) - block.in_mlp * itemsize * run.mlp_in_tiles
+        for block in sizes.kept
     ]
 
 
@@ -102,10 +127,22 @@ def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float
     route, itemsize, blocks = sizes.route, run.itemsize, sizes.kept
     flex, kept = _uses_flex(sizes, run), _kept(sizes, run)
     stream = sizes.hidden * itemsize
-    stored = sizes.share_of_blocks * (run.recomputed_blocks * stream + sum(kept[run.recomputed_blocks :]))
-    flowing = run.tokens * (max(block.flowing for block in blocks) * itemsize + 2 * stream)
+    on_device = run.recomputed_blocks - run.offloaded_blocks
+    stored = sizes.share_of_blocks * (on_device * stream + sum(kept[run.recomputed_blocks :]))
+    widest = max(block.flowing for block in blocks)
+    if run.mlp_in_tiles:  # a tile is kept while it is differentiated; attention's gradients then count too
+        widest = (widest + blocks[0].in_mlp) / TILES + sizes.hidden
+    flowing, again = run.tokens * (widest * itemsize + 2 * stream), run.tokens * max(kept)
+    if run.sequence > 1:  # a recomputed block keeps what it gathered, and its output in pieces
+        gathered = run.tokens * run.sequence * sizes.gathered
+        again += (gathered * itemsize * (1 + 0.5 / run.sequence) + run.tokens * stream) * (
+            run.recomputed_blocks > 0
+        )
+        flowing = max(
+            flowing, 4 * run.tokens * stream + gathered * (3 * itemsize + _FP32) / rounds_for(sizes.key_heads)
+        )
     if not flex:  # the scores' gradients, which packed examples have one at a time
-        queries = run.longest if route.packed else run.tokens
+        queries = run.longest_part if route.packed else run.tokens
         scores = max(block.score_rows for block in blocks) * run.longest * queries
         flowing = max(flowing, scores * (2 * _FP32 - itemsize))
     logits = run.tokens * sizes.vocabulary
@@ -114,8 +151,10 @@ def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float
     logits *= 2 * itemsize if is_one_kernel else 2 * _FP32 + (_FP32 if route.whole_logits else itemsize)
     return (
         run.tokens * (stored + sizes.hidden * _FP32 + 4 * stream) + logits,
-        run.tokens * (stored + max(kept) * (run.recomputed_blocks == len(kept))) + flowing,
-        run.tokens * max(kept) + flowing,
+        run.tokens * stored
+        + (again if run.recomputed_blocks == len(kept) else again - run.tokens * max(kept))
+        + flowing,
+        again + flowing,
     )
 
 
@@ -165,9 +204,12 @@ def _fsdp_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:
         backward -= sizes.block.trained * run.itemsize
         yield _Moment(at_last_block, backward - sizes.block.trained * _FP32, 0)
         yield _Moment(at_last_block - last, backward, 0)
-    yield _Moment(at_first_block, backward, 1 - sizes.outside_blocks.trained / max(1, sizes.whole.trained))
+    in_blocks = 1 - sizes.outside_blocks.trained / max(1, sizes.whole.trained)
+    yield _Moment(at_first_block, backward, in_blocks)
     outside = sizes.outside_blocks.trained
-    yield _Moment(0, max(root + outside * run.itemsize, outside * run.itemsize + reducing(outside)))
+    yield _Moment(
+        0, max(root + outside * run.itemsize, outside * run.itemsize + reducing(outside)), in_blocks
+    )
 
 
 def _zero3_moments(sizes: ModelSizes, run: Execution) -> Iterator[_Moment]:

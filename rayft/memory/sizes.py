@@ -49,6 +49,7 @@ class Kept:
     attention_inputs: int  # of `working`; a CPU keeps them in fp32
     capped: bool = False  # a soft cap keeps the scores once more
     masked: bool = False  # a fused kernel is given a row of a mask
+    in_mlp: int = 0  # of `working`, if the MLP can run in tiles
 
     def bytes(self, itemsize: int, longest: int, on_cpu: bool, flex: bool = False) -> float:
         scores = 0 if flex else self.score_rows * longest * (4 + itemsize * (1 + self.capped))
@@ -78,6 +79,8 @@ class ModelSizes:
     vocabulary: int
     kept_by_route: dict[tuple[bool, bool], tuple[Kept, ...]]  # by `packed` and `fused`, for each block
     share_of_blocks: float  # that a token passes through: half in an encoder-decoder
+    gathered: int  # numbers in a token's keys and values, which workers that share a pass send each other
+    key_heads: int
     largest_packed: int  # weights in a 4-bit layer
     suits_lanes: bool
     route: Route
@@ -117,6 +120,9 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, edition: int = EDITION) -> Mo
             _kept_when_fused(block, keeps_masks=edition == FIRST_EDITION) for block in blocks
         )
     layers = (module for module in model.modules() if isinstance(module, PackedWeight))
+    text = model.config.get_text_config()
+    heads = text.num_attention_heads if packed else 1
+    key_heads = (packed and getattr(text, "num_key_value_heads", None)) or heads
     return ModelSizes(
         whole=whole,
         block=max((_counted(block.parameters()) for block in blocks), key=lambda size: size.total),
@@ -126,6 +132,8 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, edition: int = EDITION) -> Mo
         vocabulary=vocabulary,
         kept_by_route=kept,
         share_of_blocks=0.5 if model.config.is_encoder_decoder else 1.0,
+        gathered=2 * key_heads * (getattr(text, "head_dim", None) or hidden // heads),
+        key_heads=key_heads,
         largest_packed=max((math.prod(layer.dense_shape) for layer in layers), default=0),
         suits_lanes=suits_lanes and not is_wrapper(model) and type(head) is nn.Linear,
         route=Route(packed, fused, whole_logits=type(head) is not nn.Linear, flex=packed),
@@ -159,7 +167,7 @@ def _kept_when_fused(block: Any, keeps_masks: bool) -> Kept:
     for layer in (module for module in block.modules() if hasattr(module, "lora_A")):
         has_mask = keeps_masks and not isinstance(layer.lora_dropout["default"], nn.Identity)
         working += layer.r["default"] + has_mask * layer.in_features / 2
-    return Kept(working, 0, 0, 4 * inner, query + 2 * key)
+    return Kept(working, 0, 0, 4 * inner, query + 2 * key, in_mlp=2 * inner)
 
 
 def _kept(block: nn.Module, model: Any, hidden: int, packed: bool) -> Kept:

@@ -14,7 +14,7 @@ _HAS_NVLINK = re.compile(
 _RECOMPUTING = 0.45  # all blocks, as a share of a pass
 # On the CPU and off it. Below these, products run under their peak: by an eighth at half as many tokens.
 _EFFICIENT_TOKENS = {True: 256, False: 2048}
-_HOOKS = 0.03
+_TILING, _OFFLOADING, _HOOKS = 0.25, 0.1, 0.03
 
 
 def tokens_to_hide_gathers(device: str, shard_count: int, workers_on_a_node: int, offload: bool) -> int:
@@ -30,6 +30,7 @@ def relative_time(run: Execution, blocks: int) -> float:
     """For each token, where 1 is a large pass that recomputes and gathers nothing."""
     too_small = max(0, _EFFICIENT_TOKENS[run.on_cpu] / run.tokens - 1) / 8
     computing = 1 + _RECOMPUTING * run.recomputed_blocks / blocks + too_small
+    computing += _TILING * run.mlp_in_tiles + _OFFLOADING * run.offloaded_blocks / blocks
     if not run.reshard:
         return computing
     # Gathers run beside the computing, and are hidden the less the nearer the two are in length.

@@ -1,6 +1,8 @@
 """The devices that a plan is for: a named cluster, the Ray cluster at hand, or this machine."""
 
+import dataclasses
 import re
+import sys
 from dataclasses import dataclass
 
 from rayft.cgroup import ControlGroup
@@ -38,6 +40,7 @@ class Hardware:
     per_node: int
     free_bytes: int  # on the smallest GPU, or on the smallest CPU node
     bf16: bool
+    host_bytes: int = sys.maxsize  # free on a node with GPUs, if that is known
 
     @property
     def on_cpu(self) -> bool:
@@ -83,14 +86,15 @@ def at_hand() -> Hardware:
                 f"A node did not say what devices it has; `rayft doctor` says why. {advice}"
             ) from None
     counts = [node.gpus or 1 for node in working]
-    return Hardware(smallest.device, sum(counts), min(counts), smallest.free_bytes, smallest.bf16)
+    return dataclasses.replace(smallest, count=sum(counts), per_node=min(counts))
 
 
 def this_machine() -> Hardware:
     available = ControlGroup().available_bytes()
     if gpus := nvidia_gpus():
         smallest = min(gpus, key=lambda gpu: gpu.memory_bytes or available)
-        return _gpus(smallest.name, len(gpus), len(gpus), smallest.memory_bytes or available)
+        found = _gpus(smallest.name, len(gpus), len(gpus), smallest.memory_bytes or available)
+        return dataclasses.replace(found, host_bytes=available)
     import torch
 
     from rayft.engine.device import has_fast_bf16

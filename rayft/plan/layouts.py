@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 
 from rayft.config.sections import Config
-from rayft.memory.budget import FITTING_SHARE, budget_for
-from rayft.memory.estimate import Execution, Memory, needed_bytes, peak_memory
+from rayft.memory.budget import FITTING_SHARE, budget_for, under
+from rayft.memory.estimate import Execution, Memory, needed_bytes, peak_memory, sequence_traffic_bytes
+from rayft.memory.sharing import sequence_degrees
 from rayft.memory.sizes import ModelSizes
 from rayft.memory.speed import tokens_to_hide_gathers
 from rayft.models.precision import DTYPES, resolved_precision
@@ -24,6 +25,10 @@ class Layout:
     memory: Memory
     available_bytes: int
     fits: bool
+    sequence: int = 1
+    sequence_traffic_bytes: int = 0  # that each worker receives in a pass
+    mlp_in_tiles: bool = False
+    offloaded_blocks: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,9 @@ class Scenario:
         in_one_copy = self.workers if self.workers <= per_node else math.gcd(self.workers, per_node)
         shard_count = in_one_copy if parallel.hybrid else self.workers
         largest_share = math.ceil(config.train.batch_size / self.workers) * self.longest
+        degrees = sequence_degrees(
+            parallel, self.workers, in_one_copy, config.train.batch_size, self.longest, hardware.on_cpu
+        )
         run = Execution(
             strategy=parallel.strategy,
             shard_count=shard_count,
@@ -57,17 +65,16 @@ class Scenario:
                 hardware.device, shard_count, per_node, parallel.offload
             ),
             has_flash=hardware.bf16,
+            degrees=degrees if self.sizes.route.packed else (1,),
+            host_bytes=hardware.host_bytes // min(per_node, self.workers),
         )
         free = hardware.free_for_each(self.workers)
         budget = budget_for(parallel, self.sizes, run, free)
-        largest_pass = max(self.longest, budget.micro_batch_tokens)
-        largest_pass -= largest_pass % self.longest * self.all_alike
+        run = under(run, budget)
+        largest_pass = run.tokens - run.tokens % run.longest_part * self.all_alike
+        largest_share = math.ceil(config.train.batch_size * run.sequence / self.workers) * run.longest_part
         run = dataclasses.replace(
-            run,
-            tokens=min(largest_pass, largest_share),
-            recomputed_blocks=budget.recomputed_blocks,
-            reshard=budget.reshard,
-            accumulates=largest_share > largest_pass,
+            run, tokens=min(largest_pass, largest_share), accumulates=largest_share > largest_pass
         )
         fits = needed_bytes(self.sizes, run) <= free * FITTING_SHARE
         memory = peak_memory(self.sizes, run)
@@ -81,4 +88,8 @@ class Scenario:
             memory,
             free,
             fits,
+            budget.sequence,
+            sequence_traffic_bytes(self.sizes, run),
+            budget.mlp_in_tiles,
+            budget.offloaded_blocks,
         )

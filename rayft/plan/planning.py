@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +11,9 @@ from rayft.config.sections import Config, LoraConfig
 from rayft.engine.job import total_steps
 from rayft.errors import ModelError
 from rayft.memory.estimate import checkpoint_bytes
+from rayft.memory.sharing import workers_for_an_example
 from rayft.memory.sizes import ModelSizes, sizes_of
-from rayft.models.forward.limits import check_length, check_precision
+from rayft.models.forward.limits import check_length, check_precision, check_sharing
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import suits_fp16
 from rayft.models.skeleton import Skeleton, build_skeleton
@@ -37,7 +39,10 @@ class Plan:
     notices: list[str]
 
 
-def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read_data: bool) -> Plan:
+def make_plan(
+    config: Config, hardware: Hardware, counts: Callable[[int], list[int]], read_data: bool
+) -> Plan:
+    """`counts` gives the numbers of workers to plan for, from how many could share an example."""
     opened = OpenedModel(config.model)
     skeleton = build_skeleton(opened, config.lora, torch.bfloat16)
     check_precision(skeleton.model, config.model.precision)
@@ -54,16 +59,23 @@ def make_plan(config: Config, hardware: Hardware, worker_counts: list[int], read
     if data.basis == "counted":
         check_length(skeleton.model, min(sequence, config.data.max_length))
 
+    check_sharing(skeleton.model, sequence, config.parallel.sequence)
     sizes, fp16 = sizes_of(skeleton, sequence), suits_fp16(opened.architecture)
+    worker_counts = counts(workers_for_an_example(data.longest) if sizes.route.packed else 1)
     scenarios = [
         Scenario(config, sizes, hardware, workers, data.longest, fp16, data.basis == "assumed")
         for workers in worker_counts
     ]
+    first = scenarios[0].layout()
     too_large = next((scenario for scenario in scenarios if not scenario.layout().fits), None)
     if not hardware.on_cpu and worker_counts[-1] > hardware.count:
         notices.append(f"parallel.workers asks for {worker_counts[-1]} GPUs, and there are {hardware.count}.")
-    if idle := max(0, worker_counts[0] - config.train.batch_size):
+    if idle := max(0, worker_counts[0] - config.train.batch_size * first.sequence):
         notices.append(f"A step has {config.train.batch_size} examples, so {idle} worker(s) would get none.")
+    if config.parallel.sequence not in ("auto", first.sequence):
+        notices.append(
+            f"parallel.sequence does not divide {first.workers} workers, so {first.sequence} share each pass."
+        )
     steps, tokens = _steps_and_tokens(config, data)
     return Plan(
         parameters=sizes.whole.total + _lost_to_packing(skeleton),

@@ -62,6 +62,8 @@ def _ladders(scenario: Scenario, with_lora: Callable[[], ModelSizes | None]) -> 
         yield [_setting("parallel", "micro_batch_tokens", "auto")]
     if parallel.reshard is False:
         yield [_setting("parallel", "reshard", True)]
+    if parallel.sequence != "auto":
+        yield [_setting("parallel", "sequence", "auto")]
     if parallel.hybrid:
         yield [_setting("parallel", "hybrid", False)]
     if parallel.strategy == "zero3":

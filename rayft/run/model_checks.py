@@ -10,7 +10,7 @@ from pathlib import Path
 from rayft.config.sections import Config, LoraConfig
 from rayft.errors import ConfigError, ModelError
 from rayft.models.experts import fused_experts
-from rayft.models.forward.limits import check_fp8, check_precision
+from rayft.models.forward.limits import check_fp8, check_precision, check_sharing
 from rayft.models.hub import is_folder, small_files
 from rayft.models.opened import OpenedModel
 from rayft.models.packed import check_quantizer_installed
@@ -34,6 +34,7 @@ def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
         check_quantizer_installed()
     prior = InitialWeights(config, skeleton).prior
     check_precision(skeleton.model, model.precision)
+    check_sharing(skeleton.model, 0, config.parallel.sequence)
     if model.precision == "fp8":
         check_fp8(skeleton.model, skeleton.blocks)
     scalars = [name for name in skeleton.trainable if not skeleton.shapes[name]]

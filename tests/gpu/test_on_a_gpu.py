@@ -98,6 +98,13 @@ def test_zero3_equals_the_plain_loop(tmp_path, precision, lora):
     check_against_plain_loop(set_up(tmp_path, precision, lora=lora, strategy="zero3"), token_rows(14))
 
 
+@pytest.mark.skipif(WORKERS < 2, reason="it needs two devices")
+@pytest.mark.parametrize(("precision", "window"), [("fp32", None), ("bf16", 5)])
+def test_two_workers_that_share_each_pass_equal_the_plain_loop(tmp_path, precision, window):
+    setup = set_up(tmp_path, precision, "mistral", SHAPE | {"sliding_window": window}, sequence=2)
+    check_against_plain_loop(setup, token_rows(14))
+
+
 def test_sinks_equal_the_plain_loop(tmp_path):
     sizes = SHAPE | {"head_dim": 16, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2}
     check_against_plain_loop(set_up(tmp_path, "fp32", "gpt_oss", sizes, lora=False), token_rows(14))

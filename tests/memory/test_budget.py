@@ -9,6 +9,7 @@ from benchmarks.architectures import LLAMA_8B, LLAMA_70B
 from rayft.config.sections import ParallelConfig
 from rayft.memory.budget import Budget, choose_budget
 from rayft.memory.estimate import Execution
+from rayft.memory.sharing import sequence_degrees
 from rayft.memory.sizes import sizes_of
 from rayft.memory.speed import tokens_to_hide_gathers
 from tests.support.tiny import skeleton_of, tiny_config
@@ -22,7 +23,15 @@ def chooser(folder, architecture, *overrides):
     sizes = sizes_of(skeleton_of(tiny_config(folder, folder, *overrides)))
 
     def choose(
-        free_gib, backoffs=0, share=10**6, gpu="NVIDIA H100 80GB HBM3", workers=8, longest=LONGEST, **settings
+        free_gib,
+        backoffs=0,
+        share=10**6,
+        gpu="NVIDIA H100 80GB HBM3",
+        workers=8,
+        longest=LONGEST,
+        degrees=(1,),
+        host=1 << 50,
+        **settings,
     ):
         to_hide = tokens_to_hide_gathers(gpu, workers, 8, offload=False)
         run = Execution(
@@ -34,6 +43,8 @@ def chooser(folder, architecture, *overrides):
             longest=longest,
             largest_share=share,
             tokens_to_hide_gathers=to_hide,
+            degrees=degrees,
+            host_bytes=host,
         )
         return choose_budget(ParallelConfig(**settings), sizes, run, int(free_gib * GIB), backoffs)
 
@@ -65,6 +76,41 @@ def test_over_pcie_blocks_are_recomputed_rather_than_gathered(choose, gpu):
 def test_gathers_between_nodes_get_passes_that_are_long_enough_to_hide_them(tmp_path):
     choose = chooser(tmp_path, LLAMA_70B, "lora=null")
     assert choose(78.6, workers=64, longest=2048)[0].micro_batch_tokens >= 8192
+
+
+def test_a_long_example_is_first_recomputed_then_shared_and_offloaded_last(choose):
+    def saving(longest, **options):
+        budget = choose(78.6, longest=longest, degrees=(1, 2, 4, 8), **options)[0]
+        return budget.sequence, budget.offloaded_blocks > 0
+
+    assert [saving(1 << power) for power in (17, 18, 20, 21)] == [
+        (1, False),
+        (2, False),
+        (8, False),
+        (8, True),
+    ]
+    assert saving(1 << 21, host=GIB) == (8, False)
+    assert saving(1 << 17, backoffs=1)[0] > 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "workers", "batch_size", "longest", "expected"),
+    [
+        ("auto", 24, 32, 1 << 20, (1, 2, 4, 8, 3, 6, 12, 24)),
+        ("auto", 7, 32, 1 << 20, (1, 7)),
+        ("auto", 8, 32, 4096, (1, 2)),
+        ("auto", 16, 2, 1 << 20, (8, 16)),
+        ("auto", 16, 2, 100, (1,)),
+        (3, 6, 1, 10, (3,)),
+        (3, 8, 1, 10, (4,)),
+    ],
+)
+def test_degrees_divide_the_workers_keep_them_busy_and_prefer_one_node(
+    setting, workers, batch_size, longest, expected
+):
+    assert (
+        sequence_degrees(ParallelConfig(sequence=setting), workers, 8, batch_size, longest, False) == expected
+    )
 
 
 def test_each_backoff_gives_something_up_until_nothing_is_left(choose):

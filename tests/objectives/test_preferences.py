@@ -95,6 +95,15 @@ def test_a_full_fine_tune_goes_on_at_another_size_on_the_other_backend(name, kin
     assert "scores the answers of steps 3 to 4" in run.ready.notices[-1]
 
 
+@pytest.mark.parametrize(("name", "workers"), [("dpo", 2), ("kto", 4)])
+def test_workers_that_share_each_pass_equal_the_plain_loop(name, workers, llama, tmp_path):
+    model, rows, settings = load_model(llama), rows_for(name), ["lora=null", "optimizer.lr=3e-4"]
+    if name == "kto":  # a frozen head weighs its targets in another way
+        model, settings = with_adapter(model, tmp_path / "prior"), [f"lora.init_from={tmp_path / 'prior'}"]
+    config = config_for(name, llama, tmp_path, *OPTIONS[name], *settings, "parallel.sequence=2")
+    assert_same_steps(train_bare(config, rows, workers).steps, prefer_plainly(model, rows, config))
+
+
 def test_on_a_four_bit_base(llama, tmp_path):
     base, rows = load_model(llama), pair_rows(8)
     for layer in (module for module in base.model.modules() if isinstance(module, nn.Linear)):

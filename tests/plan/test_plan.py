@@ -5,7 +5,7 @@ import random
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.architectures import OTHERS
+from benchmarks.architectures import LLAMA_70B, OTHERS
 from rayft.cli.app import app
 from rayft.config.loading import load_config
 from rayft.data.preparing.prepare import prepare
@@ -123,6 +123,20 @@ def test_qlora_on_a_mixture_of_30_billion_fits_one_card(tmp_path, settings, gpu)
     found = plan(f"model.name={tmp_path}", "lora.quantize_base=nf4", *settings, "--cluster", gpu)
     assert round(found["parameters"] - found["trainable_parameters"], -8) == 30.5e9
     assert (found["data"]["longest"], found["layouts"][0]["fits"]) == (2048, True)
+
+
+def test_a_long_example_takes_more_workers_than_the_step_has_examples(llama_8b):
+    settings = [llama_8b, "data.max_length=1048576", "train.batch_size=1", "--cluster", "8 H100"]
+    [layout] = plan(*settings)["layouts"]
+    assert (layout["workers"], layout["sequence"], layout["fits"]) == (8, 8, True)
+    assert layout["sequence_traffic_bytes"] == 7 * 131072 * 32 * 2 * 1024 * (2 + 2 + 4)
+    assert "workers sharing a pass" in invoke(*settings).stdout
+
+
+def test_70b_at_131072_tokens_fits_sixteen_gpus_by_sharing(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    [layout] = plan(f"model.name={tmp_path}", "data.max_length=131072", "--cluster", "16 H100")["layouts"]
+    assert layout["fits"] and 1 < layout["sequence"] <= 8 and not layout["offloaded_blocks"]
 
 
 def test_a_gpu_without_bf16_gets_fp16_unless_the_family_overflows_in_it(llama_8b, tmp_path):

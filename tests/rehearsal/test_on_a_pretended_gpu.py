@@ -29,6 +29,7 @@ CASES = {
         "addmm",
     ),
     "ZeRO-3": (Scenario(LLAMA, ("lora=null", "parallel.strategy=zero3"), **MANY), "attention"),
+    "long": (Scenario(LLAMA, workers=2, batch_size=1, length=750_000), "varlen"),
     "a mixture with sinks": (Scenario(shallow(OTHERS["gpt-oss-20b"])), "grouped_mm"),
     "padded": (Scenario(shallow(OTHERS["lfm2"]) | {"full_attn_idxs": [1]}, shortest=1900), "convolution"),
 }
@@ -51,6 +52,9 @@ def test_a_step_waits_for_the_device_once_and_peaks_where_the_plan_says(rehearse
     assert [line.partition(":")[0] for line in ours] == ["ranks.py"]
     assert len(outcome.step.waits) <= 3 and not outcome.step.idle_exchanges
     assert abs(outcome.plan_error) < 0.1
+    assert (outcome.ready["sequence"], outcome.ready["mlp_in_tiles"]) == (
+        (2, True) if case == "long" else (1, False)
+    )
     assert outcome.loading_peak_bytes <= outcome.step.peak_bytes
 
 

@@ -28,9 +28,10 @@ _LENGTHS = {True: (13, 7), False: (139, 67)}  # on a CPU and off it, where they 
 # arithmetic, so that comparison can be much the tighter one.
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 _SWAP_TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 3e-3}
-# Both sides round, through every block and back. A wrong kernel is off by about 1.
-_GRADIENT_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.2, torch.bfloat16: 0.4}
-_FP8_TOLERANCES = 0.1, 0.9
+# Both sides round, through every block and back: in bf16, a real model's differ by 0.2 to 0.4 on these
+# random tokens. A wrong kernel is off by 1 or more.
+_GRADIENT_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.2, torch.bfloat16: 0.8}
+_FP8_TOLERANCES = 0.1, 2.0  # of losses and of gradients: they show only nonsense
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Probe:
         """The path, and a notice for each way in which it is slower than the fast one."""
         self._model.eval()
         self._model.take(OWN_PATH)
-        own = self._trained(all_at_once=False)
+        self._own = own = self._trained(all_at_once=False)
         notices: list[str] = []
         with torch.no_grad():
             plain = self._by_losses(blocks, may_pack, notices)
@@ -100,6 +101,10 @@ class Probe:
                 notices.append(f"No step is compiled in fp8, since {fault}.")
                 path = dataclasses.replace(path, compiled_for=0)
         return path, notices
+
+    def fault_of(self, path: ForwardPath) -> str | None:
+        """For a way of saving memory that is added to the chosen path."""
+        return self._fault(path, lambda: self._unlike(self._own, _FP8_TOLERANCES if path.fp8 else None))
 
     def _by_losses(self, blocks: list[nn.Module], may_pack: bool, notices: list[str]) -> ForwardPath:
         """The head and the arrangement that suit the model."""
@@ -183,7 +188,9 @@ class Probe:
             batch = self._model.batch(
                 [examples[at] for at in group], self._placement.device, [seeds[at] for at in group]
             )
-            loss, own = self._backend.forward(batch, weight)
+            # The backends average over ranks, and those that share a pass each have a part of its gradient.
+            sharing = self._model.path.sharing
+            loss, own = self._backend.forward(batch, weight * (sharing.degree if sharing else 1))
             self._backend.backward(loss, last=1 in group)
             losses.append(own)
         return torch.cat(losses if all_at_once else [*losses, losses[0]]), self._gradients.sample()

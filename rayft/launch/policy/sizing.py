@@ -19,14 +19,19 @@ class WorkerRange:
     most: int
 
 
-def worker_range(config: Config) -> WorkerRange:
-    """Left to choose, rayft takes no more workers than a step has examples."""
-    workers, batch_size = config.parallel.workers, config.train.batch_size
+def worker_range(config: Config, for_an_example: int = 1) -> WorkerRange:
+    """Left to choose, rayft takes no more workers than a step's examples keep busy."""
+    workers, busy = config.parallel.workers, _kept_busy(config, for_an_example)
     if workers == "auto":
-        return WorkerRange(1, batch_size)
+        return WorkerRange(1, busy)
     if isinstance(workers, int):
         return WorkerRange(workers, workers)
-    return WorkerRange(workers[0], max(workers[0], min(workers[1], batch_size)))
+    return WorkerRange(workers[0], max(workers[0], min(workers[1], busy)))
+
+
+def _kept_busy(config: Config, for_an_example: int) -> int:
+    degree = config.parallel.sequence
+    return config.train.batch_size * (for_an_example if degree == "auto" else degree)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Supply:
     limit: int | None = None  # the most that its autoscaler will bring, if it has one
     node_size: int = 1  # of that autoscaler's nodes
     is_one_machine: bool = False  # rayft started it, and no node can join
+    for_an_example: int = 1  # how many of its workers could share the run's longest example to advantage
 
 
 def worker_resource(device: str, offered: Mapping[str, float], used_before: str = "") -> str:
@@ -74,10 +80,8 @@ def sizing_notices(config: Config, supply: Supply) -> list[str]:
             else "The cluster has no GPU and no autoscaler offers one, so the run takes CPUs. "
             "To wait for GPUs, set parallel.device=gpu."
         )
-    if least > batch_size:
-        notices.append(
-            f"train.batch_size is {batch_size}, so {least - batch_size} of {least} workers will be idle."
-        )
+    if (idle := least - _kept_busy(config, supply.for_an_example)) > 0:
+        notices.append(f"train.batch_size is {batch_size}, so {idle} of {least} workers will be idle.")
     return notices
 
 

@@ -47,7 +47,9 @@ class RayCluster:
         self.weight_cache = self._agents.weight_cache
         self._request = NodeRequest(supply.resource, supply.limit)
         self._demand: orders.Demand | None = None
-        self._new_run = functools.partial(TrainRun, name, supply.resource, worker_range(config).most)
+        self._new_run = functools.partial(
+            TrainRun, name, supply.resource, worker_range(config, supply.for_an_example).most
+        )
         self._train = self._new_run()
         self._unfinished: set[int] | None = None  # ranks of the latest group
 

@@ -5,12 +5,14 @@ import functools
 import importlib.util
 import inspect
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.nn import attention as kernels
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
 
 from rayft.models.forward import flex
 from rayft.models.forward.widening import widened
@@ -38,11 +40,13 @@ class Documents:
     # Where documents share their beginnings: each row's place in them, and the row at each place.
     places: torch.Tensor | None = None
     rows: torch.Tensor | None = None
+    key_lengths: list[int] | None = None  # if the queries are only the last of each document's tokens
+    across: Callable[..., torch.Tensor] | None = None  # attends instead, if other workers have more of them
     attention_calls: int = 0
     unsupported: set[str] = field(default_factory=set)
     needs_scores: bool = False  # it met a soft cap or sinks
     uses_flex: bool = False  # for those
-    edges: torch.Tensor | None = None  # of the documents, on the device
+    edges: list[torch.Tensor] = field(default_factory=list)  # of queries and of keys, on the device
     block_masks: dict[int, Any] = field(default_factory=dict)  # by window
 
 
@@ -123,13 +127,16 @@ def attend(
 ) -> torch.Tensor:
     """Takes and returns (tokens, heads, size). A sink is a score of each head's that belongs to no key."""
     parts, lengths = [query, key, value], documents.lengths
+    if documents.across:
+        return documents.across(parts, scale, window, dropout, softcap, sinks)
     if documents.rows is not None:
         # Unlike indexing, this sums the gradients of a shared row in fp32 and in a fixed order on a GPU.
         parts = [
             functional.embedding(documents.rows, part.flatten(1)).unflatten(1, part.shape[1:])
             for part in parts
         ]
-    longest = max(lengths)
+    key_lengths = documents.key_lengths or lengths
+    longest = max(key_lengths)
     parts = [part.float() if part.is_cpu and longest <= _SHORT else widened(part) for part in parts]
     needs_scores = bool(softcap) or sinks is not None
     documents.needs_scores |= needs_scores
@@ -138,9 +145,14 @@ def attend(
     )
     if needs_scores and documents.uses_flex and not dropout:
         if window not in documents.block_masks:
-            documents.block_masks[window] = flex.block_mask(lengths, window, query.device)
+            documents.block_masks[window] = flex.block_mask(lengths, window, query.device, key_lengths)
         output = flex.attend(parts, documents.block_masks[window], scale, softcap, sinks)
-    elif not needs_scores and not 0 < window < longest and _are_fixed_blocks(lengths):
+    elif (
+        not needs_scores
+        and not 0 < window < longest
+        and key_lengths == lengths
+        and _are_fixed_blocks(lengths)
+    ):
         with _allowing_cudnn() if query.is_cuda else contextlib.nullcontext():
             output = attend_one(*(part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts))
         output = output.transpose(1, 2).flatten(0, 1)
@@ -148,7 +160,8 @@ def attend(
         output = _attend_all_at_once(parts, documents, scale, window)
     else:
         # Split along the tokens, so that the backward pass is one plain join.
-        pieces = zip(*(part[None].split(lengths, dim=1) for part in parts), strict=True)
+        sizes = zip(parts, (lengths, key_lengths, key_lengths), strict=True)
+        pieces = zip(*(part[None].split(size, dim=1) for part, size in sizes), strict=True)
         outputs = [attend_one(*(part.transpose(1, 2) for part in piece)) for piece in pieces]
         output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
     output = output.to(query.dtype)
@@ -187,13 +200,14 @@ def _has_flash_attention(device: torch.device) -> bool:
 def _attend_all_at_once(
     parts: list[torch.Tensor], documents: Documents, scale: float, window: int
 ) -> torch.Tensor:
-    if documents.edges is None:
-        edges = torch.tensor([0, *itertools.accumulate(documents.lengths)], dtype=torch.int32)
-        documents.edges = edges.to(parts[0].device, non_blocking=True)
-    edges, longest = documents.edges, max(documents.lengths)
+    both = documents.lengths, documents.key_lengths or documents.lengths
+    if not documents.edges:
+        edges = (torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32) for lengths in both)
+        documents.edges = [one.to(parts[0].device, non_blocking=True) for one in edges]
+    longest = max(both[1])
     reach = (window - 1 if 0 < window < longest else -1, 0)
     output: torch.Tensor = _variable_length_attention()(
-        *parts, edges, edges, longest, longest, scale=scale, window_size=reach
+        *parts, *documents.edges, max(both[0]), longest, scale=scale, window_size=reach
     )
     return output
 
@@ -216,16 +230,21 @@ def _attend_one(
     sinks: torch.Tensor | None,
     dropout: float,
 ) -> torch.Tensor:
-    length, needs_scores = query.shape[2], softcap or sinks is not None
+    """The queries are those of the last keys."""
+    length, needs_scores = key.shape[2], softcap or sinks is not None
+    earlier = length - query.shape[2]
+    if earlier and query.is_cpu and not needs_scores:
+        return _attend_backwards(query, key, value, scale, window, dropout)
     if query.is_cuda and not _has_kernel_for_all_at_once(query, value):
         # The kernel that is left takes no grouped heads, and the one after it keeps all the scores.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     if not needs_scores and not 0 < window < length:
+        mask = causal_lower_right(query.shape[2], length) if earlier else None
         return functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
+            query, key, value, mask, dropout, is_causal=not earlier, scale=scale, enable_gqa=True
         )
-    visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
-    visible = visible.triu(1 - window) if window else visible
+    visible = torch.ones(query.shape[2], length, dtype=torch.bool, device=query.device).tril(earlier)
+    visible = visible.triu(earlier + 1 - window) if window else visible
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     if not needs_scores:
         return functional.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
@@ -235,3 +254,17 @@ def _attend_one(
         scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
     weights = scores.softmax(dim=-1, dtype=torch.float32)[..., :length].to(query.dtype)
     return functional.dropout(weights, dropout) @ value
+
+
+def _attend_backwards(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int, dropout: float
+) -> torch.Tensor:
+    """A CPU needs a mask for this. With the queries reversed, its rows are views of one short line."""
+    count, length = query.shape[2], key.shape[2]
+    line = query.new_full((count + length - 1,), -torch.inf)
+    line[max(0, length - window) if window else 0 : length] = 0
+    mask = line.as_strided((count, length), (1, 1))
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": True}
+    return functional.scaled_dot_product_attention(query.flip(2), key, value, mask, dropout, **options).flip(
+        2
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -16,6 +16,15 @@ Arrangement = Literal["packed", "padded", "single"]
 _SHARE_WORTH_SHARING = 0.03  # of the tokens: below it, the copies around attention cost as much
 
 
+class Part(Protocol):
+    """One worker's targets, in a pass that several share."""
+
+    def whole(self, own: torch.Tensor) -> torch.Tensor:
+        """From a value for each of them, the values of all the pass's targets. Every worker must call it."""
+
+    def own(self, whole: torch.Tensor) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: dict[str, Any]
@@ -24,6 +33,7 @@ class MicroBatch:
     dropout_keys: torch.Tensor | None = None  # a row for each token of the flattened input
     # From each target's loss to its weight, where that depends on the others. By default each weighs 1.
     slopes: Callable[[torch.Tensor], torch.Tensor] | None = None
+    part: Part | None = None
 
 
 def collate(
@@ -51,11 +61,15 @@ def collate(
     )
 
 
+def fed_length(example: Example) -> int:
+    """No loss depends on the last target or on what follows it, so those tokens are not fed."""
+    return int(np.flatnonzero(example.labels != IGNORED)[-1])
+
+
 def _packed(
     examples: Sequence[Example], device: torch.device, share_prefixes: bool, dropout_seeds: Sequence[str]
 ) -> MicroBatch:
-    # No loss depends on the last target or on what follows it, so those tokens are not fed.
-    lengths = [int(np.flatnonzero(example.labels != IGNORED)[-1]) for example in examples]
+    lengths = list(map(fed_length, examples))
     pairs = list(zip(examples, lengths, strict=True))
     rows = [example.input_ids[:length] for example, length in pairs]
     ids = np.concatenate(rows, dtype=np.int64)

@@ -16,19 +16,23 @@ def is_available(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def block_mask(lengths: Sequence[int], window: int, device: torch.device) -> Any:
+def block_mask(
+    lengths: Sequence[int], window: int, device: torch.device, key_lengths: Sequence[int] = ()
+) -> Any:
     """Worked out from the lengths: PyTorch's own way looks at every pair of tokens."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    lengths = [*lengths, max(0, _SHORTEST - sum(lengths))]
-    places = np.arange(sum(lengths))
-    earliest = np.repeat(np.cumsum(lengths) - lengths, lengths)  # the first key that each query sees
-    earliest = np.maximum(earliest, places - window + 1) if window else earliest
-    firsts = places[::_BLOCK]
-    lasts = firsts + _BLOCK - 1
-    touched = (firsts <= firsts[:, None]) & (lasts >= earliest[firsts, None])
-    whole = (lasts < firsts[:, None]) & (firsts >= earliest[lasts.clip(max=places[-1]), None])
-    whole &= lasts[:, None] < len(places)
+    padding = max(0, _SHORTEST - sum(lengths))
+    lengths, key_lengths = [*lengths, padding], [*(key_lengths or lengths), padding]
+    counts, ends = (sum(lengths), sum(key_lengths)), np.cumsum(key_lengths)
+    # The last and the first key that each query sees.
+    latest = np.arange(counts[0]) + np.repeat(ends - np.cumsum(lengths), lengths)
+    earliest = np.repeat(ends - key_lengths, lengths)
+    earliest = np.maximum(earliest, latest - window + 1) if window else earliest
+    tops, lefts = np.arange(0, counts[0], _BLOCK)[:, None], np.arange(0, counts[1], _BLOCK)
+    bottoms, rights = (tops + _BLOCK - 1).clip(max=counts[0] - 1), lefts + _BLOCK - 1
+    touched = (lefts <= latest[bottoms]) & (rights >= earliest[tops])
+    whole = (rights <= latest[tops]) & (lefts >= earliest[bottoms]) & (tops + _BLOCK <= counts[0])
 
     def moved(values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values.astype(np.int32, order="C")).to(device, non_blocking=True)
@@ -36,13 +40,13 @@ def block_mask(lengths: Sequence[int], window: int, device: torch.device) -> Any
     def listed(chosen: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         return moved(chosen.sum(axis=1)[None, None]), moved(np.argsort(~chosen, kind="stable")[None, None])
 
-    bounds, partial = moved(earliest), touched & ~whole
+    first, last, partial = moved(earliest), moved(latest), touched & ~whole
     lists = [part for one in (partial, whole, partial.T, whole.T) for part in listed(one)]
 
     def is_visible(_: Any, __: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (key <= query) & (key >= bounds[query])
+        return (key <= last[query]) & (key >= first[query])
 
-    arguments: list[Any] = [(len(places), len(places)), *lists, (_BLOCK, _BLOCK), is_visible]
+    arguments: list[Any] = [counts, *lists, (_BLOCK, _BLOCK), is_visible]
     return BlockMask(*arguments)
 
 
@@ -51,7 +55,7 @@ def attend(
 ) -> torch.Tensor:
     """Takes queries, keys and values, and returns the result, as (tokens, heads, size)."""
     count = len(parts[0])
-    if missing := mask.shape[-1] - count:
+    if missing := mask.shape[-2] - count:
         parts = [functional.pad(part, (0, 0, 0, 0, 0, missing)) for part in parts]
     output, sums = run_kernel(
         [part.contiguous()[None].transpose(1, 2) for part in parts], mask, scale, softcap
@@ -69,13 +73,16 @@ def run_kernel(
     from torch.nn.attention.flex_attention import AuxRequest
 
     options = {"block_mask": mask, "scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
-    output, extra = _kernel()(*parts, score_mod=_capping(softcap) if softcap else None, **options)
+    output, extra = _kernel()(
+        *parts, score_mod=capping(softcap, parts[0].device) if softcap else None, **options
+    )
     return output, extra.lse
 
 
 @functools.cache
-def _capping(cap: float) -> Callable[..., torch.Tensor]:
-    return lambda score, *_: cap * torch.tanh(score / cap)
+def capping(cap: float, device: torch.device) -> Callable[..., torch.Tensor]:
+    limit = torch.full((), cap, device=device)  # the compiler would take a float for a variable, and fail
+    return lambda score, *_: limit * torch.tanh(score / limit)
 
 
 @functools.cache

@@ -37,6 +37,15 @@ def fastest_arrangement(model: Any, longest: int) -> tuple[Arrangement, str]:
     return "packed", ""
 
 
+def check_sharing(model: Any, longest: int, degree: int | str) -> None:
+    arrangement, reason = fastest_arrangement(model, longest)
+    if degree not in ("auto", 1) and arrangement != "packed":
+        raise ConfigError(
+            f"parallel.sequence is {degree}, but workers cannot share this model's examples, since {reason}. "
+            "Set parallel.sequence=auto."
+        )
+
+
 def has_sinks(model: Any) -> bool:
     return any(isinstance(getattr(module, "sinks", None), nn.Parameter) for module in model.modules())
 

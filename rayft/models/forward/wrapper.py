@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from rayft.batch import Example
 from rayft.models.forward import attention, compiled
@@ -18,6 +17,8 @@ from rayft.models.forward.dropout import place_dropout
 from rayft.models.forward.fused.block import fused_forward
 from rayft.models.forward.head import LogitTransform, head_loss
 from rayft.models.forward.lanes import Lanes, side_by_side
+from rayft.models.forward.long.pieces import Sharing, own_part, with_own_slopes
+from rayft.models.forward.long.recomputing import in_tiles, recomputed
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class ForwardPath:
     compiled_for: int = 0  # tokens in a full pass; 0 compiles nothing
     flex: bool = False
     flash_3: bool = False
+    sharing: Sharing | None = None  # for packed examples
+    mlp_in_tiles: bool = False  # in fused blocks
+    offloaded_blocks: int = 0  # of those that are recomputed
 
     def __str__(self) -> str:
         return f"{self.arrangement}, {'loss on targets only' if self.head else 'full logits'}"
@@ -65,22 +69,25 @@ class ModelWrapper(nn.Module):
         _select_attention(
             self.model, attention.IMPLEMENTATION if path.arrangement == "packed" else self._own_attention
         )
+        tiling = functools.partial(in_tiles, keys=self._keys) if path.mlp_in_tiles else None
         for index, (block, own) in enumerate(self._own_forwards.items()):
-            forward = functools.partial(fused_forward, block, path.fp8) if path.fused else own
+            forward = functools.partial(fused_forward, block, path.fp8, tiling) if path.fused else own
             # Inside the backend's hooks, so that weights are not gathered twice. The first blocks are
             # the ones to recompute: by their turn, the others' activations are gone.
-            recomputed = index < self.recomputed_blocks
-            block.forward = functools.partial(_checkpointed, forward) if recomputed else forward
+            if index < self.recomputed_blocks:
+                forward = functools.partial(recomputed, forward, index < path.offloaded_blocks)
+            block.forward = forward
         self.path = path
 
     def batch(
         self, examples: Sequence[Example], device: torch.device, seeds: Sequence[str] = ()
     ) -> MicroBatch:
         """To train on it, give each example a seed, from which its adapters' dropout follows."""
-        path = self.path
-        batch = collate(
-            examples, path.arrangement, self.model, device, path.shares_prefixes, seeds if self._keys else ()
-        )
+        path, seeds = self.path, seeds if self._keys else ()
+        if path.sharing:
+            batch = own_part(examples, path.sharing, device, seeds, path.flex)
+        else:
+            batch = collate(examples, path.arrangement, self.model, device, path.shares_prefixes, seeds)
         if path.arrangement == "packed":
             batch.inputs["documents"].uses_flex = path.flex
             # Without a mask, transformers waits for the device to look for packed examples.
@@ -92,6 +99,7 @@ class ModelWrapper(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """`weight` times the summed loss, and each target's own loss.
 
+        Workers that share the pass each get their part of that sum, and the losses of all targets.
         With `head_output`, that and the logits which the model makes of it instead.
         """
         if not isinstance(batch, MicroBatch):
@@ -103,6 +111,12 @@ class ModelWrapper(nn.Module):
         if head_output is not None:
             with _head_replaced(head, lambda _: head_output, head_output):
                 return head_output, self.model(**batch.inputs).logits
+        loss, losses = self._through_the_head(with_own_slopes(batch), head, weight)
+        return loss, batch.part.whole(losses) if batch.part else losses
+
+    def _through_the_head(
+        self, batch: MicroBatch, head: Any, weight: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         if self.path.head is None:
             logits = self.model(**batch.inputs).logits.flatten(0, -2)[batch.positions]
             losses = functional.cross_entropy(logits.float(), batch.targets, reduction="none")
@@ -160,9 +174,3 @@ def _select_attention(model: Any, name: str) -> None:
 def _with_idle_experts(experts: nn.Module, _: Any, output: torch.Tensor) -> torch.Tensor:
     """Gives those that got no token a gradient of zero: ranks must all reduce the same gradients."""
     return output + sum(weight.flatten()[0] * 0 for weight in experts.parameters() if weight.requires_grad)
-
-
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)

@@ -59,6 +59,9 @@ class Workers(Event):
     recomputed_blocks: int = 0
     reshard: bool = True
     fused_blocks: bool = False
+    sequence: int = 1  # workers that share each pass
+    mlp_in_tiles: bool = False
+    offloaded_blocks: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ import transformers
 from rayft.checkpoint.manifest import Progress
 from rayft.config.loading import load_config
 from rayft.errors import SetupError
-from rayft.launch.fitting import least_that_fit
+from rayft.launch.fitting import least_that_fit, with_sharing
 from rayft.launch.messages import NodeReady, NodeReport
 from rayft.launch.policy.observations import AgentSeen, ClusterSeen, NodeSeen, RunSeen
 from rayft.launch.policy.orders import Demand, StartGroup
-from rayft.launch.policy.sizing import Supply, check_supply, worker_resource
+from rayft.launch.policy.sizing import Supply, check_supply, worker_range, worker_resource
 from rayft.launch.policy.supervision import Supervision
 from rayft.models.opened import OpenedModel
 from rayft.tracking.log.events import Waiting
@@ -67,7 +67,7 @@ def test_a_model_that_needs_two_nodes_waits_for_two(tmp_path):
         num_key_value_heads=8,
     ).save_pretrained(tmp_path)
     config = config_with(f"model.name={tmp_path}", "lora=null")
-    fitting = least_that_fit(config, OpenedModel(config.model), 512, "GPU")
+    fitting = least_that_fit(config, OpenedModel(config.model), 512, Supply("GPU"))
     supervision = Supervision(config, Supply("GPU"), fitting, 100)
     [waiting] = orders_of(supervision, [node("a")], Waiting | StartGroup)
     assert "for the model to fit, and has 8" in waiting.cause
@@ -90,3 +90,25 @@ def test_it_asks_for_whole_nodes_beside_those_that_it_cannot_use(workers, nodes,
         config_with(f"parallel.workers={workers}"), Supply("GPU", 32, 8), lambda *_: 1, 100
     )
     assert orders_of(supervision, nodes, Demand) == [demand]
+
+
+@pytest.mark.parametrize(
+    ("kind", "longest", "setting", "most"),
+    [
+        ("llama", 65536, "auto", 16),
+        ("llama", 4096, "auto", 2),
+        ("mamba", 65536, "auto", 2),
+        ("llama", 9, 3, 6),
+    ],
+)
+def test_workers_go_beyond_the_batch_size_only_where_they_can_share(tmp_path, kind, longest, setting, most):
+    transformers.AutoConfig.for_model(kind, num_hidden_layers=1).save_pretrained(tmp_path)
+    settings = [
+        "data.train=x",
+        "data.max_length=131072",
+        "train.batch_size=2",
+        f"parallel.sequence={setting}",
+    ]
+    config = load_config(None, [f"model.name={tmp_path}", *settings])
+    supply = with_sharing(Supply("GPU"), config, OpenedModel(config.model), longest)
+    assert worker_range(config, supply.for_an_example).most == most

@@ -33,6 +33,23 @@ def test_blocks_are_listed_as_whole_or_partial_as_a_dense_mask_has_them(lengths,
     assert dense(mask.full_q_num_blocks, mask.full_q_indices).equal(whole.T)
 
 
+@pytest.mark.parametrize("window", [0, 200])
+def test_the_last_queries_of_each_document_get_their_rows_of_its_mask(window):
+    lengths, key_lengths = [130, 300, 1], [390, 600, 5]
+    mask = flex.block_mask(lengths, window, CPU, key_lengths)
+    expected = torch.block_diag(
+        *(visible([keys], window)[-count:] for count, keys in zip(lengths, key_lengths, strict=True))
+    )
+    whole, partial = (
+        torch.kron(dense(*lists), torch.ones(128, 128)).bool()[:431, :995]
+        for lists in [(mask.full_kv_num_blocks, mask.full_kv_indices), (mask.kv_num_blocks, mask.kv_indices)]
+    )
+    assert (whole | partial & mask.mask_mod(0, 0, torch.arange(431)[:, None], torch.arange(995))).equal(
+        expected
+    )
+    assert whole.any() != bool(window)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("uses_flex", [False, True])
 def test_a_soft_cap_sinks_and_a_window_give_the_textbook_result_and_gradients(monkeypatch, uses_flex):

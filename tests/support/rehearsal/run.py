@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from benchmarks.contenders.overrides import config_from
 from rayft.batch import Example, Share
+from rayft.cgroup import ControlGroup
 from rayft.engine import loop, ranks, saving
 from rayft.engine.job import Job, Ready, StepDone
 from rayft.engine.probe.choice import Probe
@@ -27,7 +28,7 @@ from tests.support.rehearsal import stand_ins
 from tests.support.rehearsal.device import PretendedGpu
 from tests.support.rehearsal.scenario import Outcome, node_sizes
 
-_STEPS = 2
+_STEPS, _HOST_BYTES = 2, 2 << 40
 gc.freeze()
 
 
@@ -39,7 +40,7 @@ def rehearse(scenario):
         settings += [f"train.batch_size={scenario.batch_size}", f"train.max_steps={_STEPS}"]
         config = config_from([*settings, f"data.max_length={scenario.length}", *scenario.settings])
         hardware = named_cluster(f"{scenario.workers} {scenario.gpu}")
-        [layout] = make_plan(config, hardware, [scenario.workers], read_data=False).layouts
+        [layout] = make_plan(config, hardware, lambda _: [scenario.workers], read_data=False).layouts
         gpu = PretendedGpu()
         stand_ins.pretend_cuda(gpu, scenario.gpu, hardware.free_bytes)
         stand_ins.pretend_compiler(gpu, scenario.compiles)
@@ -53,7 +54,9 @@ def rehearse(scenario):
             loop.run(job, feed, reporter)
     loading, *_, last = reporter.steps
     ready = dataclasses.asdict(reporter.ready)
-    return Outcome(ready, loading.peak_bytes, last, feed.tokens, layout.memory.total, hardware.free_bytes)
+    shared = scenario.batch_size * scenario.length // scenario.workers
+    tokens = feed.tokens if reporter.ready.sequence == 1 else shared
+    return Outcome(ready, loading.peak_bytes, last, tokens, layout.memory.total, hardware.free_bytes)
 
 
 def _do_without_values(scenario):
@@ -73,6 +76,8 @@ def _pretend_other_workers(gpu, count):
     new_group, gather = dist.new_group, ranks.Ranks.gather
     dist.new_group = lambda *args, backend=None, **options: new_group(*args, **options)
     ranks.Ranks.sum = lambda _, values: gpu.exchange_between_hosts() or values
+    ranks.Ranks.whole_step = lambda _, share: share.examples[:1] * share.batch_size
+    ControlGroup.available_bytes = stand_ins.always(_HOST_BYTES)
     ranks.Ranks.gather = lambda *args: gather(*args)[:, :1].repeat(1, count)
 
 

@@ -13,7 +13,7 @@ class Scenario:
     workers: int = 1
     batch_size: int = 4
     length: int = 2048
-    shortest: int | None = None  # if given, lengths are spread evenly from here to `length`
+    shortest: int | None = None  # if given, lengths are spread evenly from here to `length`; not with sharing
     compiles: bool = True  # false: the machine has no C compiler
     probes: bool = True  # false saves time: the probe believes in each path without running it
 

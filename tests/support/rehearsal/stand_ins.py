@@ -131,7 +131,7 @@ def _attention(capability, query, key, value, attn_mask=None, dropout_p=0.0, is_
 def pretend_compiler(gpu, works):
     def flex_attention(query, key, value, *, block_mask, scale, **_):
         """It keeps what flash attention keeps."""
-        assert block_mask.kv_indices.is_cuda and block_mask.shape[-1] == key.shape[2]
+        assert block_mask.kv_indices.is_cuda and block_mask.shape[-2:] == (query.shape[2], key.shape[2])
         output, sums, *_ = aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)
         return output, flex.AuxOutput(lse=sums)
 

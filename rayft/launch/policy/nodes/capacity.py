@@ -36,7 +36,7 @@ class Capacity:
         roster: Roster,
         order: Callable[[Order], None],
     ) -> None:
-        self.range = self._asked = worker_range(config)
+        self.range = self._asked = worker_range(config, supply.for_an_example)
         self.has_started = False
         self._config, self._supply, self._least_that_fit = config, supply, least_that_fit
         self._nodes, self._roster, self._order = roster.nodes.values(), roster, order

@@ -1,5 +1,6 @@
 """The forward pass of a Llama-like block over packed examples, on the block's own parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ def has_dropout(model: Any) -> bool:
 def fused_forward(
     block: Any,
     fp8: bool,
+    in_tiles: Callable[..., torch.Tensor] | None,
     hidden: torch.Tensor,
     *,
     attention_mask: torch.Tensor,
@@ -64,5 +66,9 @@ def fused_forward(
     [addition] = project([attention.o_proj], attended.flatten(1), fp8=fp8)
     rows, inputs = added_and_normed(block.post_attention_layernorm, rows, addition)
     del addition
-    gate, up = project([mlp.gate_proj, mlp.up_proj], inputs, fp8=fp8)
-    return rows[None] + project([mlp.down_proj], gate, times=up, fp8=fp8)[0]
+
+    def through_mlp(inputs: torch.Tensor) -> torch.Tensor:
+        gate, up = project([mlp.gate_proj, mlp.up_proj], inputs, fp8=fp8)
+        return project([mlp.down_proj], gate, times=up, fp8=fp8)[0]
+
+    return rows[None] + (in_tiles(through_mlp, inputs) if in_tiles else through_mlp(inputs))

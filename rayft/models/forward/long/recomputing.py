@@ -1,0 +1,65 @@
+"""Keeping less for the backward pass: only a block's input, perhaps on the host, and MLPs in tiles."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from rayft.models.forward.dropout import PassKeys
+
+TILES = 8
+_in_a_recomputed_block = contextvars.ContextVar("in_a_recomputed_block", default=False)
+
+
+def is_in_a_recomputed_block() -> bool:
+    return _in_a_recomputed_block.get()
+
+
+def recomputed(forward: Callable[..., Any], on_the_host: bool, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+
+    def marked(*args: Any) -> Any:
+        token = _in_a_recomputed_block.set(True)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _in_a_recomputed_block.reset(token)
+
+    with (
+        torch.autograd.graph.saved_tensors_hooks(_to_host, _to_device)
+        if on_the_host
+        else contextlib.nullcontext()
+    ):
+        return checkpoint(marked, *args, use_reentrant=False)
+
+
+def _to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
+    """Both copies are on the training stream, which keeps them in order. The host waits for neither."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
+    return copy.copy_(tensor, non_blocking=True), tensor.device
+
+
+def _to_device(kept: tuple[torch.Tensor, torch.device]) -> torch.Tensor:
+    return kept[0].to(kept[1], non_blocking=True)
+
+
+def in_tiles(
+    forward: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor, keys: PassKeys | None
+) -> torch.Tensor:
+    """For a function of each token alone. Only one tile's activations exist at a time."""
+    keys = keys or PassKeys()
+
+    def one_tile(tile: torch.Tensor, tokens: torch.Tensor | None) -> torch.Tensor:
+        whole, keys.tokens = keys.tokens, tokens
+        try:
+            return forward(tile)
+        finally:
+            keys.tokens = whole
+
+    tiles = rows.chunk(TILES)
+    pairs = zip(tiles, [None] * len(tiles) if keys.tokens is None else keys.tokens.chunk(TILES), strict=True)
+    return torch.cat([checkpoint(one_tile, *pair, use_reentrant=False) for pair in pairs])

@@ -1,0 +1,101 @@
+"""Workers that share each pass, MLPs in tiles and inputs on the host change nothing but memory."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rayft.engine import fitting
+from rayft.errors import ConfigError
+from rayft.models.forward.long import gathering
+from rayft.models.forward.long.pieces import Pieces
+from tests.engine.test_dropout import RATE, drop_as_defined
+from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
+from tests.support.ranks import RankError, run_engine, train_bare
+from tests.support.tiny import checked_model, save_model, tiny_config, token_rows
+
+SHORTEST = {"input_ids": [9, 8], "labels": [-100, 8]}  # one token is fed
+WINDOWS = {
+    "use_sliding_window": True,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=4), st.integers(1, 7))
+def test_each_token_has_one_worker_and_all_workers_have_equal_work(lengths, degree):
+    pieces = Pieces(lengths, degree)
+    places = [pieces.places(worker) for worker in range(degree)]
+    earlier = np.concatenate([np.arange(size) for size in pieces.padded])
+    assert sorted(np.concatenate(places)) == list(range(len(earlier)))
+    assert len({(len(own), earlier[own].sum()) for own in places}) == 1
+
+
+def test_a_run_goes_from_one_worker_to_three_that_share_to_two_pairs_unchanged(tmp_path):
+    folder, rows = save_model(tmp_path / "model", "qwen2", **WINDOWS), [*token_rows(8), SHORTEST]
+    steps, eval_rows = [], [*token_rows(2, seed=1), SHORTEST]
+    # Step 3 is the shortest row alone, so one of the two pairs has nothing to do.
+    for workers, degree, last, backend in [(1, 1, 1, "fsdp"), (3, 3, 2, "zero3"), (4, 2, 4, "fsdp")]:
+        settings = [
+            f"parallel.sequence={degree}",
+            f"train.stop_after_step={last}",
+            f"parallel.strategy={backend}",
+        ]
+        config = tiny_config(
+            folder, tmp_path, "lora=null", "train.max_steps=4", "parallel.micro_batch_tokens=14", *settings
+        )
+        run = train_bare(config, rows, workers, eval_rows)
+        assert (run.ready.sequence, run.ready.notices) == (degree, [])
+        steps += run.steps
+    model = load_model(folder)
+    assert_same_steps(steps, train_plainly(model, rows, config))
+    assert steps[-1]["eval_loss"] == pytest.approx(mean_loss(model, eval_rows), rel=1e-4)
+    assert steps[2]["tokens"] == 2
+
+
+def with_every_saving(send, job, feed):
+    """`auto` would choose them only for examples that are too long for a test."""
+    choose = fitting.choose_budget
+    more = {"recomputed_blocks": 2, "mlp_in_tiles": True, "offloaded_blocks": 1}
+    fitting.choose_budget = lambda *all: (dataclasses.replace(choose(*all)[0], **more), False)
+    return run_engine(send, job, feed)
+
+
+def test_lora_with_dropout_shared_tiled_and_offloaded_equals_the_plain_loop(tmp_path, monkeypatch):
+    folder, rows = save_model(tmp_path / "model", "qwen2", **WINDOWS), [SHORTEST, *token_rows(7)]
+    model = with_adapter(load_model(folder), tmp_path / "adapter", r=2, lora_dropout=RATE)
+    settings = [f"lora.init_from={tmp_path / 'adapter'}", "lora.r=2", f"lora.dropout={RATE}"]
+    config = tiny_config(folder, tmp_path, *settings, "parallel.sequence=2", "parallel.reshard=false")
+    run = train_bare(config, rows, 3, function=with_every_saving)
+    assert run.ready.notices == ["parallel.sequence=2 does not divide these workers, so 3 share each pass."]
+    drop_as_defined(model, monkeypatch)
+    assert_same_steps(run.steps, train_plainly(model, rows, config))
+
+
+def test_a_mixture_with_sinks_in_its_own_blocks_equals_the_plain_loop(tmp_path):
+    sizes = {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 5}
+    folder, rows = save_model(tmp_path / "model", "gpt_oss", **sizes), token_rows(8)
+    config = tiny_config(folder, tmp_path, "lora=null", "parallel.sequence=2")
+    assert_same_steps(train_bare(config, rows, 2).steps, train_plainly(load_model(folder), rows, config))
+
+
+def losing_the_keys_gradient(send, job, feed):
+    gathering._Gathered.backward = staticmethod(lambda ctx, grad: (grad.new_zeros(ctx.shape), None))
+    return run_engine(send, job, feed)
+
+
+def test_the_probe_refuses_sharing_that_gives_other_gradients(llama, rows, tmp_path):
+    with pytest.raises(RankError, match=r"cannot share this model's examples, since .* another gradient"):
+        train_bare(
+            tiny_config(llama, tmp_path, "parallel.sequence=2"), rows, 2, function=losing_the_keys_gradient
+        )
+
+
+def test_what_cannot_be_shared_is_refused_before_weights_load(llama, tmp_path):
+    with pytest.raises(ConfigError, match=r"does not divide parallel\.workers=4"):
+        tiny_config(llama, tmp_path, "parallel.sequence=3", "parallel.workers=4")
+    folder = save_model(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention"])
+    with pytest.raises(ConfigError, match="since it has conv layers"):
+        checked_model(tiny_config(folder, tmp_path, "parallel.sequence=2"))
