@@ -1,9 +1,18 @@
 """The `data` section."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rayft.config.bounds import POSITIVE, Bounds, Count
+from rayft.config.from_python import FromPython, dataset_library
+
+# In Python such a setting may also be an object, which no validation looks into.
+if TYPE_CHECKING:
+    TextOrObject = Any
+else:
+    TextOrObject = str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,27 +43,38 @@ class Columns:
 class Source:
     """A source with settings of its own."""
 
-    path: str
-    """A file, folder, glob, `s3://` URI or hub dataset."""
+    path: TextOrObject
+    """A file, folder, glob, `s3://` URI or hub dataset. In Python, also a dataset or a list of rows."""
     weight: Annotated[float | None, POSITIVE] = None
     """This source's share of the examples. Where only some sources have a weight, the rest have 1."""
     config: str | None = None
     """A hub dataset's configuration."""
     split: str | None = None
-    """The split of a hub dataset or a `save_to_disk` folder."""
+    """The split of a hub dataset or a `save_to_disk` folder, or a slice of any source: `train[:20%]`."""
     revision: str | None = None
     """A hub dataset's branch, tag or commit."""
     columns: Columns | None = None
     """Replaces `data.columns` for this source."""
+    encoding: str | None = None
+    """The encoding of its text files, such as `cp1252`."""
+    transform: TextOrObject | None = None
+    """A function from a row to no, one or several rows, as `module:function` or `file.py:function`."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.path, list) or dataset_library(self.path):
+            object.__setattr__(self, "path", FromPython(self.path))
+        if callable(self.transform):
+            object.__setattr__(self, "transform", FromPython(self.transform))
 
 
-Sources = str | Source | tuple[str | Source, ...]
+Sources = TextOrObject | Source | tuple[TextOrObject | Source, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     train: Sources
-    """A file, folder, glob, `s3://` URI or hub dataset; a mapping with `path` and settings; or a list."""
+    """A file, folder, glob, `s3://` URI or hub dataset; a mapping with `path` and settings; or a list.
+    In Python, also a `datasets.Dataset`, a `ray.data.Dataset` or a list of rows."""
     eval: Sources | None = None
     """Data for the evaluation loss, in any form that `train` takes."""
     eval_fraction: Annotated[float | None, Bounds(0, below=1, low_allowed=False)] = None
@@ -77,8 +97,38 @@ class DataConfig:
     skip_bad_rows: bool = False
     """Leave out rows that cannot be read, and list them in a report, instead of stopping."""
 
+    def __post_init__(self) -> None:
+        for key in ("train", "eval"):
+            object.__setattr__(self, key, _with_objects_as_sources(getattr(self, key)))
+
 
 def listed(sources: Sources | None) -> list[Source]:
     """The setting in its longest form."""
     items = () if sources is None else (sources,) if isinstance(sources, str | Source) else sources
     return [item if isinstance(item, Source) else Source(path=item) for item in items]
+
+
+def storable(data: DataConfig) -> DataConfig:
+    """The section with a name in place of each Python object."""
+
+    def named(item: Any) -> Any:
+        if isinstance(item, Source):
+            objects: dict[str, Any] = {
+                key: repr(value) for key, value in vars(item).items() if isinstance(value, FromPython)
+            }
+            return dataclasses.replace(item, **objects)
+        return tuple(map(named, item)) if isinstance(item, tuple) else item
+
+    return dataclasses.replace(data, train=named(data.train), eval=named(data.eval))
+
+
+def _with_objects_as_sources(value: Any) -> Any:
+    if dataset_library(value):
+        return Source(path=value)
+    if not isinstance(value, list | tuple):
+        return value
+    keys = {field.name for field in dataclasses.fields(Source)}
+    first = value[0] if value else None
+    if isinstance(first, Mapping) and not dataset_library(first) and not {"path"} <= first.keys() <= keys:
+        return Source(path=value if isinstance(value, list) else list(value))
+    return type(value)(map(_with_objects_as_sources, value))

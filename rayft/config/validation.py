@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import pydantic
 
+from rayft.config.from_python import FromPython, dataset_library
 from rayft.config.rules import check_combinations
 from rayft.config.sections import Config
 from rayft.config.unknown_keys import check_keys
@@ -32,7 +33,7 @@ def plain(value: Any) -> Any:
     """The value as dictionaries, lists and scalars."""
     if dataclasses.is_dataclass(value):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not dataset_library(value):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
@@ -71,6 +72,8 @@ def _value(hint: Any, value: Any, key: str) -> Any:
     options = _options(hint)
     if value is None and NoneType in options:
         return None
+    if re.fullmatch(r"data\.(train|eval)(\[\d+\])?(\.path|\.transform)?", key) and _is_object(value):
+        return value
     sections = [option for option in options if dataclasses.is_dataclass(option)]
     if sections and (isinstance(value, Mapping) or set(options) <= {*sections, NoneType}):
         return _section(sections[0], {} if value is None else value, f"{key}.")
@@ -92,6 +95,10 @@ def _value(hint: Any, value: Any, key: str) -> Any:
         if not all(limit.admit(number) for number in numbers if not isinstance(number, str)):
             raise ConfigError(f"{key} is {_shown(value)}, but must be {limit}.")
     return result
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, FromPython) or callable(value) or bool(dataset_library(value))
 
 
 def _options(hint: Any) -> tuple[Any, ...]:

@@ -4,24 +4,57 @@ import contextlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import cloudpickle
 import pyarrow as pa
 import ray.data
 
 from rayft import errors
 
+Stage = tuple[
+    Callable[[Any], Iterator[Any]], int, int
+]  # a function, its most tasks at once, the CPUs of each
 
-def map_blocks(
-    function: Callable[[Any, pa.Table], pa.Table],
-    shared: Any,
-    blocks: list[pa.Table],
-    *,
-    tasks: int,
-    **placement: Any,
-) -> Generator[pa.Table, None, None]:
-    """`function(shared, block)` of each block, with at most `tasks` running at a time."""
-    dataset, tasks = _quiet_dataset(blocks), min(tasks, len(blocks))
+
+def packed(item: Any) -> pa.Table:
+    """One row, so that Ray Data neither splits the item nor needs items to agree on a schema."""
+    return pa.table({"item": pa.array([cloudpickle.dumps(item)], pa.large_binary())})
+
+
+def through_stages(
+    blocks: list[pa.Table], stages: list[Stage], *, in_order: bool
+) -> Generator[Any, None, None]:
+    """Each stage's function turns an item into any number of items, which are handed on as they come."""
+    dataset = _quiet_dataset(blocks)
     blocks.clear()  # the object store has them now
-    yield from _mapped(dataset, lambda block: iter([function(shared, block)]), tasks, placement)
+    dataset.context.target_max_block_size = 1
+    dataset.context.execution_options.preserve_order = in_order
+    for function, tasks, cpus in stages:
+        dataset = dataset.map_batches(
+            _stage,
+            fn_args=(function,),
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=ray.data.TaskPoolStrategy(size=tasks),
+            num_cpus=cpus,
+        )
+    for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for item in _unpacked(table):
+            if isinstance(item, errors.RayftError):
+                raise item
+            yield item
+
+
+def _stage(block: pa.Table, function: Callable[[Any], Iterator[Any]]) -> Iterator[pa.Table]:
+    """An error travels as an item: Ray would wrap it in a traceback, and lose its exit code."""
+    try:
+        for item in _unpacked(block):
+            yield from map(packed, [item] if isinstance(item, errors.RayftError) else function(item))
+    except errors.RayftError as error:
+        yield packed(error)
+
+
+def _unpacked(block: pa.Table) -> Iterator[Any]:
+    return map(cloudpickle.loads, block["item"].to_pylist() if block.num_rows else ())
 
 
 def stream_rows(

@@ -138,7 +138,7 @@ def locations(config: Config) -> Iterator[tuple[str, str]]:
     if config.lora and config.lora.init_from:
         yield "lora.init_from", config.lora.init_from
     for key, sources in (("data.train", config.data.train), ("data.eval", config.data.eval)):
-        yield from ((key, source.path) for source in listed(sources))
+        yield from ((key, str(source.path)) for source in listed(sources))
 
 
 def _is_on_this_machine(location: str) -> bool:

@@ -7,15 +7,9 @@ from typing import Literal
 
 from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
-from rayft.data.encoding.tokenizing import Tokenized, tokenize_here
-from rayft.data.preparing.pipeline import (
-    Corpus,
-    checked,
-    chunks_of,
-    find_corpora,
-    nothing_left,
-    split_examples,
-)
+from rayft.data.encoding.tokenizing import Tokenized
+from rayft.data.preparing.corpus import Corpus, find_corpora
+from rayft.data.preparing.pipeline import nothing_left, split_examples, tokenized
 from rayft.data.preparing.prepare import is_prepared, prepare
 from rayft.data.preparing.tally import Tally
 from rayft.data.store.examples import longest_sequence
@@ -87,8 +81,7 @@ class _Sample:
 
     def _results(self, recipe: Recipe, tally: Tally, budget: int) -> Iterator[Tokenized]:
         sizes = [max(1, file.size) for file in self.corpus.files]
-        chunks = chunks_of(self.corpus, recipe, tally, _CHUNK_BYTES)
-        for result in checked(tokenize_here(chunks, recipe), self.corpus, recipe, tally):
+        for result in tokenized(self.corpus, recipe, tally, _CHUNK_BYTES):
             yield result
             share = (sum(sizes[: result.file]) + result.progress * sizes[result.file]) / sum(sizes)
             # A compressed file is read ahead, so it can seem to be at its end while rows remain.

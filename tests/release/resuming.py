@@ -36,3 +36,11 @@ def resume_on_this_rank(_, run):
     feed = LocalFeed(data, record.config, dist.get_rank(), dist.get_world_size())
     loop.run(job, feed, QueueReporter(messages.append))
     return [message.metrics for message in messages if isinstance(message, StepDone)]
+
+
+def notices_of_opening(run):
+    """What is said of the data when the run is continued. Refuses what `rayft train` would."""
+    opening, notices = Opening(rayft.load_config(run / "config.yaml")), []
+    data = prepare(opening.config, vocabulary_for(opening.model), on_cluster=False, notice=notices.append)
+    opening.record(data, {})
+    return notices

@@ -1,6 +1,7 @@
 """Runs that a release paused go on as it would have gone on, from the shards that it prepared."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -9,7 +10,7 @@ import transformers
 
 import rayft
 from tests.release.folders import STORED, logged_steps, placed
-from tests.release.resuming import resume_on_this_rank
+from tests.release.resuming import notices_of_opening, resume_on_this_rank
 from tests.release.surface import releases
 from tests.support.clusters import rayft_train
 from tests.support.plain_loop import assert_same_steps, summed_loss
@@ -107,3 +108,19 @@ def test_rayft_train_finishes_a_run_on_its_stored_shards(tmp_path):
     assert shards(run) == before
     loss = loss_of(stock_model(run, run / "final"), expected["eval_rows"])
     assert loss == pytest.approx(expected["steps"][-1]["eval_loss"], rel=1e-4)
+
+
+def test_a_run_whose_labels_were_wrong_says_so_with_its_shards_and_without(tmp_path):
+    run, _ = placed(first_release("dropped_thoughts"), tmp_path)
+    assert "continues on the tokens and labels that it began with" in notices_of_opening(run)[-1]
+    shutil.rmtree(run.parent / ".shards")
+    with pytest.raises(
+        rayft.ConfigError, match=r"(?s)corrected since: thoughts.*rayft export.*lora\.init_from"
+    ):
+        notices_of_opening(run)
+
+
+def test_a_run_whose_labels_were_right_does_without_its_shards(tmp_path):
+    run, _ = placed(first_release("mixed_sources"), tmp_path)
+    shutil.rmtree(run.parent / ".shards")
+    assert "began with" not in " ".join(notices_of_opening(run))

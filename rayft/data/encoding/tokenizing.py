@@ -1,7 +1,8 @@
 """Tokenizing one chunk: the unit of work, here or in a Ray Data task."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -10,47 +11,85 @@ from rayft.data.encoding.encoder import Encoded, EncodedRow, Encoder
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.reading.chunks import Chunk
-from rayft.data.reading.rows import BadRow
+from rayft.data.reading.row_format import CONVERSATIONS, RowFormat, detect, why_nothing_fits
+from rayft.data.reading.rows import BadRow, place
 from rayft.data.store.examples import TOKEN, Examples
+from rayft.errors import DataError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tokenized:
     file: int
     progress: float
-    examples: Examples
-    rows: int
-    remarks: dict[str, list[int]]  # positions of the rows that are "cut", "too_long", "no_target", ...
-    bad_rows: list[tuple[int, str]]
-    unused: list[str]
-
-
-def tokenize_here(chunks: Iterable[Chunk], recipe: Recipe) -> Iterator[Tokenized]:
-    return (tokenize(chunk, recipe) for chunk in chunks)
+    examples: Examples = field(init=False)
+    rows: int = 0
+    formats: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # positions of rows that are "cut", ...
+    bad_rows: list[tuple[int, str]] = field(default_factory=list)
 
 
 def tokenize(chunk: Chunk, recipe: Recipe) -> Tokenized:
-    encoder = encoder_for(recipe)
-    kept, bad_rows, rows = [], [], 0
-    remarks: dict[str, list[int]] = {}
-    unused: set[str] = set()
+    encoder, result = encoder_for(recipe), Tokenized(chunk.file, chunk.progress)
+    kept, unused = [], set[str]()
+    if chunk.row_format:
+        _take_format(chunk.row_format, chunk, encoder, result)
+        result.unused += chunk.row_format.unused
     for position, row in chunk.rows():
-        rows += 1
+        result.rows += 1
         try:
-            if isinstance(row, BadRow):
-                raise row
-            encoded = encoder.encode(cells_of(row, chunk.row_format, unused))
+            encoded = [encoder.encode(cells) for cells in _cells(row, chunk, encoder, result, unused)]
         except BadRow as fault:
-            bad_rows.append((position, str(fault)))
-            if recipe.skip_bad_rows:
-                continue
-            break
-        stored, said = _stored(encoded, encoder)
-        kept += [(numbers, inputs, chunk.file, position) for numbers, inputs in stored]
-        unused.update(encoded.unused)
-        for remark in said:
-            remarks.setdefault(remark, []).append(position)
-    return Tokenized(chunk.file, chunk.progress, Examples.of(kept), rows, remarks, bad_rows, sorted(unused))
+            if not recipe.skip_bad_rows:
+                raise DataError(
+                    f"{place(chunk.name, position)}: {fault}.\n"
+                    "To leave out all such rows, set data.skip_bad_rows=true."
+                ) from None
+            result.bad_rows.append((position, str(fault)))
+            continue
+        remarks = set() if encoded else {"transformed_away"}
+        for one in encoded:
+            stored, said = _stored(one, encoder)
+            kept += [(numbers, inputs, chunk.file, position) for numbers, inputs in stored]
+            unused.update(one.unused)
+            remarks |= said
+        for remark in remarks:
+            result.remarks.setdefault(remark, []).append(position)
+    result.examples = Examples.of(kept)
+    result.unused += sorted(unused)
+    return result
+
+
+def _cells(
+    row: dict[str, Any] | BadRow, chunk: Chunk, encoder: Encoder, result: Tokenized, unused: set[str]
+) -> Iterator[dict[str, Any]]:
+    if isinstance(row, BadRow):
+        raise row
+    transform, columns = chunk.reading.transform, chunk.reading.columns
+    for one in transform.rows(row) if transform else [row]:
+        if (row_format := chunk.row_format or detect(one, columns)) is None:
+            raise BadRow(f"after the transform, {why_nothing_fits(list(one), columns).rstrip('.')}")
+        if transform:
+            _take_format(row_format, chunk, encoder, result)
+        yield cells_of(one, row_format, unused)
+
+
+def _take_format(row_format: RowFormat, chunk: Chunk, encoder: Encoder, result: Tokenized) -> None:
+    recipe, name = encoder.recipe, row_format.name
+    if recipe.join_text and (name in CONVERSATIONS or "labels" in row_format.columns):
+        raise DataError(
+            f"{chunk.name}: data.join_text joins plain text, but these are {name} rows with "
+            "labels. Remove data.join_text, or name a column in data.columns.text."
+        )
+    if not recipe.framing.is_causal and name == "text":
+        raise DataError(
+            f"{chunk.name}: an encoder-decoder model needs a source and a target, but these rows are "
+            "plain text. Name them in data.columns.prompt and data.columns.completion."
+        )
+    if name not in result.formats:
+        result.formats.append(name)
+        if recipe.uses_template([name]):
+            _ = encoder.template  # a broken template is the model's fault, and no row's
 
 
 def _stored(row: EncodedRow, encoder: Encoder) -> tuple[list[tuple[np.ndarray, int]], set[str]]:

@@ -2,54 +2,66 @@
 
 import contextlib
 import dataclasses
-import hashlib
+import functools
 import json
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from rayft.data.encoding.recipe import Recipe
-from rayft.data.encoding.tokenizing import Tokenized
-from rayft.data.preparing.pipeline import Corpus, Tokenize, checked, chunks_of, nothing_left, split_examples
+from rayft.data.preparing.assembly import KEPT, assemble
+from rayft.data.preparing.corpus import Corpus, with_windows
+from rayft.data.preparing.hashes import json_hash
+from rayft.data.preparing.parts import facts_of, make_parts
+from rayft.data.preparing.pipeline import Arrangement, nothing_left
 from rayft.data.preparing.tally import Tally
-from rayft.data.reading.sources import SourceFile, find_files
-from rayft.data.store.shards import MANIFEST, ShardWriter, Written, expected_files
+from rayft.data.preparing.workers import SMALL_BYTES, Here
+from rayft.data.store.shards import MANIFEST, Shard, Written, expected_files, written_set
 from rayft.edition import FIRST_EDITION
-from rayft.errors import DataError
+from rayft.errors import InputError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 
 # Raise it when the stored form changes, and also when the same rows would get other tokens or labels.
 CACHE_VERSION = 2
-KEPT, HELD_OUT, REPORT = "examples", "held-out", "skipped.jsonl"
-_REMEMBERED_FROM_BYTES = 2**28
-_SETTLED_NS = 5 * 10**9
+FIRST_CACHE_VERSION = 1
+REPORT, PARTS = "skipped.jsonl", "parts"
 
 
 @dataclass(frozen=True)
 class CacheManifest:
     tally: Tally
     sets: dict[str, Written]
+    version: int = CACHE_VERSION
 
 
-def cache_folder(root: Folder, corpus: Corpus, recipe: Recipe, edition: int) -> Folder:
-    files = [(_content_hash(root, file), file.suffix, vars(file.columns)) for file in corpus.files]
-    first = root / _hash([1, recipe.digest, corpus.holdout, files])[:32]
-    if edition == FIRST_EDITION and read_manifest(first):
-        return first
-    return root / _hash([CACHE_VERSION, recipe.digest, corpus.holdout, files])[:32]
+def look_up(
+    root: Folder, corpus: Corpus, hashes: list[str], recipe: Recipe, edition: int
+) -> tuple[Folder, CacheManifest | None]:
+    """The corpus's folder, and its manifest if it is whole."""
+    readings = [file.reading for file in corpus.files]
+    files = [
+        (digest, file.suffix, vars(file.reading.columns))
+        for digest, file in zip(hashes, corpus.files, strict=True)
+    ]
+    options = [(reading.encoding, reading.transform and reading.transform.digest) for reading in readings]
+    if edition == FIRST_EDITION and not corpus.slices and not any(map(any, options)):
+        folder = root / json_hash([FIRST_CACHE_VERSION, recipe.digest, corpus.holdout, files])[:32]
+        if manifest := read_manifest(folder):
+            return folder, manifest
+    folder = (
+        root / json_hash([CACHE_VERSION, recipe.digest, corpus.holdout, files, options, corpus.slices])[:32]
+    )
+    return folder, read_manifest(folder)
 
 
 def read_manifest(folder: Folder) -> CacheManifest | None:
     """None unless the cache is whole."""
     try:
         stored = json.loads(folder.read(MANIFEST))
-        if stored.pop("checksum") != _hash(stored):
+        if stored.pop("checksum") != json_hash(stored):
             return None
         sets = {name: Written(**fields) for name, fields in stored["sets"].items()}
-        manifest = CacheManifest(Tally(**stored["tally"]), sets)
+        manifest = CacheManifest(Tally(**stored["tally"]), sets, stored["version"])
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
     present = folder.files()
@@ -58,92 +70,61 @@ def read_manifest(folder: Folder) -> CacheManifest | None:
 
 
 def build(
-    folder: Folder, corpus: Corpus, recipe: Recipe, tokenize: Tokenize, advance: Callable[[float], None]
+    folder: Folder,
+    corpus: Corpus,
+    recipe: Recipe,
+    workers: Here,
+    notice: Callable[[str], None],
+    advance: Callable[[float], None],
 ) -> CacheManifest:
     """`advance` is told how many bytes of the corpus are done. The manifest is written last."""
-    tally = Tally()
-    with contextlib.ExitStack() as stack:
-        kept, held = (
-            stack.enter_context(ShardWriter(folder / name, recipe.framing)) for name in (KEPT, HELD_OUT)
+    if corpus.size <= SMALL_BYTES and not any(file.reading.transform for file in corpus.files):
+        workers = Here()
+    try:
+        manifest = _built(
+            folder, with_windows(corpus, recipe.join_text, workers), recipe, workers, notice, advance
         )
-        results = checked(tokenize(chunks_of(corpus, recipe, tally), recipe), corpus, recipe, tally)
-        results = _with_progress(_with_report(results, corpus, folder), corpus, advance)
-        for keep, hold in split_examples(results, corpus, recipe, tally):
-            kept.add(keep)
-            held.add(hold)
-        _check_unchanged(corpus)
-        manifest = CacheManifest(tally, {KEPT: kept.finish(), HELD_OUT: held.finish()})
-    if not manifest.sets[KEPT].examples:
-        raise nothing_left(corpus, recipe, tally, f"{folder}/{REPORT}")
-    stored = {"version": CACHE_VERSION, **dataclasses.asdict(manifest)}
-    folder.write(MANIFEST, json.dumps({**stored, "checksum": _hash(stored)}, sort_keys=True).encode())
+    except (InputError, OSError):
+        # Another prepare may have finished first, and removed the parts.
+        if (finished := read_manifest(folder)) is None:
+            raise
+        manifest = finished
+    stored = dataclasses.asdict(manifest)
+    folder.write(MANIFEST, json.dumps({**stored, "checksum": json_hash(stored)}, sort_keys=True).encode())
+    with contextlib.suppress(OSError):
+        (folder / PARTS).delete_all()
     return manifest
 
 
-def _with_report(results: Iterable[Tokenized], corpus: Corpus, folder: Folder) -> Iterator[Tokenized]:
-    with contextlib.ExitStack() as stack:
-        report = None
-        for result in results:
-            for position, cause in result.bad_rows:
-                report = report or stack.enter_context(folder.open_write(REPORT))
-                where = {
-                    "file": corpus.files[result.file].name,
-                    "line" if position > 0 else "row": abs(position),
-                }
+def _built(
+    folder: Folder,
+    corpus: Corpus,
+    recipe: Recipe,
+    workers: Here,
+    notice: Callable[[str], None],
+    advance: Callable[[float], None],
+) -> CacheManifest:
+    parts, tally = make_parts(folder / PARTS, corpus, recipe, workers, notice, advance), Tally()
+    for part in parts:
+        tally.extend(part.tally)
+    if recipe.join_text:
+        tally.leftover_tokens = sum(part.numbers for part in parts) % recipe.max_length
+    if faulty := [part.name for part in parts if part.tally.count("bad")]:
+        workers.map(functools.partial(_write_report, folder, corpus.names), [faulty])
+    shards = assemble(folder, folder / PARTS, parts, Arrangement.of(corpus, recipe), recipe.framing, workers)
+    if not shards[KEPT]:
+        raise nothing_left(corpus, recipe, tally, f"{folder}/{REPORT}")
+    (sets,) = workers.map(functools.partial(_written_sets, folder), [shards])
+    return CacheManifest(tally, sets)
+
+
+def _written_sets(folder: Folder, shards: dict[str, list[Shard]]) -> dict[str, Written]:
+    return {name: written_set(folder, name, own) for name, own in shards.items()}
+
+
+def _write_report(folder: Folder, names: list[str], parts: list[str]) -> None:
+    with folder.open_write(REPORT) as report:
+        for part in parts:
+            for file, position, cause in facts_of(folder / PARTS, part)["bad_rows"]:
+                where = {"file": names[file], "line" if position > 0 else "row": abs(position)}
                 report.write(json.dumps({**where, "cause": without_secrets(cause)}).encode() + b"\n")
-            yield result
-
-
-def _with_progress(
-    results: Iterable[Tokenized], corpus: Corpus, advance: Callable[[float], None]
-) -> Iterator[Tokenized]:
-    file = before = 0
-    for result in results:
-        before += sum(done.size for done in corpus.files[file : result.file])
-        file = result.file
-        advance(before + result.progress * corpus.files[file].size)
-        yield result
-
-
-def _check_unchanged(corpus: Corpus) -> None:
-    """The cache is named for the content as it was before tokenizing began."""
-    columns = corpus.files[0].columns
-    now = [file for source in corpus.sources for file in find_files(source, columns, corpus.key)]
-    stamps = {file.name: (file.size, file.stamp) for file in now}
-    for file in corpus.files:
-        if stamps.get(file.name) != (file.size, file.stamp):
-            raise DataError(f"{file.name} changed while it was being read. Run again once it is complete.")
-
-
-def _content_hash(root: Folder, file: SourceFile) -> str:
-    """A large file's hash is remembered by its name, size and times, unless it was changed a moment ago."""
-    if file.table is not None or file.size < _REMEMBERED_FROM_BYTES:
-        return _read_hash(file)
-    note = f"hashes/{_hash([file.name, file.size, file.stamp])}"
-    with contextlib.suppress(FileNotFoundError):
-        return root.read(note).hex()
-    settled = time.time_ns() - file.stamp[0] > _SETTLED_NS
-    digest = _read_hash(file)
-    if settled:
-        root.write(note, bytes.fromhex(digest))
-    return digest
-
-
-def _read_hash(file: SourceFile) -> str:
-    digest = hashlib.sha256()
-    if file.table is not None:
-        digest.update(file.table.schema.serialize())
-        for batch in file.table.to_batches():
-            digest.update(batch.serialize())
-        return digest.hexdigest()
-    try:
-        with file.open() as stream:
-            while piece := stream.read(2**22):
-                digest.update(piece)
-    except (OSError, pa.ArrowException) as error:
-        raise DataError(f"{file.name}: cannot read it: {error}. Check your access to it.") from None
-    return digest.hexdigest()
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,138 +1,122 @@
-"""From a config's sources to examples in file order. Preview and prepare both read from here."""
+"""From a corpus to examples in file order. Preview and prepare both take these steps."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
-from rayft.config.data import Source, listed
-from rayft.config.sections import Config
-from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Recipe
-from rayft.data.encoding.tokenizing import Tokenized
+from rayft.data.encoding.tokenizing import Tokenized, tokenize
+from rayft.data.preparing.corpus import Corpus, with_windows
 from rayft.data.preparing.tally import Tally
-from rayft.data.reading.chunks import CHUNK_BYTES, Chunk, read_chunks
-from rayft.data.reading.row_format import CONVERSATIONS, RowFormat
-from rayft.data.reading.rows import place
-from rayft.data.reading.sources import SourceFile, find_files
+from rayft.data.preparing.workers import Here
+from rayft.data.reading.chunks import CHUNK_BYTES, read_chunks
 from rayft.data.store.examples import TOKEN, Examples
 from rayft.data.store.order import random_numbers
-from rayft.errors import ConfigError, DataError
-
-Tokenize = Callable[[Iterable[Chunk], Recipe], Iterator[Tokenized]]
+from rayft.errors import DataError
+from rayft.words import counted
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """Files that are read one after another and shuffled together."""
+class Arrangement:
+    """What becomes of tokenized rows by their place in the whole corpus."""
 
-    key: str  # data.train or data.eval
-    sources: list[Source]
-    files: list[SourceFile]
-    weight: float = 1.0
-    holdout: tuple[float, int] | None = None  # the share that goes to evaluation, and the seed
+    block_length: int | None = None  # if text is joined
+    holdout: tuple[float, int] | None = None
+    by_rows: bool = False  # whether examples of one row are held out together, as they share their text
 
-    @property
-    def names(self) -> list[str]:
-        return [file.name for file in self.files]
+    @classmethod
+    def of(cls, corpus: Corpus, recipe: Recipe) -> "Arrangement":
+        by_rows = bool(corpus.holdout) and recipe.train_on == "each_answer" and not recipe.join_text
+        return cls(recipe.max_length if recipe.join_text else None, corpus.holdout, by_rows)
 
+    def arranged(
+        self, batches: Iterable[Examples], unit: int = 0, skipped: int = 0
+    ) -> Iterator[tuple[Examples, np.ndarray]]:
+        """Examples, and which of them are held out. The first has the number `unit`."""
+        for examples in _joined(batches, self.block_length, skipped) if self.block_length else batches:
+            held, unit = self.held(examples.entries, unit)
+            yield examples, held
 
-def find_corpora(config: Config) -> list[Corpus]:
-    """One for the training data, or for each of its sources if they have weights; then the evaluation's."""
-    data = config.data
-    train, evaluation = listed(data.train), listed(data.eval)
-    if not train:
-        raise ConfigError("data.train is an empty list. Give at least one source.")
-    if evaluation and data.eval_fraction is not None:
-        raise ConfigError("data.eval and data.eval_fraction are both set. Keep one.")
-    if any(source.weight is not None for source in evaluation):
-        raise ConfigError("data.eval has a weight, but every evaluation example counts once. Remove it.")
-
-    def corpus(key: str, sources: list[Source]) -> Corpus:
-        files = [file for source in sources for file in find_files(source, data.columns, key)]
-        holdout = None if data.eval_fraction is None else (data.eval_fraction, config.seed)
-        return Corpus(key, sources, files, sources[0].weight or 1.0, holdout)
-
-    groups = [[source] for source in train] if any(source.weight for source in train) else [train]
-    corpora = [corpus("data.train", group) for group in groups]
-    return [*corpora, corpus("data.eval", evaluation)] if evaluation else corpora
+    def held(self, entries: np.ndarray, unit: int) -> tuple[np.ndarray, int]:
+        """Which of these are held out, and the number of the next one."""
+        numbers = row_numbers(entries) if self.by_rows else np.arange(len(entries))
+        count = int(numbers.max(initial=-1)) + 1
+        held = held_out(unit, count, *self.holdout) if self.holdout else np.zeros(count, bool)
+        return held[numbers], unit + count
 
 
-def chunks_of(corpus: Corpus, recipe: Recipe, tally: Tally, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
-    for number, file in enumerate(corpus.files):
-        for index, chunk in enumerate(read_chunks(file, number, recipe.join_text, size)):
-            if index == 0:
-                _check_format(chunk.row_format, file, recipe)
-                tally.add_format(chunk.row_format)
-            yield chunk
-
-
-def _check_format(row_format: RowFormat, file: SourceFile, recipe: Recipe) -> None:
-    if recipe.join_text and (row_format.name in CONVERSATIONS or "labels" in row_format.columns):
-        raise DataError(
-            f"{file.name}: data.join_text joins plain text, but these are {row_format.name} rows with "
-            "labels. Remove data.join_text, or name a column in data.columns.text."
-        )
-    if not recipe.framing.is_causal and row_format.name == "text":
-        raise DataError(
-            f"{file.name}: an encoder-decoder model needs a source and a target, but these rows are "
-            "plain text. Name them in data.columns.prompt and data.columns.completion."
-        )
-    if recipe.uses_template([row_format.name]):
-        _ = encoder_for(recipe).template  # a broken template fails here, and not in every task
-
-
-def checked(
-    results: Iterable[Tokenized], corpus: Corpus, recipe: Recipe, tally: Tally
-) -> Iterator[Tokenized]:
-    for result in results:
-        if result.bad_rows and not recipe.skip_bad_rows:
-            position, cause = result.bad_rows[0]
-            where = place(corpus.files[result.file].name, position)
-            raise DataError(f"{where}: {cause}.\nTo leave out all such rows, set data.skip_bad_rows=true.")
-        tally.add(result)
-        yield result
+def tokenized(corpus: Corpus, recipe: Recipe, tally: Tally, size: int = CHUNK_BYTES) -> Iterator[Tokenized]:
+    """In this process, storing nothing."""
+    for number, file in enumerate(with_windows(corpus, recipe.join_text, Here()).files):
+        for chunk in read_chunks(file, number, recipe.join_text, size):
+            result = tokenize(chunk, recipe)
+            tally.add(result)
+            yield result
 
 
 def split_examples(
     results: Iterable[Tokenized], corpus: Corpus, recipe: Recipe, tally: Tally
 ) -> Iterator[tuple[Examples, Examples]]:
     """Examples to keep, and examples held out for evaluation."""
-    batches: Iterable[Examples] = (result.examples for result in results)
-    if recipe.join_text:
-        batches = _joined(batches, recipe.max_length, tally)
-    seen = 0
-    for examples in batches:
-        if corpus.holdout is None:
-            yield examples, Examples.of([])
-        else:
-            held = held_out(seen, len(examples), *corpus.holdout)
-            yield examples.where(~held), examples.where(held)
-        seen += len(examples)
+    tokens = 0
+
+    def batches() -> Iterator[Examples]:
+        nonlocal tokens
+        for result in results:
+            tokens += len(result.examples.tokens)
+            yield result.examples
+
+    for examples, held in Arrangement.of(corpus, recipe).arranged(batches()):
+        yield examples.where(~held), examples.where(held)
+    tally.leftover_tokens = tokens % recipe.max_length if recipe.join_text else 0
+
+
+def row_numbers(entries: np.ndarray) -> np.ndarray:
+    """Which row each example came from, counted from the first one's."""
+    places = entries[["file", "position"]]
+    return np.cumsum(np.append(False, places[1:] != places[:-1]))[: len(entries)]
 
 
 def held_out(first: int, count: int, fraction: float, seed: int) -> np.ndarray:
     """One example, at random, from each run of 1 / fraction: the share is exact without knowing the total."""
-    share = Fraction(str(fraction))
-    runs = np.arange(math.floor(first * share), math.floor((first + count) * share) + 1)
-    held = np.zeros(count, bool)
-    for run, draw in zip(runs.tolist(), random_numbers(runs, seed, "holdout").tolist(), strict=True):
-        start, end = math.ceil(run / share), math.ceil((run + 1) / share)
-        if 0 <= (chosen := start + draw % (end - start) - first) < count:
-            held[chosen] = True
+    share, held = Fraction(str(fraction)), np.zeros(count, bool)
+    for chosen in _chosen(
+        range(math.floor(first * share), math.floor((first + count) * share) + 1), share, seed
+    ):
+        if 0 <= chosen - first < count:
+            held[chosen - first] = True
     return held
 
 
-def _joined(batches: Iterable[Examples], length: int, tally: Tally) -> Iterator[Examples]:
-    """Full blocks, each placed where its first token came from."""
+def held_before(count: int, holdout: tuple[float, int] | None) -> int:
+    """How many of the first `count` are held out."""
+    if holdout is None:
+        return 0
+    share = Fraction(str(holdout[0]))
+    run = math.floor(count * share)
+    return run + (next(_chosen(range(run, run + 1), share, holdout[1])) < count)
+
+
+def _chosen(runs: range, share: Fraction, seed: int) -> Iterator[int]:
+    for run, draw in zip(runs, random_numbers(np.array(runs), seed, "holdout").tolist(), strict=True):
+        start, end = math.ceil(run / share), math.ceil((run + 1) / share)
+        yield start + draw % (end - start)
+
+
+def _joined(batches: Iterable[Examples], length: int, skipped: int) -> Iterator[Examples]:
+    """Full blocks, each placed where its first token came from. They begin after `skipped` tokens."""
     rest, rest_place = np.empty(0, TOKEN), (0, 0)
     for documents in batches:
         tokens = np.concatenate([rest, documents.tokens])
         ends = len(rest) + np.cumsum(documents.entries["inputs"], dtype=np.int64)
         places = [rest_place, *documents.entries[["file", "position"]].tolist()]
-        starts = np.arange(0, len(tokens) + 1, length)
+        if skipped > len(tokens):
+            skipped -= len(tokens)
+            continue
+        starts, skipped = np.arange(skipped, len(tokens) + 1, length), 0
         owners = np.minimum(
             np.searchsorted(np.append(len(rest), ends), starts, side="right"), len(places) - 1
         )
@@ -143,7 +127,6 @@ def _joined(batches: Iterable[Examples], length: int, tally: Tally) -> Iterator[
             ]
         )
         rest, rest_place = tokens[starts[-1] :], places[owners[-1]]
-    tally.leftover_tokens = len(rest)
 
 
 def nothing_left(corpus: Corpus, recipe: Recipe, tally: Tally, report: str | None = None) -> DataError:
@@ -154,3 +137,10 @@ def nothing_left(corpus: Corpus, recipe: Recipe, tally: Tally, report: str | Non
     if tally.count("too_long") or tally.leftover_tokens:
         advice = "Lower data.max_length, or add text." if recipe.join_text else "Raise data.max_length."
     return DataError(f"{corpus.key}: no example remains: {causes}. {advice}")
+
+
+def none_held_out(fraction: float, examples: int) -> DataError:
+    return DataError(
+        f"data.eval_fraction={fraction} holds out none of the {counted(examples, 'example')}. "
+        "Raise it, or give data.eval."
+    )

@@ -5,18 +5,21 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from rayft.config.sections import Config
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
-from rayft.data.encoding.tokenizing import tokenize_here
-from rayft.data.preparing import cache
-from rayft.data.preparing.pipeline import Corpus, checked, chunks_of, find_corpora, nothing_left
+from rayft.data.preparing import cache, first_edition
+from rayft.data.preparing.assembly import HELD_OUT, KEPT
+from rayft.data.preparing.corpus import Corpus, find_corpora
+from rayft.data.preparing.hashes import Hashes
+from rayft.data.preparing.overlap import overlap_warning, shared_examples
+from rayft.data.preparing.pipeline import none_held_out, nothing_left, tokenized
 from rayft.data.preparing.tally import Tally
+from rayft.data.preparing.workers import SMALL_BYTES, Here, workers_for
 from rayft.data.store.order import quotas_for
 from rayft.data.store.prepared import PreparedData, ShardSet
-from rayft.data.store.shards import MANIFEST, ShardReader
+from rayft.data.store.shards import MANIFEST
+from rayft.edition import FIRST_EDITION
 from rayft.errors import DataError
 from rayft.storage.faults import storage_errors
 from rayft.storage.folder import Folder
@@ -33,23 +36,25 @@ def check_sources(config: Config, vocabulary: Vocabulary) -> None:
     """A quick look, without Ray: the sources exist, and the first rows of the first files can be used."""
     recipe = recipe_for(config.data, vocabulary)
     for corpus in find_corpora(config):
+        # A run of the first edition may have its shards, of rows that would now be refused.
+        if vocabulary.edition == FIRST_EDITION or _is_cached(config, corpus, recipe, vocabulary, 0):
+            continue
+        in_slices = {number for first, end, _ in corpus.slices for number in range(first, end)}
+        files = [
+            file for number, file in enumerate(corpus.files) if number not in in_slices and file.is_at_hand
+        ]
         tally = Tally()
-        for file in corpus.files[:_CHECKED_FILES]:
-            alone = dataclasses.replace(corpus, files=[file])
-            chunks = itertools.islice(chunks_of(alone, recipe, tally, _CHECKED_BYTES), 1)
-            list(checked(tokenize_here(chunks, recipe), alone, recipe, tally))
-        if not tally.rows and len(corpus.files) <= _CHECKED_FILES:
+        for file in files[:_CHECKED_FILES]:
+            alone = dataclasses.replace(corpus, files=[file], slices=[])
+            list(itertools.islice(tokenized(alone, recipe, tally, _CHECKED_BYTES), 1))
+        if not tally.rows and len(corpus.files) == len(files) <= _CHECKED_FILES:
             raise nothing_left(corpus, recipe, tally)
 
 
 def is_prepared(config: Config, vocabulary: Vocabulary) -> bool:
-    """Whether `prepare` would find everything in the cache, and so need no cluster."""
-    recipe, root = recipe_for(config.data, vocabulary), _root(config)
-    with storage_errors(f"keep tokenized data in {root}"):
-        return all(
-            cache.read_manifest(cache.cache_folder(root, item, recipe, vocabulary.edition))
-            for item in find_corpora(config)
-        )
+    """Whether `prepare` needs no cluster: all is in the cache, and little has to be read to know that."""
+    recipe = recipe_for(config.data, vocabulary)
+    return all(_is_cached(config, corpus, recipe, vocabulary, SMALL_BYTES) for corpus in find_corpora(config))
 
 
 def prepare(
@@ -61,19 +66,18 @@ def prepare(
     progress: Callable[[float], None] | None = None,
 ) -> PreparedData:
     """`progress` is given the share that is done, and only if there is something to tokenize."""
-    recipe, root = recipe_for(config.data, vocabulary), _root(config)
+    recipe, root, workers = recipe_for(config.data, vocabulary), _root(config), workers_for(on_cluster)
     with storage_errors(f"keep tokenized data in {root}"):
         cached = list(
-            _cached(find_corpora(config), root, recipe, vocabulary.edition, on_cluster, notice, progress)
+            _cached(find_corpora(config), root, recipe, vocabulary.edition, workers, notice, progress)
         )
         prepared = _prepared(cached, recipe)
         if config.data.eval_fraction is not None and not prepared.eval_examples:
-            raise DataError(
-                f"data.eval_fraction={config.data.eval_fraction} holds out none of the "
-                f"{counted(prepared.train_examples, 'example')}. Raise it, or give data.eval."
-            )
+            raise none_held_out(config.data.eval_fraction, prepared.train_examples)
         for text in _notices(cached, prepared, recipe):
             notice(text)
+        if shared := shared_examples(prepared, root, workers):
+            notice(overlap_warning(shared, prepared.eval_examples))
     return prepared
 
 
@@ -81,38 +85,51 @@ def _root(config: Config) -> Folder:
     return open_folder(config.storage) / ".shards"
 
 
+def _is_cached(config: Config, corpus: Corpus, recipe: Recipe, vocabulary: Vocabulary, budget: int) -> bool:
+    """As far as can be told by reading `budget` bytes of it."""
+    root = _root(config)
+    with storage_errors(f"keep tokenized data in {root}"):
+        hashes = Hashes(root, corpus.files)
+        if sum(max(file.size, 1) for file in hashes.unread) > budget:
+            return False
+        digests = hashes.complete(Here(), remember=False)
+        return cache.look_up(root, corpus, digests, recipe, vocabulary.edition)[1] is not None
+
+
 def _cached(
     corpora: list[Corpus],
     root: Folder,
     recipe: Recipe,
     edition: int,
-    on_cluster: bool,
+    workers: Here,
     notice: Callable[[str], None],
     progress: Callable[[float], None] | None,
 ) -> Iterator[_Cached]:
-    sizes = [sum(file.size for file in corpus.files) for corpus in corpora]
-    before, shown = 0, None
+    total, before, shown = sum(corpus.size for corpus in corpora), 0, None
 
     def advance(done: float) -> None:
         nonlocal shown
-        shown = min(max(shown or 0.0, (before + done) / max(sum(sizes), 1)), 1.0)
+        shown = min(max(shown or 0.0, (before + done) / max(total, 1)), 1.0)
         if progress:
             progress(shown)
 
-    for corpus, size in zip(corpora, sizes, strict=True):
-        folder = cache.cache_folder(root, corpus, recipe, edition)
-        if (manifest := cache.read_manifest(folder)) is None:
+    for corpus in corpora:
+        hashes = Hashes(root, corpus.files).complete(workers, remember=True)
+        folder, manifest = cache.look_up(root, corpus, hashes, recipe, edition)
+        if manifest is None:
             if folder.exists(MANIFEST) and cache.read_manifest(folder) is None:
                 notice(f"{corpus.key}: the tokenized data in {folder} is damaged, and is made again.")
-            tokenize = tokenize_here
-            if on_cluster:
-                from rayft.data.preparing.distributed import tokenize_on_cluster as tokenize
             advance(0)
-            manifest = cache.build(folder, corpus, recipe, tokenize, advance)
-        before += size
+            try:
+                manifest = cache.build(folder, corpus, recipe, workers, notice, advance)
+            except DataError as error:
+                raise (
+                    DataError(f"{error}\n{first_edition.LOST}") if edition == FIRST_EDITION else error
+                ) from None
+        before += corpus.size
         yield corpus, folder, manifest
     if shown is not None and shown < 1:
-        advance(1)
+        advance(total)
 
 
 def _prepared(cached: list[_Cached], recipe: Recipe) -> PreparedData:
@@ -121,7 +138,7 @@ def _prepared(cached: list[_Cached], recipe: Recipe) -> PreparedData:
     for corpus, folder, manifest in cached:
         for name, written in manifest.sets.items():
             if written.examples:
-                trains = corpus.key == "data.train" and name == cache.KEPT
+                trains = corpus.key == "data.train" and name == KEPT
                 sets[trains].append(
                     ShardSet(folder.uri, name, written.examples, written.tokens, (*corpus.names,))
                 )
@@ -148,7 +165,7 @@ def _digest(parts: list[str]) -> str:
 
 def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> Iterator[str]:
     for index, (corpus, folder, manifest) in enumerate(cached):
-        kept, held = manifest.sets[cache.KEPT], manifest.sets[cache.HELD_OUT]
+        kept, held = manifest.sets[KEPT], manifest.sets[HELD_OUT]
         text = f"{counted(kept.examples, 'example')}, {counted(kept.tokens, 'token')}"
         if held.examples:
             text += f"; {held.examples:,} more held out for evaluation"
@@ -162,23 +179,5 @@ def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> I
     conversations = recipe.uses_template(prepared.format.split(", "))
     if conversations and (endless := encoder_for(recipe).template_warning()):
         yield endless
-    if shared := _shared_examples(prepared):
-        yield (
-            f"{shared:,} of {counted(prepared.eval_examples, 'evaluation example')} also in the training "
-            "data: the evaluation loss will look better than it is."
-        )
-
-
-def _shared_examples(prepared: PreparedData) -> int:
-    if not prepared.eval:
-        return 0
-    evaluation = np.concatenate(
-        [part for shards in prepared.eval for part in ShardReader(shards).checksums()]
-    )
-    distinct, counts = np.unique(evaluation, return_counts=True)
-    shared = np.zeros(len(distinct), bool)
-    for shards in prepared.train:
-        for part in ShardReader(shards).checksums():
-            nearest = np.minimum(np.searchsorted(distinct, part), len(distinct) - 1)
-            shared[nearest[distinct[nearest] == part]] = True
-    return int(counts[shared].sum())
+    if any(manifest.version == cache.FIRST_CACHE_VERSION for _, _, manifest in cached):
+        yield first_edition.KEPT

@@ -9,9 +9,11 @@ import numpy as np
 
 from rayft.batch import IGNORED, Example
 from rayft.config.sections import Config
+from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Vocabulary, recipe_for
-from rayft.data.encoding.tokenizing import tokenize_here
-from rayft.data.preparing.pipeline import checked, chunks_of, find_corpora, nothing_left, split_examples
+from rayft.data.preparing.corpus import find_corpora
+from rayft.data.preparing.overlap import count_shared, overlap_warning
+from rayft.data.preparing.pipeline import none_held_out, nothing_left, split_examples, tokenized
 from rayft.data.preparing.tally import Tally
 from rayft.data.reading.rows import place
 
@@ -27,28 +29,41 @@ class Previewed:
 def training_examples(
     config: Config, vocabulary: Vocabulary, notice: Callable[[str], None], most: int | None = None
 ) -> Iterator[Previewed]:
-    """In file order, and at most `most` of each weighted source. A source's notices follow its examples."""
+    """In file order, and at most `most` of each weighted source. A source's notices follow its examples.
+
+    The notices are those of `prepare`, about the rows that were read. As many are read for evaluation.
+    """
     recipe = recipe_for(config.data, vocabulary)
+    trained: list[np.ndarray] = []
+    evaluated: list[np.ndarray] = []
+    formats, is_whole = set[str](), True
     for corpus in find_corpora(config):
-        if corpus.key != "data.train":
-            continue
-        tally, count = Tally(), 0
-        results = checked(tokenize_here(chunks_of(corpus, recipe, tally), recipe), corpus, recipe, tally)
-        rows = (
-            row
-            for examples, _ in split_examples(results, corpus, recipe, tally)
-            for row in zip(examples, examples.entries[["file", "position"]].tolist(), strict=True)
-        )
-        for example, (file, position) in itertools.islice(rows, most):
-            count += 1
-            tokens, targets = recipe.framing.fed(example), recipe.framing.targets(example.labels)
-            yield Previewed(example, place(corpus.files[file].name, position), len(tokens), len(targets))
+        tally, count, trains = Tally(), 0, corpus.key == "data.train"
+        batches = split_examples(tokenized(corpus, recipe, tally), corpus, recipe, tally)
+        extent = ""
+        for kept, held in batches:
+            if most is not None and count >= most and len(kept):
+                extent, is_whole = "the first ", False
+                break
+            (trained if trains else evaluated).append(kept.entries["checksum"])
+            evaluated.append(held.entries["checksum"])
+            rows = zip(kept, kept.entries[["file", "position"]].tolist(), strict=True)
+            for example, (file, position) in itertools.islice(rows, most and most - count) if trains else ():
+                tokens, targets = recipe.framing.fed(example), recipe.framing.targets(example.labels)
+                yield Previewed(example, place(corpus.files[file].name, position), len(tokens), len(targets))
+            count += len(kept) if most is None else min(len(kept), most - count)
         if not count:
             raise nothing_left(corpus, recipe, tally)
-        extent = "the first " if next(rows, None) else ""
+        formats.update(tally.formats if trains else ())
         notice(f"{corpus.key}: {extent}{tally.description(corpus.names, recipe)}.")
         for warning in tally.warnings(corpus.names, recipe, None):
             notice(f"{corpus.key}: {warning}.")
+    if config.data.eval_fraction is not None and is_whole and not any(map(len, evaluated)):
+        notice(str(none_held_out(config.data.eval_fraction, sum(map(len, trained)))))
+    if recipe.uses_template(formats) and (endless := encoder_for(recipe).template_warning()):
+        notice(endless)
+    if shared := count_shared(trained, evaluated):
+        notice(overlap_warning(shared, sum(map(len, evaluated))))
 
 
 def stretches(example: Example, vocabulary: Vocabulary) -> list[tuple[str, bool]]:

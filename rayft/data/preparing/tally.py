@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.encoding.tokenizing import Tokenized
-from rayft.data.reading.row_format import RowFormat
 from rayft.data.reading.rows import place, shown
 from rayft.words import counted
+
+_NAMED_COLUMNS = 20
 
 
 @dataclass
@@ -18,16 +19,18 @@ class Tally:
     remarks: dict[str, list[int]] = field(default_factory=dict)  # a count, the first's file and position
     leftover_tokens: int = 0
 
-    def add_format(self, row_format: RowFormat) -> None:
-        self.formats = list(dict.fromkeys([*self.formats, row_format.name]))
-        self.unused_columns = list(dict.fromkeys([*self.unused_columns, *row_format.unused]))[:12]
-
     def add(self, tokenized: Tokenized) -> None:
-        self.rows += tokenized.rows
-        self.unused_columns = list(dict.fromkeys([*self.unused_columns, *tokenized.unused]))[:12]
-        for name, positions in (tokenized.remarks | {"bad": [row[0] for row in tokenized.bad_rows]}).items():
-            if positions:
-                self.remarks.setdefault(name, [0, tokenized.file, positions[0]])[0] += len(positions)
+        positions = tokenized.remarks | {"bad": [position for position, _ in tokenized.bad_rows]}
+        remarks = {name: [len(rows), tokenized.file, rows[0]] for name, rows in positions.items() if rows}
+        self.extend(Tally(tokenized.rows, tokenized.formats, tokenized.unused, remarks))
+
+    def extend(self, later: "Tally") -> None:
+        self.rows += later.rows
+        self.formats = list(dict.fromkeys([*self.formats, *later.formats]))
+        unused = dict.fromkeys([*self.unused_columns, *later.unused_columns])
+        self.unused_columns = list(unused)[: _NAMED_COLUMNS + 1]
+        for name, (count, *first) in later.remarks.items():
+            self.remarks.setdefault(name, [0, *first])[0] += count
 
     def count(self, remark: str) -> int:
         return self.remarks.get(remark, [0])[0]
@@ -36,12 +39,15 @@ class Tally:
         files = (
             ", ".join(names) if len(names) <= 3 else f"{len(names):,} files from {names[0]} to {names[-1]}"
         )
-        text = f"{counted(self.rows, 'row')} of {files}, read as {' and '.join(self.formats)}"
+        text = f"{counted(self.rows, 'row')} of {files}, read as {' and '.join(self.formats) or 'nothing'}"
         if recipe.uses_template(self.formats):
             plain = "in the plain User:/Assistant: format, as the tokenizer has no chat template"
             text += ", through the chat template" if recipe.templates else f", {plain}"
         if self.unused_columns:
-            text += f" (columns not used: {', '.join(map(shown, self.unused_columns))})"
+            more = " and more" if len(self.unused_columns) > _NAMED_COLUMNS else ""
+            text += (
+                f" (columns not used: {', '.join(map(shown, self.unused_columns[:_NAMED_COLUMNS]))}{more})"
+            )
         return text
 
     def warnings(self, names: list[str], recipe: Recipe, report: str | None) -> Iterator[str]:
@@ -55,6 +61,7 @@ class Tally:
             "cut": f"cut to {limit}",
             "too_long": f"left out: no target lies within {limit}",
             "no_target": "left out: empty, or without a target",
+            "transformed_away": "left out by the transform",
             "marked_bad": "left out: marked as a bad answer by label: false",
             "lost_thought": f"with a thought that the chat template leaves out{cure}",
             "lost_aside": "with text beside a tool call, which the chat template leaves out",

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import lzma
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from rayft.data.reading import text_files
+from rayft.data.reading.arrow_files import BATCH_ROWS, arrow_batches, arrow_rows
 from rayft.data.reading.json_files import json_records
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat, detect, why_nothing_fits
 from rayft.data.reading.rows import (
@@ -26,13 +28,12 @@ from rayft.data.reading.rows import (
     place,
     shown,
 )
-from rayft.data.reading.sources import KINDS, SourceFile
+from rayft.data.reading.source_file import KINDS, Held, Reading, SourceFile
 from rayft.data.reading.streams import as_text, decompressed, encoding_of
 from rayft.errors import DataError
 
 CHUNK_BYTES = 2**18
 _HEAD_BYTES = 2**16
-_ARROW_BATCH_ROWS = 128
 _ROWS_TO_DETECT = 100
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
@@ -43,29 +44,65 @@ _FOREIGN = {
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
+_Row = tuple[int, dict[str, Any] | BadRow]  # and its position
+
+
 @dataclass(frozen=True)
 class Chunk:
     file: int  # the file's number among those that are read together
-    row_format: RowFormat
-    table: pa.Table
-    first_row: int  # from 1, if the table has the file's own columns; 0 if it holds records
+    name: str
+    reading: Reading
+    row_format: RowFormat | None  # None under a transform, whose rows are each judged on their own
+    content: list[RawRow] | bytes  # records, or a table in Arrow's stream format
+    first_row: int  # of a table, from 1
     progress: float  # how much of the file is read, roughly
 
-    def rows(self) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
-        return _arrow_rows(self.table, self.first_row) if self.first_row else _record_rows(self.table)
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else sum(map(_size, self.content))
+
+    def rows(self) -> Iterator[_Row]:
+        if isinstance(self.content, bytes):
+            return arrow_rows(pa.ipc.open_stream(self.content).read_all(), self.first_row)
+        return map(_parsed, self.content)
+
+
+@dataclass(frozen=True)
+class _Content:
+    """An open file's rows, of one kind or the other."""
+
+    progress: Callable[[], float]
+    records: Iterator[RawRow] | None = None
+    batches: Iterator[pa.RecordBatch] | None = None
+    row_format: RowFormat | None = None  # where the kind of file decides it
+    beside: list[str] = dataclasses.field(default_factory=list)
 
 
 def read_chunks(file: SourceFile, number: int, join_text: bool, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
+    with _opened(file, join_text) as content:
+        chunks = _record_chunks if content.records else _arrow_chunks
+        for row_format, rows, first_row in chunks(file, content, size):
+            yield Chunk(number, file.name, file.reading, row_format, rows, first_row, content.progress())
+
+
+def count_rows(file: SourceFile, join_text: bool) -> int:
+    with _opened(dataclasses.replace(file, window=(0, sys.maxsize)), join_text) as content:
+        return sum(1 for _ in content.records or ()) + sum(map(len, content.batches or ()))
+
+
+@contextlib.contextmanager
+def _opened(file: SourceFile, join_text: bool) -> Iterator[_Content]:
     try:
-        if file.table is not None:
-            batches = file.table.to_batches(_ARROW_BATCH_ROWS)
-            for chunk in _arrow_chunks(file, number, batches, size, lambda: 0.0):
-                yield dataclasses.replace(chunk, progress=chunk.first_row / file.table.num_rows)
+        if file.held:
+            yield _held_content(file, file.held)
             return
-        with file.open() as raw:
+        with contextlib.ExitStack() as stack:
+            raw = stack.enter_context(file.open())
             head = decompressed(raw).read(_HEAD_BYTES)
-        with file.open() as raw:
-            yield from _file_chunks(file, number, raw, head, join_text, size)
+            if raw.closed:  # by Arrow's decompressor
+                raw = stack.enter_context(file.open())
+            raw.seek(0)
+            yield _file_content(file, raw, head, join_text, stack)
     except UnicodeError:
         raise DataError(f"{file.name}: {NOT_UTF8}.") from None
     except _READ_ERRORS as error:
@@ -75,9 +112,27 @@ def read_chunks(file: SourceFile, number: int, join_text: bool, size: int = CHUN
         ) from None
 
 
-def _file_chunks(
-    file: SourceFile, number: int, raw: Any, head: bytes, join_text: bool, size: int
-) -> Iterator[Chunk]:
+def _held_content(file: SourceFile, held: Held) -> _Content:
+    done = 0
+
+    def counted(items: Iterator[Any], size: Callable[[Any], int]) -> Iterator[Any]:
+        nonlocal done
+        for item in items:
+            done += size(item)
+            yield item
+
+    def progress() -> float:
+        return min(done / max(file.size, 1), 1.0)
+
+    if held.batches:
+        return _Content(progress, batches=counted(_small(held.batches()), lambda batch: batch.nbytes))
+    assert held.records
+    return _Content(progress, zip(itertools.count(-1, -1), counted(held.records(), len)))
+
+
+def _file_content(
+    file: SourceFile, raw: Any, head: bytes, join_text: bool, stack: contextlib.ExitStack
+) -> _Content:
     def progress() -> float:
         return 1.0 if raw.closed else raw.tell() / max(file.size, 1)
 
@@ -86,47 +141,42 @@ def _file_chunks(
             raise DataError(f"{file.name}: it is {what}.")
     content = decompressed(raw)
     if head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")) or KINDS.get(file.suffix) == "arrow":
-        with contextlib.ExitStack() as stack:
-            if content is not raw:  # these formats are read from their end
-                spool = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(content, spool)
-                spool.seek(0)
-                content = spool
-            yield from _arrow_chunks(file, number, _arrow_batches(content, head, file), size, progress)
-        return
-    text = as_text(content, head)
-    records, row_format = _records(file, text, _head_text(head), join_text)
-    tables = _record_tables(records, size)
-    first = list(itertools.islice(tables, 1))
-    if first:
-        row_format = row_format or _detect_from_rows(file, first[0])
-        for table in itertools.chain(first, tables):
-            yield Chunk(number, row_format, table, 0, progress())
-
-
-def _head_text(head: bytes) -> str:
-    return head.decode(encoding_of(head), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        if content is not raw:  # these formats are read from their end
+            spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 - the stack closes it
+            shutil.copyfileobj(content, spool)
+            spool.seek(0)
+            content = spool
+        return _Content(progress, batches=_small(arrow_batches(content, head, file.suffix)))
+    encoding, beside = file.reading.encoding or encoding_of(head), list[str]()
+    start = head.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    records, row_format = _records(file, as_text(content, encoding), start, join_text, beside)
+    return _Content(progress, records, None, row_format, beside)
 
 
 def _records(
-    file: SourceFile, text: Any, head: str, join_text: bool
+    file: SourceFile, text: Any, head: str, join_text: bool, beside: list[str]
 ) -> tuple[Iterator[RawRow], RowFormat | None]:
     def fits(names: list[str]) -> bool:
-        return detect(names, file.columns) is not None
+        return detect(names, file.reading.columns) is not None
 
     kind, start = KINDS.get(file.suffix), head.lstrip("\ufeff \t\n")
     if kind == "json" or (kind is None and start.startswith(("{", "["))) or start.startswith(('{"', '[{"')):
-        return json_records(text, head.lstrip("\ufeff"), file.name, fits), None
+        return json_records(text, head.lstrip("\ufeff"), file, fits, beside), None
     header = text_files.find_header(head, fits)
     # Excel's "Unicode text" is a table in a .txt file.
     if header and (kind == "table" or (header.fits and header.line == 1 and _is_table(header, kind))):
-        if not header.fits:
-            cause = NOT_UTF8 + "." if "\0" in head else why_nothing_fits(header.names, file.columns)
+        if not header.fits and not file.reading.transform:
+            cause = NOT_UTF8 + "." if "\0" in head else why_nothing_fits(header.names, file.reading.columns)
             raise DataError(f"{place(file.name, header.line)}: {cause}")
         return text_files.table_records(text, header, file.name), None
     if kind is None and start:
         raise DataError(
             f"{file.name}: cannot tell what kind of file it is. End its name in {', '.join(KINDS)}."
+        )
+    if join_text and (file.window or file.reading.transform):
+        raise DataError(
+            f"{file.name}: with data.join_text a text file is one document, which a slice or a transform "
+            "cannot take apart. Save its documents as JSON lines."
         )
     if join_text:
         return text_files.passage_records(text), PASSAGES
@@ -139,111 +189,92 @@ def _is_table(header: text_files.Header, kind: str | None) -> bool:
     )
 
 
-def _record_tables(records: Iterator[RawRow], size: int) -> Iterator[pa.Table]:
-    while True:
-        positions, texts, faults, total = [], [], [], 0
-        for position, record in records:
-            bad = isinstance(record, BadRow)
-            positions.append(position)
-            faults.append(bad)
-            texts.append(str(record).encode(errors="surrogatepass"))
-            total += len(texts[-1])
-            # An overlong row may go on for gigabytes: it is handed over before the rest is skipped.
-            if total >= size or (bad and str(record) == TOO_LARGE):
-                break
-        if not positions:
+def _record_chunks(
+    file: SourceFile, content: _Content, size: int
+) -> Iterator[tuple[RowFormat | None, list[RawRow] | bytes, int]]:
+    records, row_format = itertools.islice(content.records or (), *file.window or (None,)), content.row_format
+    while group := list(_up_to(records, size)):
+        if row_format is None and not file.reading.transform:
+            row_format = _detect_from_rows(file, group)
+            if content.beside:
+                row_format = dataclasses.replace(row_format, unused=row_format.unused + content.beside)
+        yield None if file.reading.transform else row_format, group, 0
+
+
+def _up_to(records: Iterator[RawRow], size: int) -> Iterator[RawRow]:
+    for record in records:
+        yield record
+        size -= _size(record)
+        # An overlong row may go on for gigabytes: it is handed over before the rest is skipped.
+        if size <= 0 or (isinstance(record[1], BadRow) and str(record[1]) == TOO_LARGE):
             return
-        yield pa.table({"position": positions, "text": pa.array(texts, pa.binary()), "bad": faults})
 
 
-def _record_rows(table: pa.Table) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
-    for position, content, bad in zip(*(column.to_pylist() for column in table.columns), strict=True):
-        try:
-            text = content.decode()
-            row = BadRow(text) if bad else BadRow(TOO_LARGE) if len(text) > MAX_ROW_SIZE else parse_json(text)
-        except UnicodeDecodeError:
-            row = BadRow(NOT_UTF8)
-        except BadRow as fault:
-            row = fault
-        if not isinstance(row, dict | BadRow):
-            row = BadRow(f'it is {shown(row)}, not a JSON object. Write each row as {{"column": ...}}')
-        yield position, row
+def _size(record: RawRow) -> int:
+    return len(str(record[1]))
 
 
-def _detect_from_rows(file: SourceFile, table: pa.Table) -> RowFormat:
-    rows = list(_record_rows(table.slice(0, _ROWS_TO_DETECT)))
-    readable = [(position, row) for position, row in rows if isinstance(row, dict)]
-    for _, row in readable:
-        if row_format := detect(row, file.columns):
-            return row_format
-    if not readable:
-        raise DataError(f"{place(file.name, rows[0][0])}: {rows[0][1]}.")
-    position, row = readable[0]
-    raise DataError(f"{place(file.name, position)}: {why_nothing_fits(list(row), file.columns)}")
+def _parsed(record: RawRow) -> _Row:
+    position, text = record
+    if isinstance(text, BadRow):
+        return position, text
+    try:
+        text.encode()  # bytes that did not decode have become surrogates
+        row = BadRow(TOO_LARGE) if len(text) > MAX_ROW_SIZE else parse_json(text)
+    except UnicodeError:
+        row = BadRow(NOT_UTF8)
+    except BadRow as fault:
+        row = fault
+    if not isinstance(row, dict | BadRow):
+        row = BadRow(f'it is {shown(row)}, not a JSON object. Write each row as {{"column": ...}}')
+    return position, row
 
 
-def _arrow_batches(content: Any, head: bytes, file: SourceFile) -> Iterator[pa.RecordBatch]:
-    if head.startswith(b"PAR1") or file.suffix in (".parquet", ".pq"):
-        from pyarrow import parquet
+def _detect_from_rows(file: SourceFile, records: list[RawRow]) -> RowFormat:
+    columns, first = file.reading.columns, None
+    for position, row in map(_parsed, records[:_ROWS_TO_DETECT]):
+        if isinstance(row, dict):
+            if row_format := detect(row, columns):
+                return row_format
+            first = first or (position, row)
+    if first is None:
+        raise DataError(f"{place(file.name, records[0][0])}: {_parsed(records[0])[1]}.")
+    raise DataError(f"{place(file.name, first[0])}: {why_nothing_fits(list(first[1]), columns)}")
 
-        # With a buffer, a row group is read a page at a time rather than whole.
-        reader = parquet.ParquetFile(content, buffer_size=CHUNK_BYTES, pre_buffer=False)
-        yield from reader.iter_batches(_ARROW_BATCH_ROWS, use_threads=False)
-        return
-    if head.startswith(b"ARROW1"):
-        indexed = pa.ipc.open_file(content)
-        batches = (indexed.get_batch(index) for index in range(indexed.num_record_batches))
-    else:
-        batches = pa.ipc.open_stream(content)
-    for batch in batches:
-        batch.validate(full=True)  # Arrow trusts a file's offsets
-        for start in range(0, batch.num_rows, _ARROW_BATCH_ROWS):
-            yield batch.slice(start, _ARROW_BATCH_ROWS)
+
+def _small(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    return (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
 
 
 def _arrow_chunks(
-    file: SourceFile, number: int, batches: Iterable[pa.RecordBatch], size: int, progress: Callable[[], float]
-) -> Iterator[Chunk]:
-    batches = (batch for batch in batches if batch.num_rows)
-    if (first := next(batches, None)) is None:
-        return
-    row_format = detect(first.schema.names, file.columns)
-    if row_format is None:
-        raise DataError(f"{file.name}: {why_nothing_fits(first.schema.names, file.columns)}")
-    used = [first.schema.names.index(name) for name in first.schema.names if name not in row_format.unused]
-    group, total, row = [], 0, 1
-    for batch in itertools.chain([first], batches, [None]):
-        if batch is not None:
-            group.append(batch.select(used))
-            total += group[-1].nbytes
-        if group and (batch is None or total >= size):
-            table = pa.Table.from_batches(group)
-            yield Chunk(number, row_format, table, row, progress())
-            group, total, row = [], 0, row + table.num_rows
+    file: SourceFile, content: _Content, size: int
+) -> Iterator[tuple[RowFormat | None, list[RawRow] | bytes, int]]:
+    start, stop = file.window or (0, sys.maxsize)
+    group: list[pa.RecordBatch] = []
+    row_format, seen, total, row = None, 0, 0, start + 1
+    for whole in content.batches or ():
+        batch = whole[max(start - seen, 0) : min(stop - seen, len(whole))]
+        seen += len(whole)
+        if len(batch):
+            names = batch.schema.names
+            if not file.reading.transform:
+                if (row_format := row_format or detect(names, file.reading.columns)) is None:
+                    raise DataError(f"{file.name}: {why_nothing_fits(names, file.reading.columns)}")
+                batch = batch.select([i for i, name in enumerate(names) if name not in row_format.unused])
+            group.append(batch)
+            total += batch.nbytes
+        if total >= size:
+            yield row_format, _as_stream(group), row
+            group, total, row = [], 0, row + sum(map(len, group))
+        if seen >= stop:
+            break
+    if group:
+        yield row_format, _as_stream(group), row
 
 
-def _arrow_rows(table: pa.Table, first_row: int) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
-    try:
-        rows = table.to_pylist() if table.nbytes <= MAX_ROW_SIZE else None
-    except (ValueError, OverflowError):
-        rows = None
-    structured = [field.name for field in table.schema if "struct<" in str(field.type)]
-    for index in range(table.num_rows):
-        row = rows[index] if rows else _arrow_row(table.slice(index, 1))
-        if isinstance(row, dict):
-            row.update({name: _without_nulls(row[name]) for name in structured})
-        yield -(first_row + index), row
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the fields of all the others, as nulls: a tool call would gain arguments."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _arrow_row(table: pa.Table) -> dict[str, Any] | BadRow:
-    try:
-        return BadRow(TOO_LARGE) if table.nbytes > 4 * MAX_ROW_SIZE else table.to_pylist()[0]
-    except (ValueError, OverflowError) as error:
-        return BadRow(f"it holds a value that cannot be read ({error}). Write the file again")
+def _as_stream(batches: list[pa.RecordBatch]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return sink.getvalue().to_pybytes()

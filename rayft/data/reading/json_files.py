@@ -16,24 +16,33 @@ from rayft.data.reading.rows import (
     parse_json,
     place,
 )
+from rayft.data.reading.source_file import SourceFile
 from rayft.data.reading.streams import numbered_lines
 from rayft.errors import DataError
 
 _READ_SIZE = 2**16
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _SCANNER = json.JSONDecoder(strict=False, parse_int=str)
+_BY_LINES = (".jsonl", ".ndjson", ".jsonlines")
 _MESSAGE_KEYS = {"role", "from"}
 
 
-def json_records(text: TextIO, head: str, name: str, fits: Callable[[list[str]], bool]) -> Iterator[RawRow]:
-    """`head` is the beginning of the text. `fits` says whether columns make a known format."""
-    records = _values(text, name) if _spans_lines(head) else _lines(text)
+def json_records(
+    text: TextIO, head: str, file: SourceFile, fits: Callable[[list[str]], bool], beside: list[str]
+) -> Iterator[RawRow]:
+    """`head` is the beginning of the text. `fits` says whether columns make a known format.
+
+    `beside` is given the other keys of an object that wraps the rows.
+    """
+    spans_lines = _spans_lines(head)
+    records = _values(text, file.name) if spans_lines else _lines(text)
+    by_lines = not spans_lines and file.suffix in _BY_LINES
     first = list(itertools.islice(records, 1))
     if first and isinstance(first[0][1], BadRow):  # reported before anything more is read
         yield first.pop()
     else:
         first += itertools.islice(records, 1)
-        if len(first) == 1 and (rows := _unwrapped(str(first[0][1]), fits)):
+        if len(first) == 1 and (rows := _unwrapped(str(first[0][1]), fits, by_lines, beside)):
             first = [(-number, json.dumps(row, ensure_ascii=False)) for number, row in enumerate(rows, 1)]
     yield from first
     yield from records
@@ -116,7 +125,9 @@ class _Cursor:
         return bool(more)
 
 
-def _unwrapped(text: str, fits: Callable[[list[str]], bool]) -> list[Any] | None:
+def _unwrapped(
+    text: str, fits: Callable[[list[str]], bool], by_lines: bool, beside: list[str]
+) -> list[Any] | None:
     """The rows inside a file's only object, if it is a wrapper or a pandas frame and not itself a row."""
     try:
         whole = parse_json(text)
@@ -133,10 +144,13 @@ def _unwrapped(text: str, fits: Callable[[list[str]], bool]) -> list[Any] | None
     columns, data = whole.get("columns"), whole.get("data")
     if _is_list_of(columns, str) and _is_list_of(data, list):  # to_json(orient="split")
         return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
-    if fits(list(whole)):
+    if by_lines or fits(list(whole)):  # a line of JSON lines is a row, even if it is the only one
         return None
-    lists = [value for value in values if _is_list_of(value, dict)]
-    return lists[0] if len(lists) == 1 and not _MESSAGE_KEYS & lists[0][0].keys() else None
+    lists = [key for key, value in whole.items() if _is_list_of(value, dict)]
+    if len(lists) != 1 or _MESSAGE_KEYS & whole[lists[0]][0].keys():
+        return None
+    beside += [f"{key} (beside the rows)" for key in whole if key != lists[0]]
+    return whole[lists[0]]
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

@@ -6,7 +6,10 @@ from typing import Any
 MAX_ROW_SIZE = 16 * 2**20  # characters
 MAX_NESTING = 64
 
-NOT_UTF8 = "it is not UTF-8 text. Save the file as UTF-8 (in Excel: CSV UTF-8)"
+NOT_UTF8 = (
+    "it is not UTF-8 text. Save the file as UTF-8 (in Excel: CSV UTF-8), or give its true encoding, "
+    "as in {path: FILE, encoding: cp1252}"
+)
 TOO_LARGE = f"it is longer than {MAX_ROW_SIZE:,} characters. Split it into several rows"
 TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep. Flatten it"
 

@@ -3,52 +3,36 @@
 import dataclasses
 import fnmatch
 import glob
+import io
 import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 from rayft.config.data import Columns, DataConfig, Source, Sources
-from rayft.data.reading.hub import hub_table
-from rayft.data.reading.splits import choose_split
+from rayft.config.from_python import STORED_PREFIX, FromPython
+from rayft.data.reading.held import hub_file, python_file
+from rayft.data.reading.source_file import (
+    KINDS,
+    Reading,
+    SourceFile,
+    local_state,
+    s3_filesystem,
+    s3_state,
+    suffix_of,
+)
+from rayft.data.reading.splits import choose_split, split_and_slice
+from rayft.data.reading.transforms import transform_from
 from rayft.errors import ConfigError, DataError
 
-KINDS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
-    **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "arrow"),
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
-}
-_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WILDCARD = re.compile(r"[*?[]")
 
 
-@dataclass(frozen=True)
-class SourceFile:
-    name: str  # a path, an s3:// URI, or a hub dataset's id
-    size: int
-    stamp: tuple[int, ...]  # changes when the file does; the first number is the time of that, in ns
-    columns: Columns
-    table: Any = None  # a hub dataset's rows, mapped from the datasets cache
-
-    @property
-    def suffix(self) -> str:
-        return suffix_of(self.name)
-
-    def open(self) -> BinaryIO:
-        if self.name.startswith("s3://"):
-            return _s3(self.name).open_input_file(self.name.removeprefix("s3://"))
-        return Path(self.name).open("rb")
-
-
-def suffix_of(name: str) -> str:
-    path = PurePosixPath(name.lower())
-    return PurePosixPath(path.stem).suffix if path.suffix in _COMPRESSED else path.suffix
+_Found = dict[str, SourceFile]  # by the name within the folder; a file that was named directly has the key ''
 
 
 def with_absolute_sources(data: DataConfig, locate: Callable[[str], str]) -> DataConfig:
@@ -56,48 +40,75 @@ def with_absolute_sources(data: DataConfig, locate: Callable[[str], str]) -> Dat
 
     def located(item: Any) -> Any:
         if isinstance(item, Source):
-            return dataclasses.replace(item, path=located(item.path))
+            transform = item.transform
+            if isinstance(transform, str):
+                module, _, function = transform.rpartition(":")
+                file = locate(module if module.endswith(".py") else f"{module}.py")
+                transform = f"{file}:{function}" if file.startswith("/") else transform
+            return dataclasses.replace(item, path=located(item.path), transform=transform)
         if isinstance(item, str):
             return item if "://" in item or not item.strip() else locate(item)
-        return None if item is None else tuple(located(inner) for inner in item)
+        return tuple(map(located, item)) if isinstance(item, tuple | list) else item
 
     train: Sources = located(data.train)
     return dataclasses.replace(data, train=train, eval=located(data.eval))
 
 
-def find_files(source: Source, columns: Columns, key: str) -> list[SourceFile]:
-    """The source's files in reading order. `key` is data.train or data.eval."""
-    columns = source.columns or columns
+def find_files(source: Source, columns: Columns, key: str) -> tuple[list[SourceFile], str | None]:
+    """The source's files in reading order, and the slice to take of their rows. `key` names the setting."""
+    reading = _reading(source, columns, key)
+    if isinstance(source.path, FromPython):
+        _check_no_hub_settings(source, key)
+        return [python_file(source, source.path, reading, key)], split_and_slice(source, key)[1]
     path = source.path.removeprefix("file://")
     if not path.strip():
         raise ConfigError(f"{key} is empty. Give a file, folder, glob, s3:// URI or hub dataset.")
+    if path.startswith(STORED_PREFIX):
+        raise DataError(
+            f"{key} was given from Python ({path}), and a run does not keep such data. "
+            f"Run that program again, or give the same rows in {key}."
+        )
     if "://" in path and not path.startswith("s3://"):
         raise DataError(
             f"{key}: cannot read {path}. Download it, or give an s3:// URI or a hub dataset's id."
         )
     try:
-        files = _s3_files(path, columns) if path.startswith("s3://") else _local_files(path, columns)
+        files = _s3_files(path, reading) if path.startswith("s3://") else _local_files(path, reading)
         if files is None and _HUB_ID.fullmatch(path) and suffix_of(path) not in KINDS:
-            table = hub_table(source, key)
-            return [SourceFile(path, table.nbytes, (0,), columns, table)]
+            return [hub_file(source, reading, key)], None
         if files is None:
             where = "" if path.startswith(("s3://", "/", "~")) else f" (looked in {Path.cwd()})"
             raise DataError(f"{key}: nothing is at {path}{where}. Check the path.")
-        if source.config or source.revision:
-            raise ConfigError(f"{key}: config and revision are for hub datasets, which {path} is not.")
-        return _data_files(files, source, key)
+        _check_no_hub_settings(source, key)
+        return _data_files(files, source, key), split_and_slice(source, key)[1]
     except (OSError, ValueError) as error:
         raise DataError(
             f"{key}: cannot read {path}: {error}. Check the path and your access to it."
         ) from None
 
 
-def _data_files(files: dict[str, SourceFile], source: Source, key: str) -> list[SourceFile]:
-    """`files` is keyed by the name within the folder; a file that was named directly has the key ''."""
+def _reading(source: Source, columns: Columns, key: str) -> Reading:
+    try:
+        io.TextIOWrapper(io.BytesIO(), source.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise ConfigError(
+            f"{key}: encoding is {source.encoding!r}, which Python does not know. Give one such as cp1252."
+        ) from None
+    transform = None if source.transform is None else transform_from(source.transform, key)
+    name = json.dumps([str(source.path), source.config, source.split, source.revision, key])
+    return Reading(name, source.columns or columns, source.encoding, transform)
+
+
+def _check_no_hub_settings(source: Source, key: str) -> None:
+    if source.config or source.revision:
+        raise ConfigError(f"{key}: config and revision are for hub datasets, which {source.path} is not.")
+
+
+def _data_files(files: _Found, source: Source, key: str) -> list[SourceFile]:
     folder = ""
     if "dataset_dict.json" in files:
         folder = choose_split(_saved_list(files["dataset_dict.json"], "splits"), source, key) + "/"
-    elif source.split:
+    elif split_and_slice(source, key)[0] not in (None, "train"):  # which is what `datasets` calls any files
         raise ConfigError(f"{key}: {source.path} has no splits. Remove split, or name the split's files.")
     if {f"{folder}state.json", f"{folder}dataset_info.json"} <= files.keys():
         names = [
@@ -131,54 +142,55 @@ def _natural(name: str) -> tuple[list[Any], str]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))], name
 
 
-def _local_files(text: str, columns: Columns) -> dict[str, SourceFile] | None:
+def _local_files(text: str, reading: Reading) -> _Found | None:
+    """Paths are strings here: with many small files, making Path objects would take longer than reading."""
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - unlike Path's, it leaves an unknown ~name alone
     if path.is_dir():
-        found = {item.relative_to(path).as_posix(): item for item in _walk(path, frozenset())}
+        found = dict(_walk(str(path), "", frozenset()))
     elif path.is_file():
-        found = {"": path}
+        found = {"": str(path)}
     elif path.exists():
         raise ValueError("it is a pipe or a device, and data is read more than once")
     else:
         matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 - the pattern may be absolute
-        found = {f"/{match}": Path(match) for match in matches if not Path(match).is_dir()}
+        found = {f"/{match}": match for match in matches if not os.path.isdir(match)}  # noqa: PTH112
         if not found:
             return None
-    stats = {name: item.stat() for name, item in found.items() if _is_data(name) or item.is_file()}
     return {
-        name: SourceFile(str(found[name]), stat.st_size, (stat.st_ctime_ns, stat.st_mtime_ns), columns)
-        for name, stat in stats.items()
+        name: SourceFile(item, *local_state(os.stat(item)), reading)  # noqa: PTH116
+        for name, item in found.items()
+        if os.path.isfile(item) or _is_data(name)  # noqa: PTH113
     }
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, str]]:
     """Follows links, but not in circles. Unlike os.walk, it fails on a folder that it may not read."""
-    if (real := folder.resolve()) not in above:
-        for item in folder.iterdir():
-            if not item.is_dir():
-                yield item
-            elif not _NOT_DATA.match(item.name):
-                yield from _walk(item, above | {real})
+    if (real := os.path.realpath(folder)) not in above:
+        with os.scandir(folder) as entries:
+            for item in entries:
+                if not item.is_dir():
+                    yield prefix + item.name, item.path
+                elif not _NOT_DATA.match(item.name):
+                    yield from _walk(item.path, f"{prefix}{item.name}/", above | {real})
 
 
-def _s3_files(uri: str, columns: Columns) -> dict[str, SourceFile] | None:
+def _s3_files(uri: str, reading: Reading) -> _Found | None:
     from pyarrow.fs import FileSelector
 
     path = uri.removeprefix("s3://").rstrip("/")
-    if (info := _s3(uri).get_file_info(path)).is_file:
+    if (info := s3_filesystem(uri).get_file_info(path)).is_file:
         found = {"": info}
     else:
         wildcard = _WILDCARD.search(path)
         base = path[: wildcard.start()].rpartition("/")[0] if wildcard else path
-        listing = _s3(uri).get_file_info(FileSelector(base, allow_not_found=True, recursive=True))
+        listing = s3_filesystem(uri).get_file_info(FileSelector(base, allow_not_found=True, recursive=True))
         found = {
             f"/{item.path}" if wildcard else item.path[len(base) + 1 :]: item
             for item in listing
             if item.is_file and (not wildcard or _matches(item.path.split("/"), path.split("/")))
         }
     return {
-        name: SourceFile(f"s3://{item.path}", item.size, (item.mtime_ns or 0,), columns)
-        for name, item in found.items()
+        name: SourceFile(f"s3://{item.path}", *s3_state(item), reading) for name, item in found.items()
     } or None
 
 
@@ -189,9 +201,3 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
     if pattern[0] == "**":
         return len(pattern) == 1 or any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _s3(uri: str) -> Any:
-    from rayft.storage.s3 import S3Folder
-
-    return S3Folder(uri).arrow_filesystem()

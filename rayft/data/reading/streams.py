@@ -47,9 +47,9 @@ def encoding_of(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def as_text(content: Any, head: bytes) -> TextIO:
-    """Every line ends in \\n. Bytes that are not UTF-8 survive as surrogates, to fail in their own row."""
-    return io.TextIOWrapper(content, encoding=encoding_of(head), errors="surrogateescape")
+def as_text(content: Any, encoding: str) -> TextIO:
+    """Every line ends in \\n. Bytes that do not decode survive as surrogates, to fail in their own row."""
+    return io.TextIOWrapper(content, encoding=encoding, errors="surrogateescape")
 
 
 def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | BadRow]]:

@@ -51,6 +51,13 @@ class Examples:
         ]
         return cls(np.array(entries, ENTRY), np.concatenate([np.empty(0, TOKEN), *(row[0] for row in rows)]))
 
+    @classmethod
+    def joined(cls, batches: Sequence["Examples"]) -> "Examples":
+        return cls(
+            np.concatenate([np.empty(0, ENTRY), *(batch.entries for batch in batches)]),
+            np.concatenate([np.empty(0, TOKEN), *(batch.tokens for batch in batches)]),
+        )
+
     def __len__(self) -> int:
         return len(self.entries)
 

@@ -12,7 +12,6 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from rayft.storage.location import open_folder
 
 MANIFEST = "manifest.json"
 SHARD_BLOCKS = 256
-_SHARD_ROWS = SHARD_BLOCKS * BLOCK_ROWS
+SHARD_ROWS = SHARD_BLOCKS * BLOCK_ROWS
 _NUMBER = struct.Struct("<Q")
 _BLOCK_BYTES = BLOCK_ROWS * ENTRY.itemsize + 2 * _NUMBER.size
 # In an object store a request costs about as much as this many bytes, so nearer ranges are read as one.
@@ -55,61 +54,46 @@ def _block_checksum(block: int, content: bytes) -> bytes:
 
 def expected_files(written: Written) -> Iterator[tuple[str, int]]:
     for shard, size in enumerate(written.shard_bytes):
-        rows = min(_SHARD_ROWS, written.examples - shard * _SHARD_ROWS)
+        rows = min(SHARD_ROWS, written.examples - shard * SHARD_ROWS)
         yield _name(shard, "tokens"), size
         yield _name(shard, "index"), rows * ENTRY.itemsize + -(-rows // BLOCK_ROWS) * 2 * _NUMBER.size
 
 
-class ShardWriter(contextlib.ExitStack):
+@dataclass(frozen=True)
+class Shard:
+    examples: int
+    tokens: int
+    longest: int
+    size: int  # of its tokens, in bytes
+
+
+def write_shard(folder: Folder, number: int, batches: Iterable[Examples], framing: Framing) -> Shard:
     """The same examples give the same bytes however they arrive, so two writers of one cache do no harm."""
+    indexes = []
+    with folder.open_write(_name(number, "tokens")) as file:
+        for examples in batches:
+            file.write(examples.tokens.tobytes())
+            indexes.append(examples.entries)
+    entries, offset, blocks = np.concatenate(indexes), 0, []
+    for block, start in enumerate(range(0, len(entries), BLOCK_ROWS), number * SHARD_BLOCKS):
+        rows = entries[start : start + BLOCK_ROWS]
+        content = _NUMBER.pack(offset) + rows.tobytes()
+        blocks.append(content + _block_checksum(block, content))
+        offset += int(sizes(rows).sum()) * TOKEN.itemsize
+    folder.write(_name(number, "index"), b"".join(blocks))
+    tokens = int(framing.tokens(entries["inputs"], entries["labels"]).sum())
+    return Shard(len(entries), tokens, longest_sequence(entries), offset)
 
-    def __init__(self, folder: Folder, framing: Framing) -> None:
-        super().__init__()
-        self._folder, self._framing = folder, framing
-        self._file: BinaryIO | None = None
-        self._entries: list[np.ndarray] = []
-        self._digest = hashlib.sha256()
-        self._examples = self._tokens = self._longest = 0
-        self._shard_bytes: list[int] = []
 
-    def add(self, examples: Examples) -> None:
-        entries, tokens = examples.entries, examples.tokens
-        while len(entries):
-            if self._file is None:
-                name = _name(len(self._shard_bytes), "tokens")
-                self._file = self.enter_context(self._folder.open_write(name))
-            room = _SHARD_ROWS - self._examples % _SHARD_ROWS
-            taken, size = entries[:room], int(sizes(entries[:room]).sum())
-            self._file.write(tokens[:size].tobytes())
-            self._entries.append(taken.copy())
-            self._examples += len(taken)
-            if len(taken) == room:
-                self._end_shard()
-            entries, tokens = entries[room:], tokens[size:]
-
-    def finish(self) -> Written:
-        if self._file is not None:
-            self._end_shard()
-        return Written(
-            self._examples, self._tokens, self._longest, self._digest.hexdigest(), self._shard_bytes
-        )
-
-    def _end_shard(self) -> None:
-        self.close()
-        shard, entries = len(self._shard_bytes), np.concatenate(self._entries)
-        self._file, self._entries = None, []
-        offset, blocks = 0, []
-        for number, start in enumerate(range(0, len(entries), BLOCK_ROWS), shard * SHARD_BLOCKS):
-            rows = entries[start : start + BLOCK_ROWS]
-            content = _NUMBER.pack(offset) + rows.tobytes()
-            blocks.append(content + _block_checksum(number, content))
-            offset += int(sizes(rows).sum()) * TOKEN.itemsize
-        self._folder.write(_name(shard, "index"), b"".join(blocks))
-        self._shard_bytes.append(offset)
+def written_set(cache: Folder, name: str, shards: Sequence[Shard]) -> Written:
+    """Its digest runs through the shards in order, so it is taken from their indexes once all are there."""
+    examples, tokens = sum(shard.examples for shard in shards), sum(shard.tokens for shard in shards)
+    digest = hashlib.sha256()
+    for entries in ShardReader(ShardSet(cache.uri, name, examples, tokens, ())).indexes():
         for field in ("inputs", "labels", "checksum"):
-            self._digest.update(entries[field].tobytes())
-        self._tokens += int(self._framing.tokens(entries["inputs"], entries["labels"]).sum())
-        self._longest = max(self._longest, longest_sequence(entries))
+            digest.update(entries[field].tobytes())
+    longest = max((shard.longest for shard in shards), default=0)
+    return Written(examples, tokens, longest, digest.hexdigest(), [shard.size for shard in shards])
 
 
 @dataclass(frozen=True)
@@ -143,7 +127,7 @@ class ShardReader:
     def tokens(self, entries: Sequence[IndexEntry]) -> list[bytes]:
         ranges = [
             (
-                _name(entry.row // _SHARD_ROWS, "tokens"),
+                _name(entry.row // SHARD_ROWS, "tokens"),
                 entry.offset,
                 (entry.inputs + entry.labels) * TOKEN.itemsize,
             )
@@ -155,12 +139,12 @@ class ShardReader:
                 raise self._damaged(name)
         return contents
 
-    def checksums(self) -> Iterator[np.ndarray]:
-        """Those of all examples, a shard at a time."""
+    def indexes(self) -> Iterator[np.ndarray]:
+        """The entries of all examples, a shard at a time."""
         blocks = range(-(-self._shards.examples // BLOCK_ROWS))
         for start in blocks[::SHARD_BLOCKS]:
             indexes = self._read_blocks(blocks[start : start + SHARD_BLOCKS]).values()
-            yield np.concatenate([entries["checksum"] for entries, _ in indexes])
+            yield np.concatenate([entries for entries, _ in indexes])
 
     def _read_blocks(self, blocks: Sequence[int]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         ranges = []

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import secrets
 
+from rayft.config.data import storable
 from rayft.config.sections import Config
 from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
 from rayft.data.store.prepared import PreparedData
@@ -45,20 +46,23 @@ class Opening:
         # Pinned to a commit and to the template's text, the record outlives a moved branch or file.
         template = config.model.chat_template and chat_template_text(config.model.chat_template)
         model = dataclasses.replace(config.model, revision=hub_commit(config.model), chat_template=template)
-        self.config = dataclasses.replace(config, model=model)
+        self._as_given = dataclasses.replace(config, model=model)  # its data may be Python objects
+        self.config = dataclasses.replace(self._as_given, data=storable(config.data))
         _check_evaluation(self.config)
         self.model = OpenedModel(model, stored.resolved.edition if stored else EDITION)
         self._vocabulary = vocabulary_for(self.model)
-        check_sources(self.config, self._vocabulary)
+        check_sources(self._as_given, self._vocabulary)
         self._checked = check_model(self.config, self.model)
         self.config = dataclasses.replace(self.config, lora=self._checked.lora)
 
     def needs_cluster(self) -> bool:
-        return not is_prepared(self.config, self._vocabulary)
+        return not is_prepared(self._as_given, self._vocabulary)
 
     def prepare_data(self, console: Console) -> PreparedData:
         progress = functools.partial(console.progress, "Tokenizing")
-        data = prepare(self.config, self._vocabulary, on_cluster=True, notice=console.say, progress=progress)
+        data = prepare(
+            self._as_given, self._vocabulary, on_cluster=True, notice=console.say, progress=progress
+        )
         check_length(self._checked.skeleton.model, data.longest)
         return data
 

@@ -6,14 +6,17 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import ray
 from pyarrow import parquet
 
+from rayft.config.data import Source
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.feeding.stream import RayFeed
 from rayft.data.ray_data import stream_rows
+from rayft.data.reading.source_file import SourceFile
 from rayft.data.store.shards import ShardReader
 from rayft.errors import DataError, SetupError
 from rayft.storage import s3_bucket
@@ -41,7 +44,12 @@ def data(tmp_path_factory):
 
 
 def stored_files(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def padded(count):
+    return [row | {"padding": "x" * 2000} for row in numbered(count)]
 
 
 def as_lists(shares):
@@ -55,22 +63,46 @@ def as_lists(shares):
     ]
 
 
-def test_the_cluster_writes_the_same_bytes_as_one_process(tmp_path, capfd):
+@pytest.mark.parametrize("files", [1, 12], ids=["one file for all tasks", "a task for each file"])
+def test_tasks_read_and_write_the_same_bytes_as_one_process(tmp_path, capfd, monkeypatch, files):
     rows = [{"prompt": f"q{n}", "completion": "a" * (n % 50), "padding": "x" * 2000} for n in range(1500)]
-    write(tmp_path / "in/1.jsonl", [*rows, {"prompt": "no answer"}])
-    parquet.write_table(pa.Table.from_pylist(numbered(300)), tmp_path / "in/2.parquet")
+    for number in range(files):
+        write(tmp_path / f"in/{number}.jsonl", [*rows[number::files], {"prompt": "no answer"}])
+    parquet.write_table(pa.Table.from_pylist(numbered(300)), tmp_path / "in/last.parquet")
     for name, on_cluster in (("here", False), ("there", True)):
         config = config_for(str(tmp_path / "in"), tmp_path / name, skip_bad_rows=True, eval_fraction=0.1)
         prepared = prepared_for(config, on_cluster=on_cluster)
+        monkeypatch.setattr(SourceFile, "open", None)  # this process can no longer read a source or a part
+        monkeypatch.setattr(np, "load", None)
     assert (prepared.train_examples, prepared.eval_examples) == (1620, 180)
     assert stored_files(tmp_path / "there") == stored_files(tmp_path / "here")
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_bad_row_found_by_a_task_is_a_plain_data_error(tmp_path):
-    path = write(tmp_path / "t.jsonl", [*numbered(5), {"input_ids": [1, 9999]}])
-    with pytest.raises(DataError, match=r"^\S+t\.jsonl:6: input_ids has the token id 9999"):
+    path = write(tmp_path / "t.jsonl", [*padded(500), {"input_ids": [1, 9999]}])
+    with pytest.raises(DataError, match=r"^\S+t\.jsonl:501: input_ids has the token id 9999"):
         prepared_for(config_for(path, tmp_path), on_cluster=True)
+
+
+def test_the_driver_reads_a_file_that_the_tasks_do_not_see(tmp_path, monkeypatch):
+    write(tmp_path / "in/t.jsonl", padded(500))
+    monkeypatch.chdir(tmp_path / "in")  # a relative path then leads nowhere in other processes
+    config, notices = config_for("t.jsonl", tmp_path, 500, shuffle=False), []
+    assert steps(prepared_for(config, None, notices, on_cluster=True), config, 1, 1) == [list(range(500))]
+    assert "not every node sees t.jsonl" in notices[0]
+
+
+def test_a_ray_dataset_is_read_in_order_and_a_transform_runs_in_tasks(tmp_path):
+    driver = os.getpid()
+
+    def doubled(row):
+        assert os.getpid() != driver
+        return [{"input_ids": [number // 200, number % 200]} for number in (2 * row["id"], 2 * row["id"] + 1)]
+
+    source = Source(path=ray.data.range(100, override_num_blocks=4), transform=doubled)
+    config = config_for(source, tmp_path, 200, shuffle=False)
+    assert steps(prepared_for(config, on_cluster=True), config, 1, 1) == [list(range(200))]
 
 
 def test_shares_come_from_ray_data_tasks_and_equal_the_local_ones(data, monkeypatch, capfd):
@@ -152,7 +184,7 @@ def test_nothing_waits_for_a_cpu_when_others_hold_them_all(tmp_path):
     held = ray.util.placement_group([{"CPU": 2}])
     assert held.wait(60)
     try:
-        config = config_for(write(tmp_path / "t.jsonl", numbered(8)), tmp_path, shuffle=False)
+        config = config_for(write(tmp_path / "t.jsonl", padded(200)), tmp_path, shuffle=False)
         stream = RayFeed(prepared_for(config, on_cluster=True), config, 0, 1).train_shares(1, 2)
         assert global_batches([stream]) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     finally:

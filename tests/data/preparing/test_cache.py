@@ -1,16 +1,20 @@
 """The cache: what it is keyed by, what it announces, and what happens when it is damaged."""
 
+import functools
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
 from rayft.data.feeding.feed import LocalFeed, source_rows
-from rayft.data.preparing import cache, pipeline
-from rayft.data.preparing.prepare import is_prepared, prepare
+from rayft.data.preparing import assembly, corpus, parts, pipeline
+from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
+from rayft.data.reading.source_file import SourceFile
 from rayft.data.store import shards
 from rayft.errors import DataError, SetupError
 from tests.data import samples
@@ -48,19 +52,32 @@ def test_content_tokenizer_template_and_settings_each_change_the_key(tmp_path):
     assert not is_prepared(config_for(path, tmp_path), vocabulary())
 
 
-def test_a_large_files_remembered_hash_does_not_outlive_a_change(config, monkeypatch):
-    monkeypatch.setattr(cache, "_REMEMBERED_FROM_BYTES", 0)
-    monkeypatch.setattr(cache, "_SETTLED_NS", -1)
-    prepared_for(config)
+def test_an_unchanged_file_is_not_opened_again_and_a_changed_one_is(config, monkeypatch):
+    expected = prepared_for(config)
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "_read_hash", None)
+        patch.setattr(SourceFile, "open", None)
+        check_sources(config, vocabulary())
         assert is_prepared(config, vocabulary())
+        assert prepared_for(config) == expected
+    before = Path(config.data.train).stat()
     write(config.data.train, numbered(300)[::-1])
+    os.utime(config.data.train, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert not is_prepared(config, vocabulary())
 
 
+@pytest.fixture
+def tiny_parts(monkeypatch):
+    """Parts of a few rows, and shards of one block."""
+    monkeypatch.setattr(corpus, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(corpus, "_PARTS", 60)
+    monkeypatch.setattr(parts, "read_chunks", functools.partial(parts.read_chunks, size=300))
+    monkeypatch.setattr(shards, "SHARD_BLOCKS", 1)
+    for module in (shards, assembly):
+        monkeypatch.setattr(module, "SHARD_ROWS", 256)
+
+
 @pytest.mark.parametrize("settings", [{}, {"eval_fraction": 0.2}, {"join_text": True, "max_length": 16}])
-def test_the_digest_depends_on_content_alone_and_not_on_files_or_chunks(tmp_path, monkeypatch, settings):
+def test_the_digest_depends_on_content_alone_and_not_on_files_or_parts(tmp_path, settings):
     def digests(source, storage):
         prepared = prepared_for(config_for(source, tmp_path / storage, **settings))
         return prepared.train_digest, prepared.eval_digest
@@ -69,9 +86,40 @@ def test_the_digest_depends_on_content_alone_and_not_on_files_or_chunks(tmp_path
     expected = digests(write(tmp_path / "whole.jsonl", rows), "whole")
     write(tmp_path / "parts/1.jsonl", rows[:333])
     parquet.write_table(pa.Table.from_pylist(rows[333:]), tmp_path / "parts/2.parquet")
-    monkeypatch.setattr(cache, "chunks_of", lambda *arguments: pipeline.chunks_of(*arguments, size=500))
     assert digests(str(tmp_path / "parts"), "parts") == expected
     assert digests(write(tmp_path / "other.jsonl", [rows[1], rows[0], *rows[2:]]), "other") != expected
+
+
+@pytest.mark.parametrize("fraction", [None, 0.03, 0.5])
+@pytest.mark.parametrize("length", [None, 3, 400])
+def test_shards_made_from_many_parts_hold_the_rows_or_blocks_in_order(tmp_path, tiny_parts, length, fraction):
+    rows = numbered(1024)
+    units = [row["input_ids"] for row in rows]
+    joining = {"join_text": True, "max_length": length} if length else {}
+    if length:
+        ids = [number for unit in units for number in unit]
+        units = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
+    held = pipeline.held_out(0, len(units), fraction, 0) if fraction else [False] * len(units)
+    path = write(tmp_path / "t.jsonl", rows)
+    config = config_for(path, tmp_path, 10**4, shuffle=False, eval_fraction=fraction, **joining)
+    feed = LocalFeed(prepared_for(config), config, 0, 1)
+    for is_held, shares in [(False, feed.train_shares(1, 1)), (True, feed.eval_shares() if fraction else [])]:
+        found = [example.input_ids.tolist() for share in shares for example in share.examples]
+        assert found == [unit for unit, one in zip(units, held, strict=True) if one == is_held]
+
+
+def test_the_answers_of_one_row_are_held_out_together(tmp_path, tiny_parts):
+    rows = [{"messages": samples.chat(*[f"#{number}#", "a"] * (1 + number % 3))} for number in range(300)]
+    config = config_for(
+        write(tmp_path / "t.jsonl", rows), tmp_path, 600, train_on="each_answer", eval_fraction=0.1
+    )
+    feed = LocalFeed(prepared_for(config), config, 0, 1)
+    trained, held = (
+        [samples.text_of(example.input_ids).split("#")[1] for example in next(shares).examples]
+        for shares in (feed.train_shares(1, 1), feed.eval_shares())
+    )
+    assert (len(trained) + len(held), len(set(held))) == (600, 30)
+    assert set(trained).isdisjoint(held)
 
 
 def test_other_weights_give_another_digest(tmp_path):
@@ -134,15 +182,24 @@ def test_skipped_rows_are_listed_in_a_report(tmp_path):
     assert "no column 'completion'" in rows[0]["cause"]
 
 
-def test_an_interrupted_prepare_leaves_nothing_that_looks_whole(config):
+def test_an_interrupted_prepare_keeps_its_parts_and_nothing_that_looks_whole(config, tiny_parts, monkeypatch):
     def interrupt(done):
-        if done > 0:
+        if len(list(Path(config.storage).rglob("*.npz"))) == 20:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         prepare(config, vocabulary(), on_cluster=False, notice=print, progress=interrupt)
     assert not is_prepared(config, vocabulary())
+    *_, damaged = sorted(Path(config.storage).rglob("*.npz"))
+    first_again = int(np.load(damaged)["entries"]["position"][0])
+    damaged.write_bytes(b"damaged")
+    tokenize, lines = parts.tokenize, []
+    monkeypatch.setattr(
+        parts, "tokenize", lambda c, r: lines.extend(p for p, _ in c.rows()) or tokenize(c, r)
+    )
     assert sorted(steps(prepared_for(config), config, 1, 1)[0]) == list(range(300))
+    assert first_again > 50 and lines == list(range(first_again, 301))
+    assert not list(Path(config.storage).rglob("*.npz"))
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(config):

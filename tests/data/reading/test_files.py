@@ -15,7 +15,7 @@ from pyarrow import feather, parquet
 
 from rayft.config.data import Source
 from rayft.data.preparing.prepare import check_sources
-from rayft.data.reading.hub import hub_table
+from rayft.data.reading.held import hub_dataset
 from rayft.data.reading.rows import MAX_ROW_SIZE
 from rayft.data.reading.sources import with_absolute_sources
 from rayft.errors import ConfigError, DataError
@@ -332,7 +332,7 @@ def test_a_hub_dataset_is_loaded_by_config_split_and_revision(tmp_path, monkeypa
         return load(str(tmp_path / "repository"), name, split=split, cache_dir=tmp_path / "cache")
 
     monkeypatch.setattr(datasets, "load_dataset", load_from_folder)
-    hub_table.cache_clear()
+    hub_dataset.cache_clear()
     source = {"path": "some/set", "config": "big", "revision": "v2"}
     assert numbers({**source, "split": "train[2:4]"}) == [2, 3]
     prepared = samples.prepared_for(config_for(source, tmp_path / "runs", eval=source))

@@ -1,0 +1,134 @@
+"""A config's sources as lists of files, and the pieces in which those are handed to tasks."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rayft.config.data import Source, listed
+from rayft.config.sections import Config
+from rayft.data.preparing.workers import SMALL_BYTES, Here
+from rayft.data.reading.chunks import CHUNK_BYTES, count_rows
+from rayft.data.reading.source_file import NotAsListed, SourceFile
+from rayft.data.reading.sources import find_files
+from rayft.data.reading.splits import sliced
+from rayft.errors import ConfigError, DataError
+
+_PARTS = 256  # of a corpus, within the bounds on their size
+_LARGEST_PART_BYTES = 2**25
+_FILE_BYTES = 2**9  # opening a file costs about as much as tokenizing this
+
+R = TypeVar("R")
+Piece = list[tuple[int, SourceFile]]  # files that follow each other, with their numbers
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Files that are read one after another and shuffled together."""
+
+    key: str  # data.train or data.eval
+    sources: list[Source]
+    files: list[SourceFile]
+    slices: list[tuple[int, int, str]]  # a source's first file, the one after its last, and its slice
+    weight: float = 1.0
+    holdout: tuple[float, int] | None = None  # the share that goes to evaluation, and the seed
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def part_bytes(self) -> int:
+        """It does not depend on the cluster, so that a prepare can go on at another size."""
+        return min(max(self.size // _PARTS, CHUNK_BYTES), _LARGEST_PART_BYTES)
+
+
+def find_corpora(config: Config) -> list[Corpus]:
+    """One for the training data, or for each of its sources if they have weights; then the evaluation's."""
+    data = config.data
+    train, evaluation = listed(data.train), listed(data.eval)
+    if not train:
+        raise ConfigError("data.train is an empty list. Give at least one source.")
+    if evaluation and data.eval_fraction is not None:
+        raise ConfigError("data.eval and data.eval_fraction are both set. Keep one.")
+    if any(source.weight is not None for source in evaluation):
+        raise ConfigError("data.eval has a weight, but every evaluation example counts once. Remove it.")
+
+    def corpus(key: str, sources: list[Source]) -> Corpus:
+        files: list[SourceFile] = []
+        slices = []
+        for source in sources:
+            found, spelling = find_files(source, data.columns, key)
+            if spelling:
+                slices.append((len(files), len(files) + len(found), spelling))
+            files += found
+        holdout = None if data.eval_fraction is None else (data.eval_fraction, config.seed)
+        return Corpus(key, sources, files, slices, sources[0].weight or 1.0, holdout)
+
+    groups = [[source] for source in train] if any(source.weight for source in train) else [train]
+    corpora = [corpus("data.train", group) for group in groups]
+    return [*corpora, corpus("data.eval", evaluation)] if evaluation else corpora
+
+
+def pieces_of(files: Piece, size: int) -> Iterator[Piece]:
+    """Small files go together until they have that many bytes. Held rows go alone."""
+    piece: Piece = []
+    total = 0
+    for number, file in files:
+        if piece and (total >= size or file.held or piece[-1][1].held):
+            yield piece
+            piece, total = [], 0
+        piece.append((number, file))
+        total += file.size + _FILE_BYTES
+    if piece:
+        yield piece
+
+
+def surveyed(measure: Callable[[SourceFile], R], files: list[SourceFile], workers: Here) -> list[R]:
+    """`measure` of each file: by tasks where they can see it, and else by this process."""
+    visible = [(number, file) for number, file in enumerate(files) if not file.held]
+    found: dict[int, R] = {}
+    if workers.is_cluster and (size := sum(file.size for _, file in visible)) > SMALL_BYTES:
+        pieces = pieces_of(visible, (size + _FILE_BYTES * len(visible)) // (4 * workers.slots()))
+        for results in workers.map(functools.partial(_where_seen, measure), pieces):
+            found |= results
+    return [
+        found[number] if number in found else _measured(measure, file) for number, file in enumerate(files)
+    ]
+
+
+def with_windows(corpus: Corpus, join_text: bool, workers: Here) -> Corpus:
+    """With each slice worked out into the rows of each file, which takes counting them."""
+    files = list(corpus.files)
+    for first, end, spelling in corpus.slices:
+        counts = surveyed(functools.partial(count_rows, join_text=join_text), files[first:end], workers)
+        total = sum(counts)
+        chosen, before = sliced(spelling, total), 0
+        if not chosen and total:
+            raise DataError(f"{corpus.key}: the slice {spelling} takes none of {total:,} rows. Widen it.")
+        for number, count in enumerate(counts, first):
+            start, stop = (min(max(row - before, 0), count) for row in (chosen.start, chosen.stop))
+            files[number] = dataclasses.replace(files[number], window=(start, stop))
+            before += count
+    return dataclasses.replace(corpus, files=files)
+
+
+def _where_seen(measure: Callable[[SourceFile], R], piece: Piece) -> dict[int, R]:
+    results = {}
+    with contextlib.suppress(NotAsListed):
+        for number, file in piece:
+            results[number] = _measured(measure, file)
+    return results
+
+
+def _measured(measure: Callable[[SourceFile], R], file: SourceFile) -> R:
+    try:
+        return measure(file)
+    finally:
+        file.check_as_listed()

@@ -1,0 +1,110 @@
+"""One file of a source, or rows that only the driver holds."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, cast
+
+import pyarrow as pa
+
+from rayft.config.data import Columns
+from rayft.data.reading.transforms import Transform
+from rayft.errors import DataError
+from rayft.storage.location import open_folder
+
+KINDS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+}
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+_READ_BYTES = 2**20
+
+
+class NotAsListed(DataError):
+    """The file has changed since the driver listed it, or this node does not see what the driver does."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """A hub dataset, or data from Python. It has batches or records."""
+
+    batches: Callable[[], Iterator[pa.RecordBatch]] | None = None
+    records: Callable[[], Iterator[str]] | None = None  # each row as JSON
+    is_lazy: bool = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a source's settings say of all its files."""
+
+    source: str  # its path, and for a hub dataset the part that is chosen
+    columns: Columns
+    encoding: str | None = None
+    transform: Transform | None = None
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str  # a path, an s3:// URI, or what held rows are called
+    size: int
+    stamp: tuple[int, ...]  # changes with the content, and begins with the time of that in ns. Or empty
+    reading: Reading
+    held: Held | None = None
+    window: tuple[int, int] | None = None  # the rows that a slice takes
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(self.name)
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether its first rows can be had without working out all of them."""
+        return not (self.held and self.held.is_lazy)
+
+    def open(self) -> BinaryIO:
+        if self.name.startswith("s3://"):
+            prefix, _, name = self.name.rpartition("/")
+            file: Any = open_folder(prefix).open_read(name)
+        else:
+            file = io.FileIO(self.name)
+        if self.size > _READ_BYTES:
+            return cast(BinaryIO, io.BufferedReader(file, _READ_BYTES))
+        with file:
+            return io.BytesIO(file.read())
+
+    def check_as_listed(self) -> None:
+        if self.held:
+            return
+        try:
+            if self.name.startswith("s3://"):
+                now = s3_state(s3_filesystem(self.name).get_file_info(self.name.removeprefix("s3://")))
+            else:
+                now = local_state(os.stat(self.name))  # noqa: PTH116 - quicker than making a Path
+        except OSError:
+            now = None
+        if now != (self.size, self.stamp):
+            raise NotAsListed(f"{self.name} changed while it was being read. Run again once it is complete.")
+
+
+def local_state(stat: Any) -> tuple[int, tuple[int, ...]]:
+    return stat.st_size, (stat.st_ctime_ns, stat.st_mtime_ns)
+
+
+def s3_state(info: Any) -> tuple[int, tuple[int, ...]]:
+    return info.size, (info.mtime_ns or 0,)
+
+
+def s3_filesystem(uri: str) -> Any:
+    from rayft.storage.s3 import S3Folder
+
+    return S3Folder(uri).arrow_filesystem()
+
+
+def suffix_of(name: str) -> str:
+    stem, _, last = name.lower().rpartition("/")[2].rpartition(".")
+    if f".{last}" in _COMPRESSED:
+        stem, _, last = stem.rpartition(".")
+    return f".{last}" if stem and last else ""

@@ -1,0 +1,232 @@
+"""Data from Python and from `datasets`, and what spares users a conversion script."""
+
+import functools
+import json
+import sys
+
+import datasets
+import numpy as np
+import pytest
+import yaml
+
+import rayft
+from rayft.config.data import Source, storable
+from rayft.config.validation import plain, validated
+from rayft.data.preparing.prepare import check_sources, is_prepared
+from rayft.errors import ConfigError, DataError
+from rayft.run.paths import with_absolute_paths
+from tests.data.reading.test_files import numbers, plainly, saved, seen
+from tests.data.samples import chat, config_for, numbered, prepared_for, read, vocabulary, write
+
+
+def call(name, **arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+
+
+def tool(name, parameter):
+    return {"name": name, "parameters": {"properties": {parameter: {"type": "string"}}}}
+
+
+SETS = {
+    "mixed answers": [
+        {"question": "Legs?", "answer": 10},
+        {"question": "Colour?", "answer": 'Red,\n"mostly"'},
+    ],
+    "mixed contents": [
+        {"messages": chat([{"type": "text", "text": "Hi"}], "Hello")},
+        {"messages": chat("Bye", "So long"), "system": "Be brief."},
+    ],
+    "tools": [
+        {"messages": [*chat("q"), call("tide", port="Brest")], "tools": [tool("tide", "port")]},
+        {"messages": [*chat("q"), call("double", n=2)], "tools": [tool("double", "n")]},
+        {"messages": chat("q", "a")},
+    ],
+    "arguments of mixed types": [
+        {"messages": [*chat("q"), call("f", value=value)]} for value in ("é/", 2, [1, "b"], {"c": None})
+    ],
+    "history": [
+        {"instruction": "q", "output": "a"},
+        {"instruction": "q", "output": "a", "history": [["p", "b"]]},
+    ],
+}
+
+
+def from_python(train):
+    return rayft.DataConfig(train=train).train
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_dataset_gives_the_tokens_of_its_json_lines_however_it_is_kept(tmp_path, name):
+    path = write(tmp_path / "rows.jsonl", SETS[name])
+    dataset = datasets.Dataset.from_json(path, cache_dir=str(tmp_path / "cache"))
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    for source in (dataset, from_python(SETS[name]), str(tmp_path / "rows.parquet"), str(tmp_path / "saved")):
+        assert read(source) == read(path)
+
+
+def test_a_dataset_is_read_as_its_user_sees_it():
+    dataset = datasets.Dataset.from_list(numbered(6))
+    assert numbers(dataset.select([4, 1, 3]).with_format("numpy")) == [4, 1, 3]
+    assert (
+        numbers(dataset.with_transform(lambda batch: {"input_ids": [[0, 9]] * len(batch["input_ids"])}))
+        == [9] * 6
+    )
+    assert numbers(datasets.DatasetDict(test=dataset, train=dataset.select([2]))) == [2]
+
+
+def test_lists_of_rows_and_lists_of_sources_are_told_apart(tmp_path):
+    path = write(tmp_path / "a.jsonl", numbered(1, 7))
+    rows = [{"path": "main.py", "input_ids": np.array([0, 5])}]
+    assert numbers(from_python(rows)) == [5]
+    assert numbers(from_python([rows, path, {"path": path}, Source(path=rows, weight=1)])) == [5, 7, 7, 5]
+    with pytest.raises(DataError, match=r"python:list, row 2: the completion is .*'object'"):
+        read(from_python([{"prompt": "q", "completion": "a"}, {"prompt": "q", "completion": object()}]))
+
+
+def test_rows_from_python_count_by_content_and_are_read_at_each_start(tmp_path):
+    rows = numbered(20)
+    config = with_absolute_paths(config_for(from_python(rows), tmp_path))
+    digest = prepared_for(config).train_digest
+    assert digest == prepared_for(config_for(write(tmp_path / "a.jsonl", rows), tmp_path)).train_digest
+    assert is_prepared(config_for(from_python(numbered(20)), tmp_path), vocabulary())
+    rows.reverse()
+    assert prepared_for(config).train_digest != digest
+
+
+def test_a_record_names_python_objects_and_cannot_be_run_without_them():
+    data = storable(rayft.DataConfig(train=numbered(3), eval=Source(path="a", transform=lambda row: row)))
+    config = validated(yaml.safe_load(yaml.safe_dump({"model": {"name": "m"}, "data": plain(data)})))
+    assert (config.data.train.path, config.data.eval.transform) == ("python:list", "python:<lambda>")
+    with pytest.raises(DataError, match="was given from Python"):
+        check_sources(config, vocabulary())
+
+
+TASK = {"task": "q", "instances": [{"input": "i", "output": "a"}, {"output": "b"}]}
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_path_reaches_into_the_only_row_of_a_file_and_the_rest_is_named(tmp_path, as_text):
+    row = TASK | {"instances": json.dumps(TASK["instances"])} if as_text else TASK
+    path, notices = write(tmp_path / "a.jsonl", [row]), []
+    assert plainly(path, notices, columns={"prompt": "Task", "completion": "instances.0.output"}) == [
+        seen("q", "a")
+    ]
+    assert "not used: 'instances.0.input', 'instances.1')" in notices[0]
+    with pytest.raises(DataError, match=r"a\.jsonl:1: it has no column 'instances\.2\.output'"):
+        plainly(path, columns={"prompt": "task", "completion": "instances.2.output"})
+
+
+def test_the_only_line_is_a_row_and_a_wrappers_other_keys_are_named(tmp_path):
+    whole, notices = {"context": "c", "pairs": [{"question": "q", "answer": "a"}]}, []
+    with pytest.raises(DataError, match="no format fits the columns 'context', 'pairs'"):
+        plainly(write(tmp_path / "a.jsonl", [whole]))
+    assert plainly(write(tmp_path / "a.json", [whole]), notices) == [seen("q", "a")]
+    assert "'context (beside the rows)'" in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "advice"),
+    [
+        ("chosen_messages,rejected_messages", "prompt=COLUMN data.columns.completion=COLUMN"),
+        ("title,body,reply", "prompt=COLUMN data.columns.completion=COLUMN"),
+        ("reply,query,user_id", "prompt=query data.columns.completion=reply"),
+    ],
+)
+def test_advice_names_columns_only_where_they_leave_no_doubt(tmp_path, columns, advice):
+    with pytest.raises(DataError, match=advice):
+        plainly(saved(tmp_path, "a.csv", f"{columns}\n{columns.upper()}\n"))
+
+
+def each_instance(row, key="output"):
+    for instance in row["instances"]:
+        yield {"prompt": row["task"], "completion": instance[key]}
+
+
+def test_a_transform_gives_no_one_or_several_rows_and_its_faults_are_bad_rows(tmp_path):
+    path, notices = write(tmp_path / "a.jsonl", [{"task": "r", "instances": []}, TASK]), []
+    assert plainly(Source(path=path, transform=each_instance), notices) == [seen("q", "a"), seen("q", "b")]
+    assert "1 row left out by the transform" in notices[1]
+    table = saved(tmp_path, "a.csv", "x,y\n1,2\n3,4\n")
+    one = Source(
+        path=table, transform=lambda row: None if row["x"] == "1" else {"question": "q", "answer": row["y"]}
+    )
+    assert plainly(one) == [seen("q", "4")]
+    for function, cause in [
+        (
+            functools.partial(each_instance, key="input"),
+            r":2: the transform .* fails on it \(KeyError: 'input'",
+        ),
+        (lambda row: "text", ":1: the transform .* gives 'text'"),
+        (lambda row: row, ":1: after the transform, no format fits"),
+    ]:
+        with pytest.raises(DataError, match=cause):
+            plainly(Source(path=path, transform=function))
+
+
+def test_a_transforms_code_and_that_of_its_helpers_is_part_of_the_key(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    write("a.jsonl", [TASK])
+
+    def configured(prompt, answer):
+        sys.modules.pop("wording_for_rows", None)
+        (tmp_path / "wording_for_rows.py").write_text(f"def answer():\n    return {answer!r}\n")
+        (tmp_path / "mine.py").write_text(
+            f"import wording_for_rows  # {answer}\n\n"
+            "def flatten(row):\n"
+            f"    return {{'prompt': {prompt!r}, 'completion': wording_for_rows.answer()}}\n"
+        )
+        return with_absolute_paths(config_for({"path": "a.jsonl", "transform": "mine:flatten"}, tmp_path))
+
+    prepared_for(configured("q", "a"))
+    assert not is_prepared(configured("r", "a"), vocabulary())
+    assert not is_prepared(configured("q", "b"), vocabulary())
+    assert is_prepared(configured("q", "a"), vocabulary())
+
+
+@pytest.mark.parametrize("piece", ["[:20%]", "[3:9]", "[-4:]", "[33%:66%]"])
+def test_a_slice_takes_the_rows_that_datasets_takes(tmp_path, piece):
+    rows = numbered(23)
+    for number, start in enumerate(range(0, 23, 8)):
+        write(tmp_path / f"files/{number}.jsonl", rows[start : start + 8])
+    files, cache = sorted(map(str, tmp_path.glob("files/*"))), str(tmp_path / "cache")
+    chosen = datasets.load_dataset("json", data_files=files, split=f"train{piece}", cache_dir=cache)
+    dataset = datasets.Dataset.from_list(rows)
+    datasets.DatasetDict(test=dataset).save_to_disk(tmp_path / "saved", num_shards={"test": 3})
+    expected = [ids[1] for ids in chosen["input_ids"]]
+    for path, split in [
+        (f"{tmp_path}/files", "train"),
+        (f"{tmp_path}/saved", "test"),
+        (dataset, ""),
+        (rows, ""),
+    ]:
+        source = Source(path=path, split=split + piece)
+        assert numbers(source) == expected
+        assert prepared_for(config_for(source, tmp_path)).train_examples == len(expected)
+
+
+def test_an_encoding_is_handed_to_the_decoder(tmp_path):
+    path = saved(tmp_path, "a.csv", "Größe;€\nq;café\n".encode("cp1252"))
+    source = {"path": path, "encoding": "cp1252", "columns": {"prompt": "Größe", "completion": "€"}}
+    assert plainly(source) == [seen("q", "café")]
+    prepared_for(config_for(source, tmp_path))
+    assert not is_prepared(config_for(source | {"encoding": "cp1250"}, tmp_path), vocabulary())
+
+
+@pytest.mark.parametrize(
+    ("setting", "error", "message"),
+    [
+        ({"encoding": "base64"}, ConfigError, "encoding is 'base64'"),
+        ({"split": "train[:200%]"}, ConfigError, "such as train"),
+        ({"split": "train[:5]+train[7:]"}, ConfigError, "list them as sources"),
+        ({"split": "test[:5]"}, ConfigError, "has no splits"),
+        ({"split": "[:1%]"}, DataError, "takes none of 3 rows"),
+        ({"transform": "flatten"}, ConfigError, "module:function"),
+        ({"transform": "no_such_module:flatten"}, ConfigError, "No module named"),
+        ({"transform": "json:decoder"}, ConfigError, "is no function"),
+    ],
+)
+def test_a_setting_that_cannot_be_right_is_refused(tmp_path, setting, error, message):
+    with pytest.raises(error, match=message):
+        read({"path": write(tmp_path / "a.jsonl", numbered(3)), **setting})
