@@ -1,11 +1,17 @@
-"""How preparing and streaming data scale, on generated question/answer rows in one JSONL file.
+"""How preparing and streaming data scale, on generated rows.
 
-    python benchmarks/data.py [--rows 100000 1000000] [--steps 200]
+    python -m benchmarks.data [one-file] [small-files] [two-nodes] [--rows 100000] [--against CHECKOUT]
 
-Each size runs in a new process with its own local Ray cluster. Prints a Markdown table.
+one-file     prepares and streams one JSONL file on a local cluster, beside `datasets.map`. With --against,
+             the rayft in that checkout prepares it too.
+small-files  prepares 10,000 files of one row each, and one file of the same rows.
+two-nodes    prepares text on two nodes, counts the bytes that pass through the driver, and starts again.
+
+Each measurement runs in a new process. Prints a Markdown table.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -19,12 +25,15 @@ from pathlib import Path
 import psutil
 
 from rayft.models.opened import OpenedModel
+from rayft.tracking.console.quiet import quiet_libraries
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKERS = 2
 BATCH_SIZE = 512
 STEP_S = 0.1  # a sleep stands in for an accelerator's step
 LATE_STEP = 10_000_000
+SMALL_FILES = 10_000
+TEXT_FILES, TEXT_ROWS = 20, 900
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -97,33 +106,52 @@ def train_worker(prepared, config, rank, steps):
     return sorted(early)[1], sorted(late)[1], waiting, peak
 
 
-def measure_rayft(data, folder, steps):
-    import ray
-
+def inputs(data, storage, *more):
     from rayft.config.loading import load_config
-    from rayft.data.preparing.prepare import prepare
-    from rayft.launch.cluster.connection import connected
     from rayft.run.vocabulary import vocabulary_for
 
-    settings = [f"model.name={MODEL}", f"data.train={data}", f"storage={folder}"]
+    settings = [f"model.name={MODEL}", f"data.train={data}", f"storage={storage}", *more]
     config = load_config(None, [*settings, f"train.batch_size={BATCH_SIZE}"])
-    vocabulary = vocabulary_for(OpenedModel(config.model))
+    return config, vocabulary_for(OpenedModel(config.model))
+
+
+def timed_prepare(config, vocabulary):
+    """All that a run's start does for its data."""
+    from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
+
     started = time.perf_counter()
-    with connected(config):
-        cluster_s = time.perf_counter() - started
+    check_sources(config, vocabulary)
+    cached = is_prepared(config, vocabulary)
+    prepared = prepare(config, vocabulary, on_cluster=not cached, notice=lambda _: None)
+    return prepared, time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def local_cluster(config):
+    from rayft.launch.cluster.connection import Connection
+
+    with Connection(config) as connection:
+        connection.open()
+        yield
+
+
+def measure_rayft(folder, steps):
+    import ray
+
+    config, vocabulary = inputs(folder / "rows.jsonl", folder / f"runs-{os.getpid()}")
+    with local_cluster(config):
         with PeakMemory() as memory:
-            started = time.perf_counter()
-            prepared = prepare(config, vocabulary, on_cluster=True, notice=lambda _: None)
-            prepare_s = time.perf_counter() - started
+            prepared, prepare_s = timed_prepare(config, vocabulary)
+        found = {"Tokens": f"{prepared.train_tokens:,}", "Preparing": f"{prepare_s:.1f} s"}
+        if not steps:
+            return found | {"Digest": prepared.train_digest}
         worker = ray.remote(num_cpus=CORES / WORKERS)(train_worker)
         results = ray.get([worker.remote(prepared, config, rank, steps) for rank in range(WORKERS)])
     early, late, waiting, worker_mb = map(max, zip(*results, strict=True))
-    return {
-        "Tokens": f"{prepared.train_tokens:,}",
-        "Starting the local cluster": f"{cluster_s:.1f} s",
-        "Preparing on it": f"{prepare_s:.1f} s",
+    return found | {
+        "Digest": prepared.train_digest,
         "Peak memory of the driver": f"{memory.own:.0f} MB",
-        "Peak memory of a tokenizing task": f"{memory.task:.0f} MB",
+        "Peak memory of a task that prepares": f"{memory.task:.0f} MB",
         "Peak memory of a worker that only streams": f"{worker_mb:.0f} MB",
         "First batch at step 1": f"{early:.2f} s",
         f"First batch at step {LATE_STEP:,}": f"{late:.2f} s",
@@ -131,7 +159,72 @@ def measure_rayft(data, folder, steps):
     }
 
 
-def measure_datasets(data, folder, _steps):
+def measure_small_files(folder, _steps):
+    """On a cluster that has prepared other rows first, so that neither pays for starting its tasks."""
+    generate(folder / "first.jsonl", SMALL_FILES - 1)
+    generate(folder / "whole.jsonl", SMALL_FILES)
+    (folder / "files").mkdir()
+    for number, line in enumerate((folder / "whole.jsonl").read_text().splitlines(keepends=True)):
+        (folder / f"files/{number}.jsonl").write_text(line)
+    config, vocabulary = inputs(folder / "first.jsonl", folder / "runs")
+    with local_cluster(config):
+        timed_prepare(config, vocabulary)
+        (whole, whole_s), (files, files_s) = (
+            timed_prepare(inputs(folder / name, folder / "runs")[0], vocabulary)
+            for name in ("whole.jsonl", "files")
+        )
+    assert whole.train_digest == files.train_digest
+    return {
+        f"{SMALL_FILES:,} rows in one file": f"{whole_s:.1f} s",
+        f"The same in {SMALL_FILES:,} files": f"{files_s:.1f} s ({files_s / whole_s:.2f} times as long)",
+    }
+
+
+def measure_two_nodes(folder, _steps):
+    import ray
+
+    from rayft.data import ray_data
+    from tests.support.clusters import Nodes
+
+    generate(folder / "first.jsonl", 4000)
+    (folder / "text").mkdir()
+    lines = [json.loads(line)["question"] for line in (folder / "first.jsonl").read_text().splitlines()]
+    for number in range(TEXT_FILES):
+        generator = random.Random(number)
+        rows = (json.dumps({"text": " ".join(generator.sample(lines, 100))}) for _ in range(TEXT_ROWS))
+        (folder / f"text/{number}.jsonl").write_text("\n".join(rows))
+    size = sum(file.stat().st_size for file in (folder / "text").iterdir())
+    config, vocabulary = inputs(folder / "text", folder / "runs", "data.eval_fraction=0.01")
+    passed, opened = [], []
+
+    def through_driver():
+        counters = psutil.Process().io_counters()
+        return counters.read_chars + counters.write_chars + sum(passed)
+
+    # Items go to tasks and come back through shared memory, which those counters miss.
+    packed, unpacked = ray_data.packed, ray_data._unpacked
+    ray_data.packed = lambda item: (block := packed(item), passed.append(block.nbytes))[0]
+    ray_data._unpacked = lambda block: (passed.append(block.nbytes), unpacked(block))[1]
+    with Nodes(2) as nodes:
+        ray.init(nodes.environment["RAY_ADDRESS"], log_to_driver=False)
+        while ray.cluster_resources().get("CPU", 0) < 2:
+            time.sleep(0.1)
+        timed_prepare(inputs(folder / "first.jsonl", folder / "runs")[0], vocabulary)  # for the imports
+        before = through_driver()
+        _, prepare_s = timed_prepare(config, vocabulary)
+        through = through_driver() - before
+        ray.shutdown()
+    sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
+    _, again_s = timed_prepare(config, vocabulary)
+    return {
+        f"Preparing {size / 1e6:.0f} MB of text on two nodes": f"{prepare_s:.1f} s",
+        "Bytes through the driver, its logs included": f"{through / 1e3:.0f} kB ({through / size:.2%})",
+        "Starting again, with no cluster": f"{again_s:.1f} s",
+        "Source files opened then": str(sum(name.startswith(str(folder / "text")) for name in opened)),
+    }
+
+
+def measure_datasets(folder, _steps):
     """The same ids and labels, as a batched `datasets.map` usually makes them."""
     import datasets
     from transformers import AutoTokenizer
@@ -150,40 +243,68 @@ def measure_datasets(data, folder, _steps):
         return {"input_ids": whole, "labels": labels}
 
     started = time.perf_counter()
-    rows = datasets.Dataset.from_json(str(data), cache_dir=str(folder / "datasets"))
+    rows = datasets.Dataset.from_json(str(folder / "rows.jsonl"), cache_dir=str(folder / "datasets"))
     rows.map(encode, batched=True, num_proc=CORES, remove_columns=rows.column_names)
     return {f"`datasets.map` with {CORES} processes": f"{time.perf_counter() - started:.1f} s"}
 
 
+MEASUREMENTS = {
+    "rayft": measure_rayft,
+    "datasets": measure_datasets,
+    "small-files": measure_small_files,
+    "two-nodes": measure_two_nodes,
+}
+
+
+def measured(what, folder, steps=0, checkout=Path(__file__).parents[1]):
+    """In a process whose cluster stays on loopback and contacts nobody."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    environment = {"HF_HOME": str(Path.home() / ".cache/huggingface"), **os.environ, "HOME": str(folder)}
+    environment |= {"PYTHONPATH": str(checkout), "TOKENIZERS_PARALLELISM": "false"}
+    environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    command = [sys.executable, "-P", __file__, f"--steps={steps}", "--measure", what, str(folder)]
+    subprocess.run(command, check=True, env=environment, cwd=folder)
+    found = json.loads((folder / "result.json").read_text())
+    print(found, file=sys.stderr)
+    return found
+
+
 def main():
+    parts = ["one-file", "small-files", "two-nodes"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
+    parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--steps", type=int, default=200, help="steps over which waiting is measured")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--measure", nargs=2, metavar=("WHAT", "FOLDER"), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"{', '.join(unknown)} is none of {', '.join(parts)}")
     if arguments.measure:
-        measure = {"rayft": measure_rayft, "datasets": measure_datasets}[arguments.measure[0]]
-        folder = Path(arguments.measure[1])
-        (folder / "result.json").write_text(
-            json.dumps(measure(folder / "rows.jsonl", folder, arguments.steps))
-        )
+        what, folder = arguments.measure[0], Path(arguments.measure[1])
+        with quiet_libraries():
+            (folder / "result.json").write_text(json.dumps(MEASUREMENTS[what](folder, arguments.steps)))
         return
-    columns = []
-    for rows in arguments.rows:
+    table = {}
+    for part in arguments.parts or parts:
         with tempfile.TemporaryDirectory() as name:
-            data = Path(name, "rows.jsonl")
-            generate(data, rows)
-            column = {"Input file": f"{data.stat().st_size / 1e6:.0f} MB"}
-            for what in ("rayft", "datasets"):
-                command = [sys.executable, __file__, f"--steps={arguments.steps}", "--measure", what, name]
-                subprocess.run(command, check=True, env={**os.environ, "TOKENIZERS_PARALLELISM": "false"})
-                column |= json.loads(Path(name, "result.json").read_text())
-        print(f"{rows:,} rows: {column}", file=sys.stderr)
-        columns.append(column)
-    print(f"| {CORES} cores | " + " | ".join(f"{rows:,} rows" for rows in arguments.rows) + " |")
-    print("| --- |" + " ---: |" * len(columns))
-    for label in columns[0]:
-        print(f"| {label} | " + " | ".join(column[label] for column in columns) + " |")
+            folder = Path(name)
+            if part != "one-file":
+                table |= measured(part, folder)
+                continue
+            generate(folder / "rows.jsonl", arguments.rows)
+            table[f"One file of {arguments.rows:,} rows"] = (
+                f"{(folder / 'rows.jsonl').stat().st_size / 1e6:.0f} MB"
+            )
+            table |= measured("rayft", folder, arguments.steps) | measured("datasets", folder)
+            digest = table.pop("Digest")
+            if arguments.against:
+                other = measured("rayft", folder, checkout=arguments.against.resolve())
+                table[f"Preparing with {arguments.against}"] = other["Preparing"]
+                table["Its digest"] = "the same" if other["Digest"] == digest else "another"
+    print(f"| {CORES} cores | |\n| --- | ---: |")
+    for label, value in table.items():
+        print(f"| {label} | {value} |")
 
 
 if __name__ == "__main__":
