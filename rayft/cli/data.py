@@ -15,6 +15,7 @@ from rayft.config.sections import Config
 from rayft.redaction import printable
 
 if TYPE_CHECKING:
+    from rayft.batch import Example
     from rayft.data.encoding.recipe import Vocabulary
 
 _SHOWN_ROWS = 3
@@ -92,22 +93,22 @@ def _inputs(arguments: list[str] | None) -> Iterator[tuple[Config, "Vocabulary"]
 
 
 def _print_json(config: Config, vocabulary: "Vocabulary", rows: int | None) -> None:
-    from rayft.data.preparing.preview import training_examples
+    from rayft.data.preparing.preview import named_sides, training_examples
+
+    def as_lists(example: "Example") -> dict[str, list[int]]:
+        return {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
 
     for index, row in enumerate(training_examples(config, vocabulary, print_notice, rows)):
         if rows is None or index < rows:
-            print(
-                json.dumps(
-                    {"input_ids": row.example.input_ids.tolist(), "labels": row.example.labels.tolist()}
-                )
-            )
+            sides = {name: as_lists(side) for name, side in named_sides(row.example).items()}
+            print(json.dumps(sides or as_lists(row.example)))
 
 
 def _print_text(config: Config, vocabulary: "Vocabulary", rows: int) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from rayft.data.preparing.preview import stretches, summary, training_examples
+    from rayft.data.preparing.preview import named_sides, stretches, summary, training_examples
 
     console = Console(soft_wrap=True, highlight=False)
     coloured = console.color_system is not None and not console.no_color
@@ -117,11 +118,11 @@ def _print_text(config: Config, vocabulary: "Vocabulary", rows: int) -> None:
         targets += row.targets
         if len(lengths) <= rows:
             text = Text()
-            text.append(
-                f"{printable(row.place)} (tokens: {row.tokens:,}, targets: {row.targets:,})\n", "bold"
-            )
-            for piece, learned in stretches(row.example, vocabulary):
-                marked = f"[[{piece}]]" if learned and not coloured else piece
-                text.append(printable(marked), "bold green" if learned else "dim")
+            text.append(f"{printable(row.place)} (tokens: {row.tokens:,}, targets: {row.targets:,})", "bold")
+            for name, side in (named_sides(row.example) or {"": row.example}).items():
+                text.append(f"\n{name}:\n" if name else "\n", "bold")
+                for piece, learned in stretches(side, vocabulary):
+                    marked = f"[[{piece}]]" if learned and not coloured else piece
+                    text.append(printable(marked), "bold green" if learned else "dim")
             console.print(text, end="\n\n")
     print(f"Targets are {'green' if coloured else 'inside [[ ]]'}.\n{summary(lengths, targets)}")

@@ -37,6 +37,12 @@ class Columns:
     """The column that holds token ids."""
     labels: str | None = None
     """The column that holds the labels of those ids."""
+    chosen: str | None = None
+    """The column that holds the preferred answer of a pair."""
+    rejected: str | None = None
+    """The column that holds the other answer."""
+    label: str | None = None
+    """The column that says whether an answer is good, as true or false."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rayft.batch import Example
+from rayft.batch import CHOSEN, Example
 from rayft.errors import DataError
 from rayft.framing import Framing
 from rayft.inference.generation import room_to_answer
@@ -40,7 +40,8 @@ class Answered:
 
 
 def questions_in(examples: Iterable[Example], framing: Framing, most: int) -> list[Question]:
-    asked = (Question(*(part.tolist() for part in framing.last_exchange(one))) for one in examples)
+    chosen = (side for example in examples if (side := example.sides().get(CHOSEN)))
+    asked = (Question(*(part.tolist() for part in framing.last_exchange(one))) for one in chosen)
     if found := list(itertools.islice((question for question in asked if question.prompt), most)):
         return found
     raise DataError(

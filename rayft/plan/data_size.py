@@ -12,7 +12,6 @@ from rayft.data.preparing.corpus import Corpus, find_corpora
 from rayft.data.preparing.pipeline import nothing_left, split_examples, tokenized
 from rayft.data.preparing.prepare import is_prepared, prepare
 from rayft.data.preparing.tally import Tally
-from rayft.data.store.examples import longest_sequence
 from rayft.data.store.order import quotas_for
 from rayft.framing import Framing
 from rayft.memory.budget import longest_example
@@ -36,7 +35,7 @@ def assumed_size(config: Config, framing: Framing) -> DataSize:
 
 
 def data_size(config: Config, vocabulary: Vocabulary) -> DataSize:
-    recipe, corpora = recipe_for(config.data, vocabulary), find_corpora(config)
+    recipe, corpora = recipe_for(config.data, vocabulary, config.objective.name), find_corpora(config)
     if _in_cache(config, vocabulary, corpora):
         data = prepare(config, vocabulary, on_cluster=False, notice=lambda _: None)
         longest = longest_example(config, recipe.framing, data.longest)
@@ -61,7 +60,9 @@ def _in_cache(config: Config, vocabulary: Vocabulary, corpora: list[Corpus]) -> 
     if config.storage.startswith("s3://") or size > _QUICK_TO_HASH_BYTES:
         return False
     storage = open_folder(config.storage).local_path
-    return bool(storage and (storage / ".shards").is_dir()) and is_prepared(config, vocabulary)
+    return bool(storage and (storage / ".shards").is_dir()) and is_prepared(
+        config, vocabulary, _QUICK_TO_HASH_BYTES
+    )
 
 
 class _Sample:
@@ -74,8 +75,9 @@ class _Sample:
         tally = Tally()
         for kept, held in split_examples(self._results(recipe, tally, budget), corpus, recipe, tally):
             self.examples += len(kept)
-            self.tokens += int(recipe.framing.tokens(kept.entries["inputs"], kept.entries["labels"]).sum())
-            self.longest = max(self.longest, longest_sequence(kept.entries), longest_sequence(held.entries))
+            tokens, longest = kept.measured(recipe.framing)
+            self.tokens += tokens
+            self.longest = max(self.longest, longest, held.measured(recipe.framing)[1])
         if not self.examples:
             raise nothing_left(corpus, recipe, tally)
 

@@ -1,6 +1,7 @@
 """`rayft data preview` and `rayft data prepare`."""
 
 import json
+import re
 
 import pytest
 from transformers import LlamaConfig
@@ -70,3 +71,29 @@ def test_prepare_starts_no_cluster_when_the_cache_is_whole(settings, monkeypatch
     prepared_for(config, vocabulary_for(OpenedModel(config.model)))
     monkeypatch.setattr("rayft.launch.cluster.connection.Connection", None)
     assert "Already prepared" in run("prepare", *settings).stdout
+
+
+def test_preview_shows_both_sides_of_a_pair_and_its_json_can_be_trained_on(settings, tmp_path):
+    write(tmp_path / "t.jsonl", [{"prompt": "q", "chosen": "yes", "rejected": "no"}])
+    settings.append("objective.name=dpo")
+    shown = run("preview", *settings, NO_COLOR="1").stdout
+    assert re.search(r"(?s)chosen:\n.*\[\[yes<\|im_end\|>\]\].*rejected:\n.*\[\[no<\|im_end\|>\]\]", shown)
+    printed = run("preview", *settings, "--json").stdout
+    keys = ["input_ids", "labels"]
+    assert {name: list(side) for name, side in json.loads(printed).items()} == {
+        "chosen": keys,
+        "rejected": keys,
+    }
+    (tmp_path / "t.jsonl").write_text(printed)
+    assert run("preview", *settings, "--json").stdout == printed
+
+
+def test_preview_gives_every_warning_that_prepare_gives(settings, tmp_path):
+    evaluation = write(tmp_path / "e.jsonl", [ROWS[0], {"question": "q", "answer": "a" * 99}])
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<stop>{% endfor %}"
+    settings += [f"data.eval={evaluation}", "data.max_length=64", f"model.chat_template={template}"]
+    config, notices = config_from_arguments(settings, None), []
+    prepared_for(config, vocabulary_for(OpenedModel(config.model)), notices)
+    warnings = [text for text in notices if "read as" not in text]
+    shown = run("preview", *settings).stderr
+    assert len(warnings) == 3 and all(text in shown for text in warnings)

@@ -96,12 +96,13 @@ def write(path, rows):
     return str(path)
 
 
-def config_for(train, storage="unused", batch_size=4, seed=0, **data):
+def config_for(train, storage="unused", batch_size=4, seed=0, objective="sft", **data):
     return validated(
         {
             "model": {"name": "unused"},
             "storage": str(storage),
             "seed": seed,
+            "objective": {"name": objective},
             "train": {"batch_size": batch_size},
             "data": {"train": train, **data},
         }

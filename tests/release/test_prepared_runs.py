@@ -112,7 +112,7 @@ def test_rayft_train_finishes_a_run_on_its_stored_shards(tmp_path):
 
 def test_a_run_whose_labels_were_wrong_says_so_with_its_shards_and_without(tmp_path):
     run, _ = placed(first_release("dropped_thoughts"), tmp_path)
-    assert "continues on the tokens and labels that it began with" in notices_of_opening(run)[-1]
+    assert "continues on the tokens and labels that it began with" in " ".join(notices_of_opening(run))
     shutil.rmtree(run.parent / ".shards")
     with pytest.raises(
         rayft.ConfigError, match=r"(?s)corrected since: thoughts.*rayft export.*lora\.init_from"

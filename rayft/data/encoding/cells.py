@@ -3,7 +3,7 @@
 from typing import Any
 
 from rayft.data.encoding.values import decoded, is_empty
-from rayft.data.reading.row_format import RowFormat
+from rayft.data.reading.row_format import PAIRS, RowFormat
 from rayft.data.reading.rows import BadRow, shown
 
 _NEEDED = ("input_ids", "messages", "prompt", "completion", "text")
@@ -15,7 +15,7 @@ def cells_of(row: dict[str, Any], row_format: RowFormat, unused: set[str]) -> di
     cells = {}
     for part, name in row_format.columns.items():
         value = _at(row, row_format.paths[name]) if name in row_format.paths else row.get(name, _ABSENT)
-        if part in _NEEDED and (value is None or value is _ABSENT):
+        if part in _NEEDED and row_format.name != PAIRS and (value is None or value is _ABSENT):
             lack = "no column" if value is _ABSENT else "no value for"
             raise BadRow(f"it has {lack} {shown(name)}, which {row_format.name} rows need. Add it")
         cells[part] = None if value is _ABSENT else value

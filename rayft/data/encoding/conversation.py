@@ -70,6 +70,11 @@ def conversation_from(cells: dict[str, Any]) -> Conversation:
     return Conversation(messages, answers, tools_from(cells.get("tools")), reader.remarks, reader.unused)
 
 
+def role_of(message: Any) -> str | None:
+    speaker = (message.get("role") or message.get("from")) if isinstance(message, dict) else None
+    return _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
+
+
 def is_marked_bad(cells: dict[str, Any]) -> bool:
     """As data for KTO marks an answer. A label of 0 is more likely a class."""
     label = cells.get("label")
@@ -108,7 +113,12 @@ class _TurnReader:
         ]
 
     def side(self, value: Any, what: str, role: str) -> list[_Turn]:
-        if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        if (
+            isinstance(value, list)
+            and value
+            and isinstance(value[0], dict)
+            and {"role", "from"} & value[0].keys()
+        ):
             return self.turns(value, what)
         return [({"role": role, "content": as_text(value, f"the {what}")}, True)]
 
@@ -123,8 +133,7 @@ class _TurnReader:
         if not isinstance(item, dict):
             raise BadRow(f"{what} is {shown(item)}. Write it as an object with role and content")
         fields = {key: value for key, value in item.items() if not is_missing(value)}
-        speaker = fields.pop("role" if "role" in fields else "from", None)
-        role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
+        role, speaker = role_of(fields), fields.pop("role" if "role" in fields else "from", None)
         if role is None:
             raise BadRow(f"{what} has the role {shown(speaker)}. Use system, user, assistant or tool")
         content = fields.pop("content" if "content" in fields else "value", None)

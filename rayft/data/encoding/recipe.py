@@ -39,13 +39,16 @@ class Recipe:
     prefix: str
     join_text: bool
     skip_bad_rows: bool
+    objective: str
     digest: str = ""
 
     def uses_template(self, formats: Iterable[str]) -> bool:
         return self.framing.is_causal and not CONVERSATIONS.isdisjoint(formats)
 
 
-def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
+def recipe_for(data: DataConfig, vocabulary: Vocabulary, objective: str = "sft") -> Recipe:
+    if objective != "sft":
+        _check_preference_settings(data, vocabulary.framing.is_causal, objective)
     _check_settings(data, vocabulary.framing.is_causal)
     tokenizer = vocabulary.tokenizer
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -79,9 +82,12 @@ def recipe_for(data: DataConfig, vocabulary: Vocabulary) -> Recipe:
         prefix=data.prefix,
         join_text=data.join_text,
         skip_bad_rows=data.skip_bad_rows,
+        objective=objective,
     )
     fields = dict(vars(recipe))  # stored shards are found by this digest, so its keys keep their names
     fields["encoder_decoder"] = not fields.pop("framing").is_causal
+    if fields.pop("objective") != "sft":
+        fields["sides"] = "one or two" if objective == "kto" else "two"  # those objectives share their shards
     if not recipe.template_arguments:
         del fields["template_arguments"]
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode()).hexdigest()
@@ -97,6 +103,16 @@ def _check_template_arguments(arguments: dict[str, Any], templates: dict[str, st
                 f"model.template_arguments.{name} would have no effect: the model has no chat template "
                 "that uses it. Check its spelling, or remove it."
             )
+
+
+def _check_preference_settings(data: DataConfig, is_causal: bool, objective: str) -> None:
+    if not is_causal:
+        raise ConfigError(f"objective.name={objective} is for causal models, and this is an encoder-decoder.")
+    if data.join_text or data.train_on not in ("answers", "last_answer"):
+        setting = "data.join_text" if data.join_text else f"data.train_on={data.train_on}"
+        raise ConfigError(
+            f"objective.name={objective} compares answers, so {setting} cannot apply. Remove it."
+        )
 
 
 def _check_settings(data: DataConfig, is_causal: bool) -> None:

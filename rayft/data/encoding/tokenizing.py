@@ -11,10 +11,12 @@ from rayft.data.encoding.encoder import Encoded, EncodedRow, Encoder
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.reading.chunks import Chunk
-from rayft.data.reading.row_format import CONVERSATIONS, RowFormat, detect, why_nothing_fits
+from rayft.data.reading.row_format import CONVERSATIONS, RowFormat
 from rayft.data.reading.rows import BadRow, place
 from rayft.data.store.examples import TOKEN, Examples
 from rayft.errors import DataError
+
+_REASONS = {"marked_bad", "equal_pair", "equal_once_cut"}  # for which a row gives no example
 
 
 @dataclass
@@ -65,10 +67,10 @@ def _cells(
 ) -> Iterator[dict[str, Any]]:
     if isinstance(row, BadRow):
         raise row
-    transform, columns = chunk.reading.transform, chunk.reading.columns
+    reading, transform = chunk.reading, chunk.reading.transform
     for one in transform.rows(row) if transform else [row]:
-        if (row_format := chunk.row_format or detect(one, columns)) is None:
-            raise BadRow(f"after the transform, {why_nothing_fits(list(one), columns).rstrip('.')}")
+        if (row_format := chunk.row_format or reading.row_format(one)) is None:
+            raise BadRow(f"after the transform, {reading.why_nothing_fits(list(one)).rstrip('.')}")
         if transform:
             _take_format(row_format, chunk, encoder, result)
         yield cells_of(one, row_format, unused)
@@ -107,7 +109,7 @@ def _stored(row: EncodedRow, encoder: Encoder) -> tuple[list[tuple[np.ndarray, i
             remarks.add("unknown")
         stored.append((numbers, len(encoded.ids)))
     if not stored:
-        return [], remarks or {"marked_bad" if "marked_bad" in row.remarks else "no_target"}
+        return [], remarks or _REASONS.intersection(row.remarks) or {"no_target"}
     return stored, remarks.union(row.remarks)
 
 

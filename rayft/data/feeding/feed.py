@@ -61,7 +61,8 @@ def train_schedule(prepared: PreparedData, config: Config, rank: int, world_size
 
 def eval_schedule(prepared: PreparedData, config: Config, rank: int, world_size: int) -> Schedule:
     sizes = tuple(item.examples for item in prepared.eval)
-    batch_size = max(config.train.batch_size, world_size)
+    # KTO's loss depends on which examples share a batch.
+    batch_size = max(config.train.batch_size, 1 if config.objective.name == "kto" else world_size)
     return Schedule(prepared.eval, sizes, batch_size, None, prepared.framing, rank, world_size)
 
 

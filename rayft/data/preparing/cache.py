@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rayft.config.data import Columns
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.preparing.assembly import KEPT, assemble
 from rayft.data.preparing.corpus import Corpus, with_windows
@@ -24,6 +25,7 @@ from rayft.storage.folder import Folder
 # Raise it when the stored form changes, and also when the same rows would get other tokens or labels.
 CACHE_VERSION = 2
 FIRST_CACHE_VERSION = 1
+_LATER_PARTS = ("chosen", "rejected", "label")
 REPORT, PARTS = "skipped.jsonl", "parts"
 
 
@@ -40,7 +42,7 @@ def look_up(
     """The corpus's folder, and its manifest if it is whole."""
     readings = [file.reading for file in corpus.files]
     files = [
-        (digest, file.suffix, vars(file.reading.columns))
+        (digest, file.suffix, _in_key(file.reading.columns))
         for digest, file in zip(hashes, corpus.files, strict=True)
     ]
     options = [(reading.encoding, reading.transform and reading.transform.digest) for reading in readings]
@@ -52,6 +54,11 @@ def look_up(
         root / json_hash([CACHE_VERSION, recipe.digest, corpus.holdout, files, options, corpus.slices])[:32]
     )
     return folder, read_manifest(folder)
+
+
+def _in_key(columns: Columns) -> dict[str, str | None]:
+    """Parts that the first release lacked count only where they are set, so that its keys stay."""
+    return {part: name for part, name in vars(columns).items() if name or part not in _LATER_PARTS}
 
 
 def read_manifest(folder: Folder) -> CacheManifest | None:

@@ -64,7 +64,7 @@ def find_corpora(config: Config) -> list[Corpus]:
         files: list[SourceFile] = []
         slices = []
         for source in sources:
-            found, spelling = find_files(source, data.columns, key)
+            found, spelling = find_files(source, data.columns, key, config.objective.name)
             if spelling:
                 slices.append((len(files), len(files) + len(found), spelling))
             files += found

@@ -34,7 +34,7 @@ _Cached = tuple[Corpus, Folder, cache.CacheManifest]
 
 def check_sources(config: Config, vocabulary: Vocabulary) -> None:
     """A quick look, without Ray: the sources exist, and the first rows of the first files can be used."""
-    recipe = recipe_for(config.data, vocabulary)
+    recipe = recipe_for(config.data, vocabulary, config.objective.name)
     for corpus in find_corpora(config):
         # A run of the first edition may have its shards, of rows that would now be refused.
         if vocabulary.edition == FIRST_EDITION or _is_cached(config, corpus, recipe, vocabulary, 0):
@@ -51,10 +51,10 @@ def check_sources(config: Config, vocabulary: Vocabulary) -> None:
             raise nothing_left(corpus, recipe, tally)
 
 
-def is_prepared(config: Config, vocabulary: Vocabulary) -> bool:
-    """Whether `prepare` needs no cluster: all is in the cache, and little has to be read to know that."""
-    recipe = recipe_for(config.data, vocabulary)
-    return all(_is_cached(config, corpus, recipe, vocabulary, SMALL_BYTES) for corpus in find_corpora(config))
+def is_prepared(config: Config, vocabulary: Vocabulary, budget: int = SMALL_BYTES) -> bool:
+    """Whether `prepare` needs no cluster: all is in the cache, and `budget` bytes of reading show that."""
+    recipe = recipe_for(config.data, vocabulary, config.objective.name)
+    return all(_is_cached(config, corpus, recipe, vocabulary, budget) for corpus in find_corpora(config))
 
 
 def prepare(
@@ -66,7 +66,11 @@ def prepare(
     progress: Callable[[float], None] | None = None,
 ) -> PreparedData:
     """`progress` is given the share that is done, and only if there is something to tokenize."""
-    recipe, root, workers = recipe_for(config.data, vocabulary), _root(config), workers_for(on_cluster)
+    recipe, root, workers = (
+        recipe_for(config.data, vocabulary, config.objective.name),
+        _root(config),
+        workers_for(on_cluster),
+    )
     with storage_errors(f"keep tokenized data in {root}"):
         cached = list(
             _cached(find_corpora(config), root, recipe, vocabulary.edition, workers, notice, progress)

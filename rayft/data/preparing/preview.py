@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rayft.batch import IGNORED, Example
+from rayft.batch import CHOSEN, IGNORED, Example
 from rayft.config.sections import Config
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Vocabulary, recipe_for
@@ -33,7 +33,7 @@ def training_examples(
 
     The notices are those of `prepare`, about the rows that were read. As many are read for evaluation.
     """
-    recipe = recipe_for(config.data, vocabulary)
+    recipe = recipe_for(config.data, vocabulary, config.objective.name)
     trained: list[np.ndarray] = []
     evaluated: list[np.ndarray] = []
     formats, is_whole = set[str](), True
@@ -49,8 +49,10 @@ def training_examples(
             evaluated.append(held.entries["checksum"])
             rows = zip(kept, kept.entries[["file", "position"]].tolist(), strict=True)
             for example, (file, position) in itertools.islice(rows, most and most - count) if trains else ():
-                tokens, targets = recipe.framing.fed(example), recipe.framing.targets(example.labels)
-                yield Previewed(example, place(corpus.files[file].name, position), len(tokens), len(targets))
+                sides = example.sides().values()
+                tokens = sum(len(recipe.framing.fed(side)) for side in sides)
+                targets = sum(len(recipe.framing.targets(side.labels)) for side in sides)
+                yield Previewed(example, place(corpus.files[file].name, position), tokens, targets)
             count += len(kept) if most is None else min(len(kept), most - count)
         if not count:
             raise nothing_left(corpus, recipe, tally)
@@ -64,6 +66,13 @@ def training_examples(
         notice(endless)
     if shared := count_shared(trained, evaluated):
         notice(overlap_warning(shared, sum(map(len, evaluated))))
+
+
+def named_sides(example: Example) -> dict[str, Example]:
+    """Empty unless it is of preference data."""
+    if example.input_ids[0] >= 0:
+        return {}
+    return {"chosen" if mark == CHOSEN else "rejected": side for mark, side in example.sides().items()}
 
 
 def stretches(example: Example, vocabulary: Vocabulary) -> list[tuple[str, bool]]:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from rayft.config.data import Columns
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.encoding.tokenizing import Tokenized
+from rayft.data.reading.row_format import detect
 from rayft.data.reading.rows import place, shown
 from rayft.words import counted
 
@@ -55,12 +57,14 @@ class Tally:
         if not recipe.framing.is_causal:
             limit += f" or data.max_target_length={recipe.max_target_length}"
         cure = ""
-        if recipe.train_on != "each_answer":
+        if recipe.train_on != "each_answer" and recipe.objective == "sft":
             cure = ". If it keeps only a last turn's, data.train_on=each_answer learns them all"
         wording = {
             "cut": f"cut to {limit}",
             "too_long": f"left out: no target lies within {limit}",
             "no_target": "left out: empty, or without a target",
+            "equal_pair": "left out: the two answers are equal",
+            "equal_once_cut": f"left out: the two answers are equal within {limit}",
             "transformed_away": "left out by the transform",
             "marked_bad": "left out: marked as a bad answer by label: false",
             "lost_thought": f"with a thought that the chat template leaves out{cure}",
@@ -81,5 +85,7 @@ class Tally:
             if remark in self.remarks:
                 count, file, position = self.remarks[remark]
                 yield f"{counted(count, 'row')} {words} (first: {place(names[file], position)})"
+        if recipe.objective == "sft" and detect(self.unused_columns, Columns(), "dpo"):
+            yield "its chosen and rejected answers are not used. To learn from them, set objective.name=dpo"
         if self.leftover_tokens:
             yield f"the last {counted(self.leftover_tokens, 'token')} left out: no full block of {limit}"

@@ -17,7 +17,7 @@ import pyarrow as pa
 from rayft.data.reading import text_files
 from rayft.data.reading.arrow_files import BATCH_ROWS, arrow_batches, arrow_rows
 from rayft.data.reading.json_files import json_records
-from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat, detect, why_nothing_fits
+from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
 from rayft.data.reading.rows import (
     MAX_ROW_SIZE,
     NOT_UTF8,
@@ -157,7 +157,7 @@ def _records(
     file: SourceFile, text: Any, head: str, join_text: bool, beside: list[str]
 ) -> tuple[Iterator[RawRow], RowFormat | None]:
     def fits(names: list[str]) -> bool:
-        return detect(names, file.reading.columns) is not None
+        return file.reading.row_format(names) is not None
 
     kind, start = KINDS.get(file.suffix), head.lstrip("\ufeff \t\n")
     if kind == "json" or (kind is None and start.startswith(("{", "["))) or start.startswith(('{"', '[{"')):
@@ -166,7 +166,7 @@ def _records(
     # Excel's "Unicode text" is a table in a .txt file.
     if header and (kind == "table" or (header.fits and header.line == 1 and _is_table(header, kind))):
         if not header.fits and not file.reading.transform:
-            cause = NOT_UTF8 + "." if "\0" in head else why_nothing_fits(header.names, file.reading.columns)
+            cause = NOT_UTF8 + "." if "\0" in head else file.reading.why_nothing_fits(header.names)
             raise DataError(f"{place(file.name, header.line)}: {cause}")
         return text_files.table_records(text, header, file.name), None
     if kind is None and start:
@@ -231,15 +231,15 @@ def _parsed(record: RawRow) -> _Row:
 
 
 def _detect_from_rows(file: SourceFile, records: list[RawRow]) -> RowFormat:
-    columns, first = file.reading.columns, None
+    first = None
     for position, row in map(_parsed, records[:_ROWS_TO_DETECT]):
         if isinstance(row, dict):
-            if row_format := detect(row, columns):
+            if row_format := file.reading.row_format(row):
                 return row_format
             first = first or (position, row)
     if first is None:
         raise DataError(f"{place(file.name, records[0][0])}: {_parsed(records[0])[1]}.")
-    raise DataError(f"{place(file.name, first[0])}: {why_nothing_fits(list(first[1]), columns)}")
+    raise DataError(f"{place(file.name, first[0])}: {file.reading.why_nothing_fits(list(first[1]))}")
 
 
 def _small(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -258,8 +258,8 @@ def _arrow_chunks(
         if len(batch):
             names = batch.schema.names
             if not file.reading.transform:
-                if (row_format := row_format or detect(names, file.reading.columns)) is None:
-                    raise DataError(f"{file.name}: {why_nothing_fits(names, file.reading.columns)}")
+                if (row_format := row_format or file.reading.row_format(names)) is None:
+                    raise DataError(f"{file.name}: {file.reading.why_nothing_fits(names)}")
                 batch = batch.select([i for i, name in enumerate(names) if name not in row_format.unused])
             group.append(batch)
             total += batch.nbytes

@@ -11,10 +11,12 @@ from rayft.data.reading.rows import shown
 MEDIA = ("images", "videos", "audios", "image", "video", "audio")
 _Names = dict[str, tuple[str, ...]]
 _CHAT: _Names = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-_CHAT |= {name: (name,) for name in ("label", *MEDIA)}
+_LABEL = ("label", "kto_tag")
+_CHAT |= {"label": _LABEL, **{name: (name,) for name in MEDIA}}
 _PAIR = {"history": ("history",), **_CHAT}
 # A format's name, the columns that it needs and those that it may have. The first that fits wins.
-_FORMATS: tuple[tuple[str, _Names, _Names], ...] = (
+_Formats = tuple[tuple[str, _Names, _Names], ...]
+_FORMATS: _Formats = (
     ("pre-tokenized", {"input_ids": ("input_ids",)}, {"labels": ("labels",), "mask": ("attention_mask",)}),
     ("messages", {"messages": ("messages",)}, _CHAT),
     ("ShareGPT", {"messages": ("conversations", "conversation")}, _CHAT),
@@ -35,8 +37,25 @@ _FORMATS: tuple[tuple[str, _Names, _Names], ...] = (
     ),
     ("text", {"text": ("text",)}, {}),
 )
+PAIRS = "preference pairs"
+_SIDES: _Names = {
+    side: (side, f"{side}_response", f"{side}_messages", f"response_{side}")
+    for side in ("chosen", "rejected")
+}
+_AROUND_SIDES: _Names = {
+    "prompt": ("prompt", "instruction", "question", "input"),
+    "input": ("input", "context"),
+    "messages": ("messages", "conversations", "conversation"),
+    **{part: names for part, names in _PAIR.items() if part != "label"},
+}
+_PAIR_FORMATS: _Formats = ((PAIRS, _SIDES, _AROUND_SIDES),)
+_KTO_FORMATS: _Formats = (
+    *_PAIR_FORMATS,
+    *((name, needed | {"label": _LABEL}, optional) for name, needed, optional in _FORMATS if name != "text"),
+    *((PAIRS, {side: names}, _SIDES | _AROUND_SIDES) for side, names in _SIDES.items()),
+)
 
-CONVERSATIONS = {"messages", "ShareGPT", "prompt/completion", "Alpaca", "question/answer"}
+CONVERSATIONS = {PAIRS, "messages", "ShareGPT", "prompt/completion", "Alpaca", "question/answer"}
 
 _PREFERENCE = re.compile(r"chosen|reject|prefer|winner|loser", re.IGNORECASE)
 _ANSWER = re.compile(r"answer|response|output|completion|summary|target|reply|solution", re.IGNORECASE)
@@ -65,13 +84,13 @@ LINES = RowFormat("text", {"text": "text"})
 PASSAGES = RowFormat("text", {part: part for part in ("text", "opens", "closes")})
 
 
-def detect(names: Iterable[str], mapping: Columns) -> RowFormat | None:
+def detect(names: Iterable[str], mapping: Columns, objective: str) -> RowFormat | None:
     """Names match whatever their case and the space around them, unless an exact match exists."""
-    return _detected(tuple(names), mapping)
+    return _detected(tuple(names), mapping, objective)
 
 
 @functools.lru_cache(maxsize=256)
-def _detected(names: tuple[str, ...], mapping: Columns) -> RowFormat | None:
+def _detected(names: tuple[str, ...], mapping: Columns, objective: str) -> RowFormat | None:
     found = _by_spelling(names)
     mapped, paths = {}, {}
     for part, name in _mapped(mapping).items():
@@ -80,7 +99,7 @@ def _detected(names: tuple[str, ...], mapping: Columns) -> RowFormat | None:
         mapped[part] = ".".join(path)
         if len(path) > 1:
             paths[mapped[part]] = path
-    for format_name, needed, optional in _FORMATS:
+    for format_name, needed, optional in {"sft": _FORMATS, "kto": _KTO_FORMATS}.get(objective, _PAIR_FORMATS):
         if not mapped.keys() <= needed.keys() | optional.keys():
             continue
         columns, taken = dict(mapped), {*mapped.values(), *(path[0] for path in paths.values())}
@@ -101,15 +120,27 @@ def _detected(names: tuple[str, ...], mapping: Columns) -> RowFormat | None:
     return None
 
 
-def why_nothing_fits(names: list[str], mapping: Columns) -> str:
+def why_nothing_fits(names: list[str], mapping: Columns, objective: str) -> str:
     listing = ", ".join(shown(name) for name in names[:30]) or "none"
     mapped = _mapped(mapping)
     for part, name in mapped.items():
         if not _path(name, _by_spelling(names)):
             return f"data.columns.{part} is {shown(name)}, but the columns are {listing}. Name one of those."
+    if objective != "sft":
+        rows = ", or an answer with a label of true or false" if objective == "kto" else ""
+        suited = next((name for name in ("kto", "sft") if detect(names, mapping, name)), None)
+        return (
+            f"objective.name={objective} needs a chosen and a rejected answer in each row{rows}, but the "
+            f"columns are {listing}. Name them with data.columns.chosen=COLUMN data.columns.rejected=COLUMN"
+            f"{' or data.columns.label=COLUMN' if rows else ''}"
+            f"{f', or set objective.name={suited}, which these rows suit' if suited else ''}."
+        )
     caution = ""
-    if any(map(_PREFERENCE.search, names)):
-        caution = "These look like preference pairs, of which only the preferred answer should be learned. "
+    if any(map(_PREFERENCE.search, [*names, *mapped])):
+        caution = (
+            "These look like preference pairs, which objective.name=dpo learns from. "
+            "Under sft, only the preferred answer should be learned. "
+        )
     prompt, completion = ("COLUMN", "COLUMN") if caution else _likely_pair(names)
     return (
         f"no format fits the columns {listing}{' with data.columns as given' if mapped else ''}. "

@@ -2,13 +2,14 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
 import pyarrow as pa
 
 from rayft.config.data import Columns
+from rayft.data.reading.row_format import RowFormat, detect, why_nothing_fits
 from rayft.data.reading.transforms import Transform
 from rayft.errors import DataError
 from rayft.storage.location import open_folder
@@ -44,6 +45,13 @@ class Reading:
     columns: Columns
     encoding: str | None = None
     transform: Transform | None = None
+    objective: str = "sft"
+
+    def row_format(self, names: Iterable[str]) -> RowFormat | None:
+        return detect(names, self.columns, self.objective)
+
+    def why_nothing_fits(self, names: list[str]) -> str:
+        return why_nothing_fits(names, self.columns, self.objective)
 
 
 @dataclass(frozen=True)

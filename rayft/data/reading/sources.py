@@ -54,9 +54,11 @@ def with_absolute_sources(data: DataConfig, locate: Callable[[str], str]) -> Dat
     return dataclasses.replace(data, train=train, eval=located(data.eval))
 
 
-def find_files(source: Source, columns: Columns, key: str) -> tuple[list[SourceFile], str | None]:
+def find_files(
+    source: Source, columns: Columns, key: str, objective: str
+) -> tuple[list[SourceFile], str | None]:
     """The source's files in reading order, and the slice to take of their rows. `key` names the setting."""
-    reading = _reading(source, columns, key)
+    reading = _reading(source, columns, key, objective)
     if isinstance(source.path, FromPython):
         _check_no_hub_settings(source, key)
         return [python_file(source, source.path, reading, key)], split_and_slice(source, key)[1]
@@ -87,7 +89,7 @@ def find_files(source: Source, columns: Columns, key: str) -> tuple[list[SourceF
         ) from None
 
 
-def _reading(source: Source, columns: Columns, key: str) -> Reading:
+def _reading(source: Source, columns: Columns, key: str, objective: str) -> Reading:
     try:
         io.TextIOWrapper(io.BytesIO(), source.encoding or "utf-8")
     except (LookupError, ValueError):
@@ -96,7 +98,7 @@ def _reading(source: Source, columns: Columns, key: str) -> Reading:
         ) from None
     transform = None if source.transform is None else transform_from(source.transform, key)
     name = json.dumps([str(source.path), source.config, source.split, source.revision, key])
-    return Reading(name, source.columns or columns, source.encoding, transform)
+    return Reading(name, source.columns or columns, source.encoding, transform, objective)
 
 
 def _check_no_hub_settings(source: Source, key: str) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayft.batch import Example
+from rayft.batch import CHOSEN, REJECTED, Example
+from rayft.framing import Framing
 
 TOKEN = np.dtype("<i4")
 ENTRY = np.dtype(
@@ -27,10 +28,6 @@ def checksum(content: bytes | memoryview) -> int:
 def sizes(entries: np.ndarray) -> np.ndarray:
     """How many stored numbers each example has."""
     return entries["inputs"].astype(np.int64) + entries["labels"]
-
-
-def longest_sequence(entries: np.ndarray) -> int:
-    return int(max(entries["inputs"].max(initial=0), entries["labels"].max(initial=0)))
 
 
 def as_example(stored: np.ndarray, inputs: int) -> Example:
@@ -65,6 +62,18 @@ class Examples:
         ends = np.cumsum(sizes(self.entries))
         for end, size, inputs in zip(ends, sizes(self.entries), self.entries["inputs"], strict=True):
             yield as_example(self.tokens[end - size : end].astype(np.int64), inputs)
+
+    def measured(self, framing: Framing) -> tuple[int, int]:
+        """The tokens that they put through a model, and their longest sequence or side of a pair."""
+        inputs, labels = self.entries["inputs"].astype(np.int64), self.entries["labels"]
+        tokens = int(framing.tokens(inputs, labels).sum())
+        if not len(self) or self.tokens[0] >= 0:
+            return tokens, int(max(inputs.max(initial=0), labels.max(initial=0)))
+        marks = np.flatnonzero((self.tokens == CHOSEN) | (self.tokens == REJECTED))
+        bounds = np.sort(np.append(marks, np.cumsum(sizes(self.entries)) - labels))
+        return tokens - len(marks), int(
+            (bounds[np.searchsorted(bounds, marks, side="right")] - marks).max()
+        ) - 1
 
     def where(self, chosen: np.ndarray) -> "Examples":
         return Examples(self.entries[chosen], self.tokens[np.repeat(chosen, sizes(self.entries))])

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayft.data.store.examples import ENTRY, TOKEN, Examples, checksum, longest_sequence, sizes
+from rayft.data.store.examples import ENTRY, TOKEN, Examples, checksum, sizes
 from rayft.data.store.order import BLOCK_ROWS, WINDOW_BLOCKS
 from rayft.data.store.prepared import ShardSet
 from rayft.errors import DataError
@@ -69,11 +69,13 @@ class Shard:
 
 def write_shard(folder: Folder, number: int, batches: Iterable[Examples], framing: Framing) -> Shard:
     """The same examples give the same bytes however they arrive, so two writers of one cache do no harm."""
-    indexes = []
+    indexes, tokens, longest = [], 0, 0
     with folder.open_write(_name(number, "tokens")) as file:
         for examples in batches:
             file.write(examples.tokens.tobytes())
             indexes.append(examples.entries)
+            count, length = examples.measured(framing)
+            tokens, longest = tokens + count, max(longest, length)
     entries, offset, blocks = np.concatenate(indexes), 0, []
     for block, start in enumerate(range(0, len(entries), BLOCK_ROWS), number * SHARD_BLOCKS):
         rows = entries[start : start + BLOCK_ROWS]
@@ -81,8 +83,7 @@ def write_shard(folder: Folder, number: int, batches: Iterable[Examples], framin
         blocks.append(content + _block_checksum(block, content))
         offset += int(sizes(rows).sum()) * TOKEN.itemsize
     folder.write(_name(number, "index"), b"".join(blocks))
-    tokens = int(framing.tokens(entries["inputs"], entries["labels"]).sum())
-    return Shard(len(entries), tokens, longest_sequence(entries), offset)
+    return Shard(len(entries), tokens, longest, offset)
 
 
 def written_set(cache: Folder, name: str, shards: Sequence[Shard]) -> Written:
