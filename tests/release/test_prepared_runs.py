@@ -115,7 +115,7 @@ def test_a_run_whose_labels_were_wrong_says_so_with_its_shards_and_without(tmp_p
     assert "continues on the tokens and labels that it began with" in " ".join(notices_of_opening(run))
     shutil.rmtree(run.parent / ".shards")
     with pytest.raises(
-        rayft.ConfigError, match=r"(?s)corrected since: thoughts.*rayft export.*lora\.init_from"
+        rayft.InputError, match=r"(?s)corrected since: thoughts.*rayft export.*lora\.init_from"
     ):
         notices_of_opening(run)
 
