@@ -24,6 +24,7 @@ from rayft.errors import ModelError
 from rayft.memory.budget import Budget, longest_example
 from rayft.memory.sizes import ModelSizes, sizes_of
 from rayft.models.forward.attention import keep_cudnn_for_recurring_lengths
+from rayft.models.forward.dropout import remove_own_dropout
 from rayft.models.forward.fused import fp8
 from rayft.models.forward.limits import has_sinks, position_limit
 from rayft.models.forward.long.pieces import Sharing
@@ -31,6 +32,7 @@ from rayft.models.forward.wrapper import ForwardPath, ModelWrapper
 from rayft.models.names import parameter_names
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import DTYPES, resolved_precision, suits_fp16
+from rayft.models.quantized import always_in_fp32
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.models.weights.end_tokens import untrained_end_notices
 from rayft.models.weights.initial import InitialWeights
@@ -72,6 +74,8 @@ def assemble(
         keep_cudnn_for_recurring_lengths()
 
     skeleton = build_skeleton(opened, config.lora, placement.dtype, with_files=True)
+    if objective.uses_reference:  # which has none, so dropout would pass for learning
+        remove_own_dropout(skeleton.model)
     initial = InitialWeights(config, skeleton, device)
     initial.load_buffers()
     sizes = sizes_of(skeleton, job.longest, job.edition)
@@ -117,6 +121,11 @@ def assemble(
         raise ModelError(f"model.precision=fp8 needs rayft's own blocks. {' '.join(notices)} Use bf16.")
     if ranks.rank == 0 and not job.resume_step:
         notices += untrained_end_notices(opened, skeleton, job.end_ids)
+        if precise := always_in_fp32(skeleton.model) if precision != "fp32" else []:
+            notices.append(
+                f"Transformers keeps weights such as {precise[0]} in fp32, and this run computes with them "
+                "rounded. Exports keep them in fp32."
+            )
     model.recomputed_blocks = budget.recomputed_blocks
     model.take(path)
     if path.fp8 and config.parallel.strategy == "fsdp" and placement.holds_frozen_whole:

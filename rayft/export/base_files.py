@@ -55,6 +55,8 @@ def write_config(
             text["vocab_size"] = architecture.get_text_config().vocab_size
         if is_untied:
             values["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+            if hasattr(architecture, "scale_decoder_outputs"):  # T5 would infer it from that flag
+                values["scale_decoder_outputs"] = architecture.scale_decoder_outputs
         _state_type(values, str(dtype).removeprefix("torch."))
         if not {"dtype", "torch_dtype"} & values.keys():
             values["dtype"] = str(dtype).removeprefix("torch.")

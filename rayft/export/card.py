@@ -44,7 +44,7 @@ def model_card(record: RunRecord, opened: OpenedModel, snapshot: Snapshot, *, is
         what = f"A fine-tune of all weights of {_code(base)}."
     if config.lora and config.lora.quantize_base:
         what += " It was trained on the base in 4 bits (QLoRA), " + (
-            "so load the base as below." if is_adapter else "and holds those weights, dequantized."
+            "and fits those weights best." if is_adapter else "and holds those weights, dequantized."
         )
     rows = "".join(f"| {name} | {value} |\n" for name, value in _facts(record, snapshot).items() if value)
     return (
@@ -60,7 +60,11 @@ def _loading_code(config: Config, opened: OpenedModel, is_adapter: bool) -> str:
     if (suffix := auto_suffix(opened)) == opened.framing.auto_suffix or not is_adapter:
         auto += suffix
     imports, settings, arguments = "AutoTokenizer", "", "place"
-    if is_adapter and config.lora and config.lora.quantize_base:
+    if is_adapter and opened.quantization and opened.quantization.method in _DEQUANTIZING:
+        kind = _DEQUANTIZING[opened.quantization.method]  # transformers takes no second quantization
+        imports += f", {kind}"
+        arguments += f", quantization_config={kind}(dequantize=True)"
+    elif is_adapter and config.lora and config.lora.quantize_base:
         dtype = str(working_dtype(config.model.precision)).removeprefix("torch.")
         imports += ", BitsAndBytesConfig"
         settings = (
@@ -69,10 +73,6 @@ def _loading_code(config: Config, opened: OpenedModel, is_adapter: bool) -> str:
             f"    llm_int8_skip_modules={json.dumps(_unquantized_layers(config, opened))},\n)\n"
         )
         arguments += f', quantization_config=nf4, dtype="{dtype}"'
-    elif is_adapter and opened.quantization and opened.quantization.method in _DEQUANTIZING:
-        kind = _DEQUANTIZING[opened.quantization.method]
-        imports += f", {kind}"
-        arguments += f", quantization_config={kind}(dequantize=True)"
     return (
         f"from {library} import {auto}\nfrom transformers import {imports}\n\n"
         f'place = "."  # this folder, or its hub id\n{settings}'

@@ -78,7 +78,8 @@ def export_run(
             ) > _NOTABLE_ROUNDING:
                 on_notice(
                     f"Rounding to {dtype} moved the weights {error:.0%} as far as training did. "
-                    "--check-loss shows what that costs. Leave out --dtype to keep the update whole."
+                    "For a supervised run, --check-loss shows what that costs. "
+                    "Leave out --dtype to keep the update whole."
                 )
             written = list(staged.files())
         if repository and folder.local_path:

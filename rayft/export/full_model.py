@@ -110,8 +110,10 @@ def _unused_shapes(plain: Skeleton, config: Config) -> Shapes:
     if plain.stored is None:
         return {}
     used = {key for name in plain.model.state_dict() for key in plain.stored.keys_of(name)}
-    # Overrides may have cut blocks off.
-    cut_off = {_without_numbers(key) for key in used} if config.model.overrides else set()
+    has_fewer_blocks = any(
+        re.fullmatch(r"n(um)?_(\w+_)?layers?|\w+coder_layers", key) for key in config.model.overrides
+    )
+    cut_off = {_without_numbers(key) for key in used} if has_fewer_blocks else set()
     shapes = plain.stored.files.shapes
     return {key: shapes[key] for key in sorted(shapes.keys() - used) if _without_numbers(key) not in cut_off}
 

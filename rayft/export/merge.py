@@ -6,6 +6,7 @@ from rayft.config.sections import Config
 from rayft.models.experts import update_factors
 from rayft.models.names import TOKEN_ROWS, is_transposed
 from rayft.models.precision import working_dtype
+from rayft.models.quantized import always_in_fp32
 from rayft.models.skeleton import Skeleton
 from rayft.models.weights.initial import InitialWeights
 from rayft.storage.weight_source import WeightSource
@@ -23,6 +24,7 @@ class MergedWeights:
         self.adapted = (
             {*(f"{layer}.weight" for layer in adapter.targets), *adapter.experts} if adapter else set()
         )
+        self._precise = always_in_fp32(skeleton.model)
         self.used: set[str] = set()  # the trained tensors that have gone into a value
         # In a sample of the adapted weights: what the adapter changed, and what casting changed again.
         self.update_squares = self.error_squares = 0.0
@@ -40,7 +42,7 @@ class MergedWeights:
             self._fold_into(weight, layer)
             self.update_squares += (sample - before).square().sum().item()
             self.error_squares += (sample.to(self._dtype) - sample).square().sum().item()
-        return weight.to(self._dtype)
+        return weight.to(torch.float32 if name in self._precise else self._dtype)
 
     def _own(self, alias: str) -> torch.Tensor:
         if alias in self._skeleton.quantized:  # the adapter was trained to fit these, rounding and all

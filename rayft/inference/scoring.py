@@ -56,7 +56,7 @@ def score(
         passes.add_to_reference(share, advance)
     reference.share(ranks, 0)
     base = passes.evaluate(feed.eval_shares(), advance)
-    _take(assembly, build_skeleton(opened, config.lora), snapshot)
+    _take(assembly, build_skeleton(opened, config.lora, with_files=True), snapshot)
     return Losses(base, passes.evaluate(feed.eval_shares(), advance))
 
 

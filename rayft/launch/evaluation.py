@@ -15,7 +15,7 @@ from rayft.inference.exact_match import answer_all, as_json_lines, questions_in
 from rayft.launch.cluster.connection import Connection
 from rayft.launch.signals import Signals
 from rayft.models.forward.limits import check_length
-from rayft.run.model_checks import check_model
+from rayft.run.model_checks import check_model, check_unchanged
 from rayft.run.stored.snapshot import StepChoice
 from rayft.run.stored.stored_run import Location, open_run
 from rayft.storage.faults import damage_explained, storage_errors
@@ -71,6 +71,10 @@ def evaluate(
         snapshot = stack.enter_context(stored.held_snapshot(step, on_notice))
         with Connection(config, signals) as cluster:
             stored.check_base()
+            if config.lora and config.lora.init_from:
+                check_unchanged(
+                    config, stored.model.edition, stored.record.resolved.contents, with_adapter=True
+                )
             sources, model = EvalData(config, stored.model), check_model(config, stored.model).skeleton.model
             cluster.open()
             from rayft.launch.scoring_group import score_on_workers  # Ray Train takes a second to import

@@ -5,6 +5,7 @@ from typing import Any
 
 from rayft.config.sections import ModelConfig
 from rayft.edition import EDITION
+from rayft.errors import ConfigError
 from rayft.framing import Framing, framing_of
 from rayft.models.dequantized import Quantization, quantization_of
 from rayft.models.hub import load_architecture, weight_files
@@ -25,6 +26,13 @@ class OpenedModel:
         architecture = load_architecture(self.settings)
         if self.settings.add_tokens:
             text = architecture.get_text_config() if framing_of(architecture).is_causal else architecture
+            if getattr(text, "hidden_size_per_layer_input", 0) and (
+                text.vocab_size_per_layer_input == text.vocab_size < len(self.tokenizer)
+            ):
+                raise ConfigError(
+                    "model.add_tokens: this model also has embeddings for each layer, which cannot grow. "
+                    "Use some of its unused tokens, and name them in lora.train_tokens."
+                )
             text.vocab_size = max(text.vocab_size, len(self.tokenizer))
         return architecture
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from rayft.errors import ConfigError
 from rayft.models.experts import expert_tensors, fused_experts
-from rayft.models.names import plain_name
+from rayft.models.names import named_weights, plain_name
 from rayft.models.packed import PackedWeight, packed_product
 
 
@@ -66,3 +66,11 @@ def quantize_blocks(
 def kept_precise(model: Any) -> set[str]:
     """Reads a private list of transformers, whose own quantizers pass over these modules too."""
     return set(model._keep_in_fp32_modules or ())
+
+
+def always_in_fp32(model: Any) -> list[str]:
+    """The parameters that transformers, by another private list, holds in fp32 in any model."""
+    marks = set(model._keep_in_fp32_modules_strict or ())
+    return [
+        name for name in named_weights(model) if any(mark in name for mark in marks) and ".lora_" not in name
+    ]

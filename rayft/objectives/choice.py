@@ -33,6 +33,8 @@ def objective_notices(config: Config) -> list[str]:
             f"optimizer.lr={config.optimizer.lr:g} suits supervised tuning. Under {name} it tends to ruin "
             f"the model while the loss falls. Try optimizer.lr={usual:g}."
         )
+    if _OBJECTIVES[name].uses_reference and config.lora and config.lora.dropout:
+        notices.append("The reference has no dropout, so lora.dropout adds noise to every reward. Try 0.")
     if name == "kto" and config.train.batch_size == 1:
         notices.append("kto pairs each prompt with another example's answer. Raise train.batch_size above 1.")
     return notices

@@ -18,7 +18,7 @@ from rayft.run.stored.stored_run import open_run
 from rayft.storage.location import open_folder
 from tests.families.shrinking import save_tiny
 from tests.support.plain_loop import load_model, mean_loss
-from tests.support.runs import command, contents, load_stock, make_run
+from tests.support.runs import T5, command, contents, load_stock, make_run
 from tests.support.tiny import save_model
 
 
@@ -101,3 +101,23 @@ def test_a_full_fine_tune_is_written_in_parts_without_reading_the_base(tmp_path,
     write_model_files(stored.record, stored.model, stored.snapshot(None, print), out, torch.float32, in_three)
     assert all(part.files for part in parts)
     assert mean_loss(load_stock(tmp_path / "out"), run.eval_rows) == pytest.approx(run.eval_loss, rel=1e-5)
+
+
+def test_an_old_t5_keeps_its_logit_scale_when_a_merge_unties_its_head(tmp_path):
+    path = Path(save_model(tmp_path / "model", "t5", T5), "config.json")
+    values = json.loads(path.read_text())
+    assert values.pop("scale_decoder_outputs")
+    path.write_text(json.dumps(values))
+    run = make_run(tmp_path, str(path.parent), "lora.targets=[q,lm_head]")
+    rayft.export_run(run.uri, tmp_path / "out", merge=True)
+    assert mean_loss(load_stock(tmp_path / "out"), run.eval_rows) == pytest.approx(run.eval_loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("override", "blocks"), [("max_position_embeddings=99", 3), ("num_hidden_layers=1", 1)]
+)
+def test_blocks_beyond_the_configs_stay_unless_an_override_cuts_them_off(override, blocks, tmp_path):
+    path = Path(save_model(tmp_path / "model", num_hidden_layers=3), "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 2}))
+    run = make_run(tmp_path, str(path.parent), f"model.overrides.{override}", "lora=null")
+    assert sum(key.endswith("q_proj.weight") for key in tensors_in(run.path / "final")) == blocks

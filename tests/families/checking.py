@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import rayft
 from rayft.models.names import parameter_names
@@ -27,14 +28,16 @@ def check_family(base, folder, *overrides, workers=1, launch=on_ranks):
         "optimizer.eps=1e-4",
         *overrides,
     ]
-    run = make_run(folder, base, *settings, rows=ROWS, eval_rows=ROWS[:2], workers=workers, launch=launch)
+    is_causal = not transformers.AutoConfig.from_pretrained(base).is_encoder_decoder
+    rows = ROWS if is_causal else [{**row, "labels": row["input_ids"][::-1]} for row in ROWS]
+    run = make_run(folder, base, *settings, rows=rows, eval_rows=rows[:2], workers=workers, launch=launch)
     config = rayft.load_config(run.path / "config.yaml")
     adapted = load_stock(run.path / "final")
     assert type(adapted.get_base_model()).__name__ == adapted.config.architectures[0]
     assert mean_loss(adapted, run.eval_rows) == pytest.approx(run.eval_loss, rel=1e-5), "the adapter's loss"
     _rewind(adapted, config)
     assert mean_loss(adapted, run.eval_rows) != pytest.approx(run.eval_loss, rel=1e-4), "nothing was learned"
-    assert_same_steps(run.steps, train_plainly(adapted, ROWS, config))
+    assert_same_steps(run.steps, train_plainly(adapted, rows, config))
 
     rayft.export_run(run.uri, folder / "merged", merge=True)
     merged = load_stock(folder / "merged")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rayft.errors import ModelError
+from rayft.errors import ConfigError, ModelError
 from tests.families.checking import check_family
 from tests.families.shrinking import save_tiny
 from tests.support.ranks import RankError, train_bare
@@ -39,6 +39,15 @@ def test_a_model_that_turns_out_to_read_ahead_is_refused(tmp_path):
     folder = save_model(tmp_path / "model", "gemma3_text", head_dim=8, use_bidirectional_attention=True)
     with pytest.raises(RankError, match="tokens see those after them"):
         train_bare(tiny_config(folder, tmp_path), token_rows(4))
+
+
+def test_tokens_cannot_be_added_where_each_layer_has_embeddings(tmp_path):
+    tokens = ",".join(f"<new{number}>" for number in range(99))
+    config = tiny_config(
+        save_tiny("gemma4_text", tmp_path / "base"), tmp_path, f"model.add_tokens=[{tokens}]"
+    )
+    with pytest.raises(ConfigError, match="embeddings for each layer"):
+        skeleton_of(config)
 
 
 def test_an_encoder_is_refused(tmp_path):

@@ -104,6 +104,11 @@ def test_workers_that_share_each_pass_equal_the_plain_loop(name, workers, llama,
     assert_same_steps(train_bare(config, rows, workers).steps, prefer_plainly(model, rows, config))
 
 
+def test_a_models_own_dropout_is_off_so_that_the_first_loss_is_ln_2(tmp_path):
+    config = config_for("dpo", save_model(tmp_path / "model", "gpt2"), tmp_path, "train.max_steps=1")
+    assert train_bare(config, pair_rows(4)).steps[0]["loss"] == pytest.approx(math.log(2), rel=1e-5)
+
+
 def test_on_a_four_bit_base(llama, tmp_path):
     base, rows = load_model(llama), pair_rows(8)
     for layer in (module for module in base.model.modules() if isinstance(module, nn.Linear)):

@@ -125,8 +125,8 @@ def _layers(model: Any, lora: LoraConfig, expert_names: list[str]) -> tuple[list
     modules = dict(model.named_modules())
     linear = [name for name, module in modules.items() if _is_linear(module) and module.weight.requires_grad]
     if lora.targets == "all-linear":
-        head = model.get_output_embeddings()
-        return [name for name in linear if modules[name] is not head and _is_called(name, modules)], []
+        head = getattr(model.get_output_embeddings(), "weight", None)
+        return [name for name in linear if modules[name].weight is not head and _is_called(name, modules)], []
     embeddings = [name for name, module in modules.items() if isinstance(module, nn.Embedding)]
     adaptable = linear if lora.dora else linear + embeddings
     chosen, sharing_a = set(), []

@@ -29,7 +29,7 @@ def can_fuse(model: Any, blocks: list[nn.Module]) -> bool:
 
 def has_dropout(model: Any) -> bool:
     rate = getattr(model.config.get_text_config(), "attention_dropout", 0)
-    return bool(rate) or any(isinstance(one, nn.Dropout) for one in model.modules())
+    return bool(rate) or any(isinstance(one, nn.Dropout) and one.p > 0 for one in model.modules())
 
 
 def fused_forward(
