@@ -4,9 +4,9 @@ _IMAGE_VOCABULARY = {"vocabulary_map": {"<image>": 300, "<|extra_200|>": 301}}
 
 SETTINGS = {
     "chameleon": _IMAGE_VOCABULARY,
-    "emu3": _IMAGE_VOCABULARY,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
     "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_head": 16},
     "gemma4": {"text_config": {"enable_moe_block": True}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }
