@@ -62,8 +62,11 @@ def not_carried(theirs: dict, text: str) -> list[str]:
         and "data_files" not in comments,
         "objective": config.objective.name == given("rl", "stage", default="sft"),
         "rate": math.isclose(config.optimizer.lr, float(given("learning_rate", default=5e-5))),
-        "schedule": schedule.removesuffix("_with_warmup") == config.optimizer.schedule,
-        "warm-up": "Set optimizer.warmup_steps" not in comments,
+        "schedule": config.optimizer.schedule
+        == ("constant" if given("cosine_min_lr_ratio") == 1 else schedule.removesuffix("_with_warmup")),
+        "warm-up": schedule == "constant"
+        or (config.optimizer.warmup_steps or config.optimizer.warmup_fraction or 0)
+        == given("warmup_steps", "warmup_ratio", default=0.03 if "base_model" in theirs else 0),
         "LoRA": (lora is not None) == is_lora
         and (
             not lora

@@ -21,6 +21,7 @@ OTHER_NAMES = {
     "train.epochs": ("num_epochs", "num_train_epochs"),
     "train.eval_every": ("eval_steps",),
     "optimizer.lr": ("learning_rate",),
+    "optimizer.warmup_fraction": ("warmup_ratio",),
     "optimizer.schedule": ("lr_scheduler", "lr_scheduler_type", "scheduler"),
     "parallel.activation_checkpointing": ("gradient_checkpointing",),
     "checkpoint.every_steps": ("save_steps",),

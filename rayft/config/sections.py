@@ -97,6 +97,10 @@ class OptimizerConfig:
     """`linear` and `cosine` fall to zero as in transformers; `step` decays once per epoch."""
     warmup_steps: Annotated[int, NOT_NEGATIVE] = 0
     """Steps over which the rate rises from zero."""
+    warmup_fraction: Annotated[float | None, FRACTION] = None
+    """In place of `warmup_steps`: this share of the run's steps, rounded up."""
+    min_lr_fraction: Annotated[float, FRACTION] = 0.0
+    """The share of `lr` at which `linear` and `cosine` end, and below which `step` does not go."""
     step_decay: Annotated[float, POSITIVE] = 0.85
     """What the `step` schedule multiplies the rate by after each epoch."""
 

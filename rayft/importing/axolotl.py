@@ -56,6 +56,12 @@ def translate(work: Translation) -> None:
     common.duration(work, "num_epochs", 1)
     common.optimizer(work, "optimizer", None)
     common.schedule(work, "lr_scheduler", "cosine", usual_warmup=0.0 if "warmup_steps" in keys.left else 0.03)
+    if work.settings["optimizer.schedule"] == "cosine":
+        floor = keys.take("cosine_min_lr_ratio", float, 0.0)
+        if floor == 1:
+            work.set("optimizer.schedule", "constant", "a cosine that never falls")
+        elif floor:
+            work.set("optimizer.min_lr_fraction", floor)
     common.intervals(work)
     work.carry("wandb_project", "wandb.project")
     work.carry("wandb_entity", "wandb.entity")

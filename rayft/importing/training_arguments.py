@@ -120,10 +120,8 @@ def schedule(work: Translation, key: str, usual: str, usual_warmup: float = 0.0)
         return
     if warmup >= 1:
         work.set("optimizer.warmup_steps", int(warmup))
-    elif steps := work.settings.get("train.max_steps"):
-        work.set("optimizer.warmup_steps", math.ceil(warmup * steps), f"{warmup:g} of the steps")
     else:
-        work.differs("warmup_ratio", warmup, "Set optimizer.warmup_steps to that share of the run's steps.")
+        work.set("optimizer.warmup_fraction", warmup)
 
 
 def quantization(work: Translation, key: str, bits: int | None) -> None:

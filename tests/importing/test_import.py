@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from rayft.cli.app import app
 from rayft.config.data import Columns, Source
 from rayft.config.loading import load_config
+from rayft.config.sections import OptimizerConfig
 
 AXOLOTL = """
 base_model: acme/base-8b
@@ -36,6 +37,7 @@ gradient_accumulation_steps: 5
 max_steps: 45
 learning_rate: 7e-5
 warmup_ratio: 0.1
+cosine_min_lr_ratio: 0.2
 optimizer: adamw_bnb_8bit
 neftune_noise_alpha: 5
 flash_attention: true
@@ -114,11 +116,7 @@ def test_axolotl(imported):
     )
     assert (config.data.eval_fraction, config.data.max_length) == (0.02, 3000)
     assert (config.train.batch_size, config.train.max_steps) == (60, 45)
-    assert (config.optimizer.lr, config.optimizer.schedule, config.optimizer.warmup_steps) == (
-        7e-5,
-        "cosine",
-        5,
-    )
+    assert config.optimizer == OptimizerConfig(lr=7e-5, warmup_fraction=0.1, min_lr_fraction=0.2)
     for key in (
         "sample_packing",
         "optimizer",

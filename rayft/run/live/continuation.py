@@ -76,7 +76,8 @@ def check_contents(record: RunRecord, stored: RunRecord, place: str) -> None:
 def growth_notice(record: RunRecord, stored: RunRecord) -> str | None:
     per_epoch = stored.resolved.steps_per_epoch
     earlier, total = total_steps(stored.config, per_epoch), total_steps(record.config, per_epoch)
-    if total == earlier or (schedule := record.config.optimizer.schedule) not in ("linear", "cosine"):
+    schedule, warmup = record.config.optimizer.schedule, record.config.optimizer.warmup_fraction
+    if total == earlier or not (schedule in ("linear", "cosine") or warmup):
         return None
     return (
         f"The run grows from {earlier} to {total} steps. That reshapes the {schedule} schedule from here on, "
