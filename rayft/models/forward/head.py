@@ -181,7 +181,7 @@ class _HeadLoss(torch.autograd.Function):
             losses[rows], narrow = _losses_and_gradient(
                 head.logits(hidden[rows]), targets[rows, None], transform, factor, vocabulary
             )
-            return narrow  # type: ignore[no-any-return]
+            return narrow
 
         # A frozen head's rows of gradient can be weighed afterwards. A trained head sums them at once.
         later = slopes if hidden_grad is not None and not any(wanted[1:]) else None
