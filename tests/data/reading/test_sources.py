@@ -14,9 +14,13 @@ from rayft.config.data import Source, storable
 from rayft.config.validation import plain, validated
 from rayft.data.preparing.prepare import check_sources, is_prepared
 from rayft.errors import ConfigError, DataError
+from rayft.run.live.opening import Opening
 from rayft.run.paths import with_absolute_paths
+from rayft.run.record import read_record
+from rayft.tracking.console.terminal import Console
 from tests.data.reading.test_files import numbers, plainly, saved, seen
 from tests.data.samples import chat, config_for, numbered, prepared_for, read, vocabulary, write
+from tests.support.tiny import save_model
 
 
 def call(name, **arguments):
@@ -230,3 +234,14 @@ def test_an_encoding_is_handed_to_the_decoder(tmp_path):
 def test_a_setting_that_cannot_be_right_is_refused(tmp_path, setting, error, message):
     with pytest.raises(error, match=message):
         read({"path": write(tmp_path / "a.jsonl", numbered(3)), **setting})
+
+
+def test_a_run_takes_rows_from_python_and_its_record_and_workers_get_only_their_name(tmp_path):
+    save_model(tmp_path / "model")
+    data = rayft.DataConfig(train=[{"prompt": "q", "completion": f"a{number}"} for number in range(9)])
+    model = rayft.ModelConfig(name=str(tmp_path / "model"))
+    opening = Opening(validated(rayft.Config(model=model, data=data, storage=str(tmp_path / "runs"))))
+    prepared = opening.prepare_data(Console())
+    opening.record(prepared, {})[0].write(opening.folder)
+    assert prepared.train_examples == 9
+    assert read_record(opening.folder).config.data.train == Source(path="python:list")
