@@ -65,6 +65,9 @@ def doubts(config: Config) -> Iterator[str]:
                 f"{key} is {location}, a path that the pods have only if their image does. "
                 f"{remedy}, or a path under {SHARED_FOLDER} with k8s.volume_claim."
             )
+    for source in (*listed(config.data.train), *listed(config.data.eval)):
+        if ".py:" in str(source.transform) and not _is_shared(config, str(source.transform)):
+            yield f"The transform {source.transform} is a file that the pods have only if their image does."
     for key, value in _addresses(config):
         if _THIS_MACHINE.search(value):
             yield f"{key} is {value}, which in a pod is the pod itself. Use an address that pods can reach."

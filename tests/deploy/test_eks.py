@@ -30,7 +30,8 @@ def allows(file, account, action, resource):
 
 
 @pytest.mark.skipif(
-    "EKSCTL_SCHEMA" not in os.environ, reason="it must name what `eksctl utils schema` prints"
+    not Path(os.environ.get("EKSCTL_SCHEMA", "")).is_file(),
+    reason="EKSCTL_SCHEMA must name what `eksctl utils schema` prints",
 )
 @pytest.mark.parametrize("spot", ["true", "false"])
 @pytest.mark.parametrize("kind", ["g6.2xlarge", "g6.48xlarge", "p5.48xlarge", "p6-b200.48xlarge"])

@@ -277,6 +277,7 @@ def test_what_outlives_the_pod_is_accepted_in_silence(overrides):
     ("override", "message"),
     [
         ("data.train=data/train.jsonl", "data.train is data/train.jsonl"),
+        ("data.train={path: a/b, transform: 'mine.py:fix'}", "The transform mine.py:fix"),
         ("model.name=./model", "model.name is ./model"),
         ("model.chat_template=chat.jinja", "model.chat_template is chat.jinja"),
         ("mlflow.uri=http://localhost:5000", "the pod itself"),
