@@ -1,6 +1,7 @@
 """`rayft.train`, from the first check to the result."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -81,6 +82,8 @@ def _supervise(attempt: "Attempt", model: "OpenedModel", signals: Signals, is_on
     config, earlier = attempt.config, last_event(attempt.tracker.log.events(), Workers)
     supply = supply_for(config, is_one_machine=is_one_machine, used_before=earlier.device if earlier else "")
     supply = with_sharing(supply, config, model, attempt.data.longest)
+    if earlier and earlier.device == supply.resource.lower() and attempt.ledger.step > earlier.step:
+        supply = dataclasses.replace(supply, has_trained_on=earlier.workers)
     fitting = least_that_fit(config, model, attempt.data.longest, supply)
     task = functools.partial(tasks.train, attempt.data, attempt.record.resolved.contents)
     shared_file = attempt.folder.uri, attempt.lease.file

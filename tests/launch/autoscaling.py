@@ -7,7 +7,7 @@ import time
 
 import pytest
 import ray
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
 from tests.support.clusters import BIN, Driver, rayft_train, wait_until
 from tests.support.services import free_ports
@@ -29,7 +29,8 @@ def cluster(tmp_path_factory):
         "idle_timeout_minutes": 0.15,
         "upscaling_speed": 1.0,
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",  # by its own name it needs a file that Ray's wheel leaves out
+            "module": f"{FakeMultiNodeProvider.__module__}.{FakeMultiNodeProvider.__name__}",
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,

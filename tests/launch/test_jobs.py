@@ -26,6 +26,7 @@ import rayft
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.checkpoint.store import CheckpointStore
 from rayft.launch.cluster.node_agent import NodeAgent
+from rayft.launch.cluster.spreading import spread_over
 from rayft.launch.policy.faults.memory_backoff import remembered_backoffs
 from rayft.storage.local import LocalFolder
 from rayft.tracking.log.runlog import RunLog
@@ -339,6 +340,22 @@ def test_a_base_that_is_replaced_under_a_live_run_is_noticed_at_the_next_restart
     with pytest.raises(rayft.InputError, match="no longer holds what the run began with"):
         rayft.train(config, on_step=replace_and_kill)
     wait_until(lambda: ray.available_resources().get("CPU") == 2, "the CPUs", patience_s=30)
+
+
+def test_a_part_of_the_final_model_that_fails_on_its_node_is_written_on_another(cluster):
+    head = ray.get_runtime_context().get_node_id()
+
+    def write(part, parts):
+        if ray.get_runtime_context().get_node_id() != head:
+            raise OSError("Stale file handle")
+        return part, parts
+
+    def refuse(*_):
+        raise rayft.InputError("no access")
+
+    assert spread_over([], write) == [(0, 1)]
+    with pytest.raises(rayft.InputError, match=r"^no access$"):
+        spread_over([], refuse)
 
 
 def test_storage_that_a_node_does_not_share_is_found_before_training(cluster, inputs):

@@ -1,5 +1,6 @@
 """Writing a whole model in parts on the nodes, so that its weights do not pass through the driver."""
 
+import itertools
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
@@ -7,17 +8,19 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayft.environment.ray_cluster import live_nodes
-from rayft.errors import DamagedCheckpointError, RayftError
+from rayft.errors import RayftError, TrainingError
 
 T = TypeVar("T")
 
 _PARTS_PER_NODE, _CPUS_PER_PART = 4, 8
+_LIMIT_S = 4 * 3600.0
 
 
 def spread_over(node_names: Collection[str], write: Callable[[int, int], T]) -> list[T]:
     """`write(part, parts)` for each part: on those nodes while they last, else on any.
 
     The tasks ask for no CPU, so they neither wait for one nor make the autoscaler bring a node.
+    A part that fails is tried once more, on a node where none did, or else on the driver's.
     """
     listed = live_nodes()
     nodes = (
@@ -30,23 +33,37 @@ def spread_over(node_names: Collection[str], write: Callable[[int, int], T]) -> 
         for node in nodes
         for _ in range(min(max(1, int(node.cpus) // _CPUS_PER_PART), _PARTS_PER_NODE))
     ]
+    results = _written(write, dict(enumerate(places)), len(places))
+    if failed := [part for part, result in results.items() if isinstance(result, Exception)]:
+        sound = [node for node in places if node not in {places[part] for part in failed}]
+        others = sound or [ray.get_runtime_context().get_node_id()]
+        results |= _written(write, dict(zip(failed, itertools.cycle(others))), len(places))
+    written = []
+    for result in results.values():
+        if isinstance(result, Exception):
+            raise result
+        written.append(result)
+    return written
+
+
+def _written(write: Callable[[int, int], T], places: dict[int, str], parts: int) -> dict[int, T | Exception]:
     task = ray.remote(num_cpus=0, max_retries=3)(_guarded)
     calls = [
-        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=True)).remote(
-            write, part, len(places)
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)).remote(
+            write, part, parts
         )
-        for part, node_id in enumerate(places)
+        for part, node in places.items()
     ]
     try:
-        results = ray.get(calls)
-    except BaseException:
+        return dict(zip(places, ray.get(calls, timeout=_LIMIT_S), strict=True))
+    except BaseException as error:
         for call in calls:
             ray.cancel(call, force=True)
-        raise
-    faults = [result for result in results if isinstance(result, Exception)]
-    if faults:
-        raise min(faults, key=lambda fault: isinstance(fault, DamagedCheckpointError))
-    return list(results)
+        if not isinstance(error, ray.exceptions.GetTimeoutError):
+            raise
+        raise TrainingError(
+            f"Writing final/ took over {_LIMIT_S / 3600:g} hours. Check the storage, then run the same command again."
+        ) from None
 
 
 def _guarded(write: Callable[[int, int], T], part: int, parts: int) -> T | Exception:

@@ -42,6 +42,7 @@ class Supply:
     limit: int | None = None  # the most that its autoscaler will bring, if it has one
     node_size: int = 1  # of that autoscaler's nodes
     is_one_machine: bool = False  # rayft started it, and no node can join
+    has_trained_on: int | None = None  # so many workers are enough, whatever the estimate says
     for_an_example: int = 1  # how many of its workers could share the run's longest example to advantage
 
 

@@ -150,7 +150,14 @@ def test_the_limits_for_silence_and_for_stalling_follow_the_step_time():
 
 @pytest.mark.parametrize(
     ("activity", "steps", "slow_s"),
-    [("loading", 0, 5000), ("step", 0, 1500), ("evaluation", 5, 500), ("save", 5, 3000), ("data", 5, 100)],
+    [
+        ("loading", 0, 5000),
+        ("step", 0, 1500),
+        ("evaluation", 5, 500),
+        ("save", 5, 3000),
+        ("data", 5, 200),
+        ("data", 0, 1500),
+    ],
 )
 def test_slow_work_with_a_heartbeat_is_no_hang_but_has_a_limit(activity, steps, slow_s):
     def hangs(idle_s):

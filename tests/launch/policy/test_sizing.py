@@ -9,7 +9,7 @@ from rayft.errors import SetupError
 from rayft.launch.fitting import least_that_fit, with_sharing
 from rayft.launch.messages import NodeReady, NodeReport
 from rayft.launch.policy.observations import AgentSeen, ClusterSeen, NodeSeen, RunSeen
-from rayft.launch.policy.orders import Demand, StartGroup
+from rayft.launch.policy.orders import Demand, GiveUp, StartGroup
 from rayft.launch.policy.sizing import Supply, check_supply, worker_range, worker_resource
 from rayft.launch.policy.supervision import Supervision
 from rayft.models.opened import OpenedModel
@@ -27,8 +27,8 @@ def node(name, free=8, ready=None):
     return NodeSeen(name, name, 96, 8, free, agent=agent)
 
 
-def orders_of(supervision, nodes, kind):
-    decided = supervision.decide(ClusterSeen(nodes), RunSeen(Progress(5)), 0.0)
+def orders_of(supervision, nodes, kind, now=0.0):
+    decided = supervision.decide(ClusterSeen(nodes), RunSeen(Progress(5)), now)
     return [order for order in decided if isinstance(order, kind)]
 
 
@@ -112,3 +112,22 @@ def test_workers_go_beyond_the_batch_size_only_where_they_can_share(tmp_path, ki
     config = load_config(None, [f"model.name={tmp_path}", *settings])
     supply = with_sharing(Supply("GPU"), config, OpenedModel(config.model), longest)
     assert worker_range(config, supply.for_an_example).most == most
+
+
+def test_an_estimate_that_no_node_comes_to_meet_is_put_to_the_test():
+    supervision = Supervision(config_with(), Supply("GPU"), lambda *_: 16, 100)
+    starts = [orders_of(supervision, [node("a")], StartGroup | GiveUp, now) for now in (0, 290, 310)]
+    assert [[start.workers for start in one] for one in starts] == [[], [], [{"a": 8}]]
+    resumed = Supervision(config_with(), Supply("GPU", has_trained_on=8), lambda *_: 16, 100)
+    assert orders_of(resumed, [node("a")], StartGroup)
+
+
+def test_nodes_that_stay_unfit_are_not_paid_for_until_the_longest_wait_is_over():
+    config = config_with("parallel.workers=16", "parallel.max_wait_s=604800")
+    supervision = Supervision(config, Supply("GPU", 32, 8), lambda *_: 1, 100)
+    nodes = [node("a"), node("b", ready=SetupError("no mount"))]
+    when, [order] = next(
+        (now, found) for now in range(0, 4000, 20) if (found := orders_of(supervision, nodes, GiveUp, now))
+    )
+    assert 1800 < when < 1900
+    assert "no mount" in str(order.cause)

@@ -43,8 +43,8 @@ def worker_freezes(world, driver):
 
 
 def read_task_freezes(world, driver):
-    if driver.cluster.workers:
-        driver.cluster.workers.waits_for_data = True
+    if (workers := driver.cluster.workers) and workers.step > workers.job.resume_step:
+        workers.waits_for_data = True
 
 
 def next_start_fails(world, driver):

@@ -105,6 +105,7 @@ class World:
         self.add_driver()
         work_s = self.config.train.max_steps * STEP_S
         deadline = self.now + _FAULTY_S + work_s + (work_s + _TO_RECOVER_S) * (1 + len(chosen))
+        deadline += 1800 * chosen.count(faults.read_task_freezes)  # the limit on a first read
         while not self._has_ended():
             self.require(self.now < deadline, "a run finishes, or ends with its cause, within a bound")
             self.timeline.run_for(TICK_S)

@@ -11,8 +11,8 @@ _LEAST_SILENCE_WHILE_LOADING_S = 30.0  # an import can hold the interpreter, and
 _LEAST_STALL_S = 60.0
 _STEPS_TO_KNOW_THE_PACE = 3
 # How long work of each kind may show no progress. Where the pace is known, it is also ten steps at least.
-_STALL_S = {"loading": 7200.0, "save": 3600.0, "evaluation": 600.0, "data": 120.0, "done": 60.0}
-_FIRST_STEPS_S = 1800.0  # they may compile
+_STALL_S = {"loading": 7200.0, "save": 3600.0, "evaluation": 600.0, "data": 300.0, "done": 60.0}
+_FIRST_STEPS_S = 1800.0  # they may compile, and the first read may be slow
 _BLAME: dict[str, Kind] = {"step": "stalled", "evaluation": "stalled", "done": "ray"}
 _WORK = {
     "loading": "loading the model",
@@ -57,6 +57,8 @@ class HangWatch:
         limits = _STALL_S | (
             {"step": _LEAST_STALL_S} if knows_pace else dict.fromkeys(("step", "evaluation"), _FIRST_STEPS_S)
         )
+        if slowest is None:
+            limits["data"] = _FIRST_STEPS_S
         activity = max((pulse.activity for pulse in pulses.values()), key=limits.__getitem__)
         limit = max(limits[activity], 10 * (slowest or 0))
         if min(pulse.idle_s for pulse in pulses.values()) <= limit:

@@ -17,11 +17,13 @@ from rayft.launch.policy.sizing import (
     takes_one_worker_a_node,
     worker_range,
 )
-from rayft.tracking.log.events import Waiting
+from rayft.tracking.log.events import Notice, Waiting
 from rayft.words import counted
 
 _WAIT_FOR_STRAGGLERS_S = 60.0  # nodes that are still fetching the model, or freeing their devices
 _WAIT_FOR_REPLACEMENT_S = 600.0
+_WAIT_WITHOUT_AUTOSCALER_S = 300.0  # for the nodes that the estimate asks for, which may still be starting
+_UNFIT_PATIENCE_S = 1800.0  # such a node is paid for, and does nothing
 
 # The fewest workers on which the model fits, given a device's memory and the workers on a node.
 LeastThatFit = Callable[[int, int], int]
@@ -41,6 +43,7 @@ class Capacity:
         self._config, self._supply, self._least_that_fit = config, supply, least_that_fit
         self._nodes, self._roster, self._order = roster.nodes.values(), roster, order
         self._one_per_node = takes_one_worker_a_node(config, supply.resource)
+        self._enough_for_the_model = supply.has_trained_on or math.inf
         self._short_since: float | None = None
         self._enough_since: float | None = None
         self._waiting_for: str | None = None
@@ -117,7 +120,8 @@ class Capacity:
         left_out = sum(
             node.seen.capacity - node.taken_by_others
             for node in self._nodes
-            if (node.fault or now < node.banned_until) and not node.seen.draining
+            if (0 <= now - node.unfit_since < _UNFIT_PATIENCE_S or now < node.banned_until)
+            and not node.seen.draining
         )
         return Demand(wanted + left_out, sum(node.taken_by_others for node in self._nodes))
 
@@ -126,7 +130,7 @@ class Capacity:
         if ready and self._asked.least < self._asked.most and not self._supply.is_one_machine:
             memory = min(node.ready.memory_bytes or 0 for node in ready if node.ready)
             per_node = 1 if self._one_per_node else min(node.seen.capacity for node in ready)
-            needed = self._least_that_fit(memory, per_node)
+            needed = int(min(self._least_that_fit(memory, per_node), self._enough_for_the_model))
             # The estimate may be too high, so a run that could never have more workers is tried as it is.
             can_have = needed <= min(self._asked.most, self._supply.limit or math.inf)
             self.range = dataclasses.replace(self._asked, least=max(self._asked.least, needed * can_have))
@@ -163,15 +167,26 @@ class Capacity:
         self._short_since = now if self._short_since is None else self._short_since
         needs = counted(self.range.least, self._supply.resource) + " for the model to fit," * for_the_model
         lack = f"the run needs {needs} and has {sum(self._slots(candidates).values())}"
-        if now - self._short_since > limit:
+        if for_the_model and self._supply.limit is None:
+            limit = min(limit, _WAIT_WITHOUT_AUTOSCALER_S)
+        is_overdue, faults = now - self._short_since > limit, [node for node in self._nodes if node.fault]
+        if any(now - node.unfit_since > _UNFIT_PATIENCE_S for node in faults):
+            self._give_up(
+                f"Gave up on nodes that failed their checks for {_UNFIT_PATIENCE_S / 60:g} minutes: {lack}.",
+                faults,
+            )
+        elif is_overdue and for_the_model:
+            self._enough_for_the_model, self.range = self._asked.least, self._asked
+            self._order(Notice(cause=f"By the estimate {lack}. It is tried all the same."))
+        elif is_overdue:
             remedy = "Add nodes or lower parallel.workers; the same command continues the run."
-            if for_the_model:
-                remedy = (
-                    "Add nodes, or set parallel.workers to a count to try it. `rayft plan` shows what fits."
-                )
-            faults = list(dict.fromkeys(str(node.fault) for node in self._nodes if node.fault))[:3]
-            gave_up = f"Gave up after waiting {limit:g} s (parallel.max_wait_s): {lack}. {remedy}"
-            self._order(GiveUp(TrainingError("\n".join([gave_up, *faults]))))
+            self._give_up(
+                f"Gave up after waiting {limit:g} s (parallel.max_wait_s): {lack}. {remedy}", faults
+            )
         elif lack != self._waiting_for:
             self._waiting_for = lack
             self._order(Waiting(cause=f"Waiting up to {limit:g} s for nodes: {lack}."))
+
+    def _give_up(self, text: str, unfit: list[Node]) -> None:
+        faults = list(dict.fromkeys(str(node.fault) for node in unfit))[:3]
+        self._order(GiveUp(TrainingError("\n".join([text, *faults]))))

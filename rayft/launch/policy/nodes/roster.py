@@ -41,6 +41,7 @@ class Node:
     agent_deaths: int = 0  # since one was last ready
     fault: RayftError | None = None
     fault_found: float = 0.0
+    unfit_since: float = math.inf  # it has failed every check since
     bans: int = 0
     banned_until: float = 0.0
     has_bad_device: bool = False
@@ -173,9 +174,10 @@ class Roster:
         if answer is not None:
             node.is_rechecked = False
         if node.ready:
-            node.agent_deaths = 0
+            node.agent_deaths, node.unfit_since = 0, math.inf
         elif isinstance(answer, RayftError) and node.fault is None:
             node.fault, node.fault_found = answer, now
+            node.unfit_since = min(node.unfit_since, now)
             return answer
         return None
 
