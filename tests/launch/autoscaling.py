@@ -38,9 +38,9 @@ def cluster(tmp_path_factory):
             "head_node_id": FAKE_HEAD_NODE_ID,
             "gcs_address": address,
         },
-        "head_node_type": "head",
+        "head_node_type": "ray.head.default",  # the provider tags its head so
         "available_node_types": {
-            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "worker": {
                 "resources": {"CPU": 1, **sizes},
                 "node_config": {},
