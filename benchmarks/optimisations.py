@@ -25,8 +25,8 @@ from benchmarks.workloads import read_examples
 from rayft.batch import Example, Share
 from rayft.engine.assembly import Assembly, assemble
 from rayft.engine.job import Job
-from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
+from rayft.engine.step.passes import Passes
 from rayft.models.forward import attention, compiled, widening
 
 _UNFUSED = {"fused": False, "shares_prefixes": False}

@@ -14,13 +14,13 @@ from rayft.checkpoint.manifest import Progress
 from rayft.engine.assembly import Assembly
 from rayft.engine.device import peak_memory_bytes
 from rayft.engine.job import Job, Outcome, Reporter, StepDone, reaches_target
-from rayft.engine.keeping import Keeper
-from rayft.engine.lookahead import Lookahead
-from rayft.engine.passes import Passes, Work
 from rayft.engine.ranks import Ranks
-from rayft.engine.saving import Saver
 from rayft.engine.schedule import learning_rate
 from rayft.engine.start import start
+from rayft.engine.state.keeping import Keeper
+from rayft.engine.state.saving import Saver
+from rayft.engine.step.lookahead import Lookahead
+from rayft.engine.step.passes import Passes, Work
 from rayft.errors import NotFiniteError
 from rayft.models.weights.initial import derived_seed
 

@@ -9,9 +9,9 @@ from rayft.batch import Feed
 from rayft.checkpoint.manifest import Progress
 from rayft.engine.assembly import Assembly, assemble, restore
 from rayft.engine.job import Job, Reporter
-from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
-from rayft.engine.reference import Reference
+from rayft.engine.step.passes import Passes
+from rayft.engine.step.reference import Reference
 from rayft.objectives.choice import objective_of
 
 _STORED_EVERY_S = 20.0

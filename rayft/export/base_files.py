@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rayft.export.inference_settings import generation_config, trained_tokenizer
-from rayft.models.hub import small_files
+from rayft.models.files.hub import small_files
 from rayft.models.opened import OpenedModel
 from rayft.run.record import RunRecord
 

@@ -9,7 +9,7 @@ from rayft.data.encoding.recipe import recipe_for
 from rayft.data.encoding.template import PLAIN_TEMPLATE
 from rayft.data.reading.row_format import CONVERSATIONS
 from rayft.edition import FIRST_EDITION
-from rayft.models.hub import small_files
+from rayft.models.files.hub import small_files
 from rayft.models.opened import OpenedModel
 from rayft.run.record import RunRecord
 from rayft.run.vocabulary import vocabulary_for

@@ -9,9 +9,9 @@ from rayft.batch import Feed
 from rayft.config.sections import Config
 from rayft.engine.assembly import Assembly, assemble, let_go_of_weights
 from rayft.engine.job import Job
-from rayft.engine.passes import Passes
 from rayft.engine.ranks import Ranks
-from rayft.engine.reference import Reference
+from rayft.engine.step.passes import Passes
+from rayft.engine.step.reference import Reference
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.run.stored.snapshot import Snapshot

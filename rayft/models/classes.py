@@ -135,6 +135,8 @@ def _towers(model: Any) -> list[str]:
 
 
 class _Removed(nn.Module):
+    device = None  # some models move their inputs to a tower's before they see that it has none
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name

@@ -7,9 +7,9 @@ from rayft.config.sections import ModelConfig
 from rayft.edition import EDITION
 from rayft.errors import ConfigError
 from rayft.framing import Framing, framing_of
-from rayft.models.dequantized import Quantization, quantization_of
-from rayft.models.hub import load_architecture, weight_files
-from rayft.models.tensor_files import TensorFiles
+from rayft.models.files.dequantized import Quantization, quantization_of
+from rayft.models.files.hub import load_architecture, weight_files
+from rayft.models.files.tensor_files import TensorFiles
 from rayft.models.tokenizer import load_tokenizer
 from rayft.storage.weight_source import WeightSource
 

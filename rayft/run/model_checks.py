@@ -10,12 +10,12 @@ from pathlib import Path
 from rayft.config.sections import Config, LoraConfig
 from rayft.errors import ConfigError, ModelError
 from rayft.models.experts import fused_experts
+from rayft.models.files.hub import is_folder, small_files
+from rayft.models.files.tensor_files import TensorFiles
 from rayft.models.forward.limits import check_fp8, check_precision, check_sharing
-from rayft.models.hub import is_folder, small_files
 from rayft.models.opened import OpenedModel
 from rayft.models.packed import check_quantizer_installed
 from rayft.models.skeleton import Skeleton, build_skeleton
-from rayft.models.tensor_files import TensorFiles
 from rayft.models.weights.initial import InitialWeights
 
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.config.sections import OptimizerConfig
-from rayft.engine import lookahead
-from rayft.engine.passes import squared_norm
+from rayft.engine.step import lookahead
+from rayft.engine.step.passes import squared_norm
 from rayft.errors import NotFiniteError
 from rayft.sharding.backend import Placement
 from tests.support.hub_models import FLAN_T5

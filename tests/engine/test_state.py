@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from rayft.checkpoint.shards import CheckpointReader
-from rayft.engine import loop, saving
+from rayft.engine import loop
 from rayft.engine.assembly import assemble
 from rayft.engine.ranks import Ranks
-from rayft.engine.saving import Saver
+from rayft.engine.state import saving
+from rayft.engine.state.saving import Saver
 from rayft.sharding.fsdp import FsdpBackend
 from tests.engine.test_gradients import saved
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly

@@ -13,7 +13,7 @@ from rayft.errors import ModelError
 from rayft.export import full_model
 from rayft.export.merge import MergedWeights
 from rayft.export.model_files import write_model_files
-from rayft.models.tensor_files import TensorFiles
+from rayft.models.files.tensor_files import TensorFiles
 from rayft.run.stored.stored_run import open_run
 from rayft.storage.location import open_folder
 from tests.families.shrinking import save_tiny

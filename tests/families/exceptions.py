@@ -8,5 +8,6 @@ SETTINGS = {
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_head": 16},
     "gemma4": {"text_config": {"enable_moe_block": True}},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 310},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }

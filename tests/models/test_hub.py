@@ -13,8 +13,8 @@ from huggingface_hub import constants
 
 from rayft.config.sections import ModelConfig
 from rayft.errors import ModelError
-from rayft.models.hub import fetch_model, load_architecture, local_source, small_files, weight_files
-from rayft.models.tensor_files import TensorFiles
+from rayft.models.files.hub import fetch_model, load_architecture, local_source, small_files, weight_files
+from rayft.models.files.tensor_files import TensorFiles
 from rayft.run.live.opening import Opening
 from rayft.storage.location import open_folder
 from tests.support.mock_hub import COMMIT, mock_hub

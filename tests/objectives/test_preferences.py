@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rayft.engine import loop
-from rayft.engine.passes import Passes
+from rayft.engine.step.passes import Passes
 from rayft.errors import ConfigError
 from rayft.models.names import named_weights
 from rayft.models.opened import OpenedModel

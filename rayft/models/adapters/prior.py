@@ -5,8 +5,8 @@ from typing import Any
 
 from rayft.config.sections import LoraConfig
 from rayft.errors import ConfigError, ModelError
-from rayft.models.hub import adapter_files
-from rayft.models.tensor_files import TensorFiles
+from rayft.models.files.hub import adapter_files
+from rayft.models.files.tensor_files import TensorFiles
 
 _SETTINGS = {"r": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
 # Which modules are adapted shows in the tensors, and those are compared with the run's.

@@ -49,6 +49,8 @@ def find_targets(model: Any, lora: LoraConfig, prior_keys: Collection[str] | Non
         obstacle = f"{others[0]} holds them in a form that rayft cannot adapt"
     elif wanted and (lora.dropout or lora.dora):
         obstacle = f"PEFT cannot load their adapters with lora.{'dora' if lora.dora else 'dropout'}"
+    elif wanted and _misread_by_peft(model, list(fused)):
+        obstacle = "PEFT would not load them in this model"
     elif wanted and prior_keys is not None and not _holds_experts(prior_keys, fused):
         obstacle = "lora.init_from has no adapters for them"
     if obstacle and lora.experts is True:

@@ -10,8 +10,8 @@ from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
 from rayft.data.store.prepared import PreparedData
 from rayft.edition import EDITION
 from rayft.errors import ConfigError
+from rayft.models.files.hub import hub_commit
 from rayft.models.forward.limits import check_length
-from rayft.models.hub import hub_commit
 from rayft.models.opened import OpenedModel
 from rayft.models.tokenizer import chat_template_text
 from rayft.objectives.choice import objective_notices

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.errors import DamagedCheckpointError, ModelError
+from rayft.models.files.tensor_files import TensorFiles
 from rayft.models.skeleton import Skeleton
 from rayft.models.stored import StoredWeights
-from rayft.models.tensor_files import TensorFiles
 from rayft.models.weights.prior_adapter import adapter_keys
 from rayft.run.stored.snapshot import Snapshot
 from rayft.storage.folder import Folder

@@ -17,9 +17,10 @@ import torch.distributed as dist
 from benchmarks.contenders.overrides import config_from
 from rayft.batch import Example, Share
 from rayft.cgroup import ControlGroup
-from rayft.engine import loop, ranks, saving
+from rayft.engine import loop, ranks
 from rayft.engine.job import Job, Ready, StepDone
 from rayft.engine.probe.choice import Probe
+from rayft.engine.state import saving
 from rayft.models.forward.head import LogitTransform
 from rayft.models.weights.initial import InitialWeights
 from rayft.plan.hardware import named_cluster

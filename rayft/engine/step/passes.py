@@ -12,10 +12,10 @@ import torch
 
 from rayft.batch import CHOSEN, Example, Share
 from rayft.engine.assembly import Assembly
-from rayft.engine.judge import COUNTS, Judge, Sides
-from rayft.engine.micro_batches import cut, cut_for_lanes, dealt_to_groups
 from rayft.engine.ranks import Ranks
-from rayft.engine.reference import Reference
+from rayft.engine.step.judge import COUNTS, Judge, Sides
+from rayft.engine.step.micro_batches import cut, cut_for_lanes, dealt_to_groups
+from rayft.engine.step.reference import Reference
 from rayft.framing import framing_of
 from rayft.models.forward.collate import MicroBatch
 from rayft.models.forward.lanes import Lanes, lane_count

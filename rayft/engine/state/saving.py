@@ -19,8 +19,8 @@ from rayft.checkpoint.parts import ShardWritten
 from rayft.checkpoint.shards import write_shard
 from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.assembly import Assembly
-from rayft.engine.host_copy import HostCopy
 from rayft.engine.job import Job, Reporter
+from rayft.engine.state.host_copy import HostCopy
 from rayft.errors import NotFiniteError
 from rayft.storage.location import open_folder
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rayft.config.sections import Config, ModelConfig
 from rayft.errors import ConfigError, ModelError, RayftError
-from rayft.models.repository import (
+from rayft.models.files.repository import (
     ADAPTER_CONFIG,
     CONFIG,
     OnHub,

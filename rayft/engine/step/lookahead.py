@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from rayft.batch import Share
-from rayft.engine.passes import Work
+from rayft.engine.step.passes import Work
 
 
 def runs_behind_the_host(device: torch.device) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from rayft.batch import CHOSEN, Example
-from rayft.engine.reference import Reference
+from rayft.engine.step.reference import Reference
 from rayft.framing import Framing
 from rayft.models.forward.collate import moved
 from rayft.objectives.objective import Count, Objective, Scores

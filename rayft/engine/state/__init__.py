@@ -1,0 +1,1 @@
+"""Getting the trained state out of the workers."""

@@ -1,0 +1,1 @@
+"""A model's stored files: finding them, and reading their tensors."""
