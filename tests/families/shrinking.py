@@ -106,7 +106,7 @@ def _shrunk(values, free_ids):
 
 
 def _has_three_axes(kind, rope):
-    return "mrope_section" in rope or re.search("vl|qwen3_5|glm4v|glm_ocr", kind)
+    return "mrope_section" in rope or re.search("vl|qwen3_5|glm4v|glm_ocr|omni", kind)
 
 
 def _small(key, value, free_ids):

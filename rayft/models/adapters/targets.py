@@ -69,6 +69,10 @@ def find_targets(model: Any, lora: LoraConfig, prior_keys: Collection[str] | Non
         if lora.targets != "all-linear":
             raise ConfigError(f"lora.targets: {fault}. Name other layers.")
         layers = [name for name in layers if name not in misread]
+        if not layers:
+            raise ConfigError(
+                "PEFT would load no adapter for this model. Set lora=null to train all weights."
+            )
         notices.append(f"{fault}, so they get none.")
     if not layers and not experts:
         cause = f"only routed experts, and {obstacle or 'lora.experts is false'}" if tensors else "nothing"
