@@ -7,6 +7,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rayft.config.from_python import dataset_library
 from rayft.config.other_trainers import OTHER_NAMES
 from rayft.config.sections import Config
 from rayft.errors import ConfigError
@@ -25,7 +26,7 @@ def check_keys(values: Any) -> None:
 
 
 def _faults(section: Any, values: Any, prefix: str) -> Iterator[str]:
-    if not isinstance(values, Mapping):
+    if not isinstance(values, Mapping) or dataset_library(values):
         return
     hints, unguessed = typing.get_type_hints(section), []
     for key, value in values.items():

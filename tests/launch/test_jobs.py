@@ -84,6 +84,23 @@ def test_a_lora_job_gives_an_adapter_that_stock_peft_loads(cluster, tmp_path, mo
     assert model.get_input_embeddings().weight.shape[0] == 49152 + 2 * (name == "chat_sft")
 
 
+def test_the_dpo_job_begins_at_ln_2_and_rayft_eval_gives_its_margins(cluster, inputs, tmp_path, monkeypatch):
+    settings = [
+        f"model.name={inputs.model}",
+        "model.precision=fp32",
+        "optimizer.lr=1e-2",
+        "train.max_steps=3",
+    ]
+    steps, final = run_job("llama_dpo", tmp_path, monkeypatch, *settings)
+    assert steps[0]["loss"] == pytest.approx(math.log(2), rel=1e-4)
+    scores = rayft.evaluate(final.parent)
+    assert scores.base.loss == pytest.approx(math.log(2), rel=1e-4)
+    assert scores.trained.metrics["rewards/margins"] == pytest.approx(
+        steps[-1]["eval_rewards/margins"], rel=1e-3
+    )
+    assert abs(steps[-1]["eval_rewards/margins"]) > 1e-3
+
+
 @pytest.mark.hub
 def test_the_pretraining_job_starts_from_chance_on_full_blocks(cluster, tmp_path, monkeypatch):
     steps, final = run_job("llama_pretrain", tmp_path, monkeypatch)

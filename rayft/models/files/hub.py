@@ -49,7 +49,7 @@ def _explained(error: BaseException, name: str) -> tuple[str, str]:
     if _is_folder(name):
         advice = "The folder must hold the files as save_pretrained writes them."
     elif isinstance(error, errors.LocalEntryNotFoundError) and is_offline_mode():
-        return "it is not in the cache, and HF_HUB_OFFLINE is set.", "Check the name, or unset that."
+        return "it is not in the cache, and HF_HUB_OFFLINE is set.", "Check the hub id, or unset that."
     elif isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
         advice = "The hub gave no answer. Try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
