@@ -14,7 +14,7 @@ KINDS = {
     "gemma3": "packed",
     "gemma4": "packed",
     "mistral3": "fused",
-    "gpt_oss": "padded",
+    "gpt_oss": "packed",
     "qwen3_moe": "packed",
     "qwen2_moe": "packed",
     "llama4": "padded",

@@ -49,8 +49,8 @@ def test_any_layout_gives_the_logged_loss_and_the_base_models(
     folder = run.copied(tmp_path)
     shutil.rmtree(folder / ("final" if source == "checkpoints" else "checkpoints"))
     losses = losses_on_bare_ranks(folder, workers, f"parallel.strategy={strategy}")
-    assert losses.trained == pytest.approx(run.eval_loss, abs=1e-5)
-    assert losses.base == pytest.approx(mean_loss(load_model(run.model), run.eval_rows), abs=1e-5)
+    assert losses.trained["loss"] == pytest.approx(run.eval_loss, abs=1e-5)
+    assert losses.base["loss"] == pytest.approx(mean_loss(load_model(run.model), run.eval_rows), abs=1e-5)
 
 
 def test_other_data_needs_no_training_data_and_the_base_has_no_adapter(tmp_path, llama):
@@ -58,13 +58,13 @@ def test_other_data_needs_no_training_data_and_the_base_has_no_adapter(tmp_path,
     run, rows = make_run(tmp_path, llama, f"lora.init_from={tmp_path / 'first'}"), token_rows(5, seed=2)
     (tmp_path / "train.jsonl").unlink()
     losses = losses_on_bare_ranks(run.path, 1, f"data.eval={write_rows(tmp_path / 'other.jsonl', rows)}")
-    assert losses.trained == pytest.approx(mean_loss(load_stock(run.path / "final"), rows), abs=1e-5)
-    assert losses.base == pytest.approx(mean_loss(load_model(llama), rows), abs=1e-5)
+    assert losses.trained["loss"] == pytest.approx(mean_loss(load_stock(run.path / "final"), rows), abs=1e-5)
+    assert losses.base["loss"] == pytest.approx(mean_loss(load_model(llama), rows), abs=1e-5)
 
 
 def test_a_held_out_fraction_is_the_one_that_training_evaluated(tmp_path, llama):
     run = make_run(tmp_path, llama, "data.eval=null", "data.eval_fraction=0.25")
-    assert losses_on_bare_ranks(run.path, 1).trained == pytest.approx(run.eval_loss, abs=1e-5)
+    assert losses_on_bare_ranks(run.path, 1).trained["loss"] == pytest.approx(run.eval_loss, abs=1e-5)
 
 
 @pytest.mark.parametrize(
