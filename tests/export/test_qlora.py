@@ -42,8 +42,8 @@ def test_the_merged_model_gives_the_logged_loss_and_the_runs_answers(run, base, 
 
 def test_evaluation_gives_the_logged_loss_and_that_of_the_rounded_base(run, base):
     losses = losses_on_bare_ranks(run.path, 2)
-    assert losses.trained == pytest.approx(run.eval_loss, rel=1e-5)
-    assert losses.base == pytest.approx(mean_loss(base, run.eval_rows), rel=1e-5)
+    assert losses.trained["loss"] == pytest.approx(run.eval_loss, rel=1e-5)
+    assert losses.base["loss"] == pytest.approx(mean_loss(base, run.eval_rows), rel=1e-5)
 
 
 @torch.no_grad()
