@@ -293,7 +293,8 @@ def test_ray_job_stop_loses_no_step(cluster, inputs, tmp_path):
         client.stop_job(job)
     wait_until(lambda: client.get_job_status(job).is_terminal(), "the job's end")
     assert CheckpointStore(LocalFolder(run)).steps()[-1] == read_lines(run / "metrics.jsonl")[-1]["step"]
-    assert rayft.status(run).state == "interrupted"
+    # Ray calls a job stopped once it has sent SIGKILL, a moment before the process is gone.
+    wait_until(lambda: rayft.status(run).state == "interrupted", "the driver's end", patience_s=10)
     wait_until(lambda: not cluster.workers(), "the workers' end", patience_s=30)
 
 
