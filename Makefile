@@ -37,7 +37,7 @@ else
 	$(BIN)/python -m pytest -m cluster
 endif
 
-# Every model type in the installed transformers. It writes docs/models.md.
+# Every model type in the installed transformers. It writes docs/reference/models.md.
 families: install
 	$(BIN)/python -m tests.families.sweep
 

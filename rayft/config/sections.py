@@ -1,4 +1,4 @@
-"""The config: plain frozen dataclasses. The string under each field is its entry in docs/config.md."""
+"""The config: frozen dataclasses. The string under each field is its entry in docs/reference/config.md."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal

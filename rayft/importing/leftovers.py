@@ -19,7 +19,7 @@ _NOT_NEEDED = {
         r"dataset_(prepared_path|num_proc|processes)|preprocessing_\w+|dataloader_(num_workers|pin_memory"
         r"|prefetch_factor)|overwrite_cache|tokenized_path|remove_unused_columns|skip_prepare_dataset"
     ),
-    "rayft logs every step; see docs/tracking.md": (
+    "rayft logs every step; see docs/guides/tracking.md": (
         r"logging_\w+|log_level|(use_)?(wandb|swanlab|comet|tensorboard|mlflow|otel)\w*|report_to|run_name"
         r"|plot_loss|debug|strict|include_\w*tokens\w*"
     ),

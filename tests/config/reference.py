@@ -1,4 +1,4 @@
-"""Writes docs/config.md from the config's types: python -m tests.config.reference"""
+"""Writes docs/reference/config.md from the config's types: python -m tests.config.reference"""
 
 import ast
 import dataclasses
@@ -12,7 +12,7 @@ from rayft.config.data import Columns, Source
 from rayft.config.sections import Config
 from rayft.config.validation import plain
 
-PAGE = Path(__file__).parents[2] / "docs" / "config.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "config.md"
 INTRODUCTION = """\
 # Config
 
@@ -26,7 +26,7 @@ rayft train run.yaml optimizer.lr=1e-4 lora=null 'parallel.workers=[2,8]'
 
 A value is read by its key's type, so `1e-4` is a number and `name=007` is text. `null` unsets a key.
 A file may be UTF-8 or UTF-16, up to 1 MiB. Relative paths start at the working directory.
-[training.md](training.md#continuing-a-run) says what may change when a run is continued.
+[training.md](../guides/training.md#continuing-a-run) says what may change when a run is continued.
 """
 
 

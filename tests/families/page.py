@@ -1,4 +1,4 @@
-"""The lists in `docs/models.md`, from the sweep's results."""
+"""The lists in `docs/reference/models.md`, from the sweep's results."""
 
 import collections
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "models.md"
 POPULAR = {
     "Llama 2, 3, 3.1, 3.2 and 3.3; SmolLM2": ["llama"],
     "Llama 3.2 Vision": ["mllama"],

@@ -2,7 +2,7 @@
 
 python -m tests.families.sweep [TYPE ...]
 
-Results gather in `build/families.json`. Once it has every type, `docs/models.md` is written from it.
+Results gather in `build/families.json`. Once it has every type, `docs/reference/models.md` is written from it.
 """
 
 import gc
