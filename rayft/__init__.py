@@ -18,6 +18,7 @@ from rayft.config.sections import (
     OptimizerConfig,
     ParallelConfig,
     TrainConfig,
+    WandbConfig,
 )
 from rayft.errors import InputError, Interrupted, RayftError, TrainingError
 
@@ -71,6 +72,7 @@ __all__ = [
     "Source",
     "TrainConfig",
     "TrainingError",
+    "WandbConfig",
     "evaluate",
     "export_run",
     "generate",
