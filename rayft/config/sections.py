@@ -15,7 +15,7 @@ ZERO_BUCKET_ELEMENTS = 50_000_000  # the most gradients that ZeRO-3 reduces at o
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     name: str
-    """A hub id, or a folder as `save_pretrained` writes it."""
+    """A hub id, or a folder or `s3://` URI with the files that `save_pretrained` writes."""
     revision: str | None = None
     """A branch, tag or commit on the hub. A run keeps the commit that it began with."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
@@ -122,7 +122,7 @@ class ParallelConfig:
     """`false` keeps the whole model on each worker, and reduces gradients once a step. The optimizer stays
     sharded. `auto` does so when it fits. ZeRO-3 and `offload` always reshard."""
     sequence: Annotated[Literal["auto"] | int, COUNT] = "auto"
-    """How many workers share each pass, so that an example may be longer than one can hold. `auto` takes as
+    """Sequence parallelism: how many workers split an example that is too long for one. `auto` takes as
     few as will do, and 1 turns it off."""
     hybrid: bool = False
     """Shard within a node and replicate across nodes. FSDP only."""

@@ -18,7 +18,7 @@ INTRODUCTION = """\
 
 <!-- Written from rayft/config by `python -m tests.config.reference`. -->
 
-Settings come from a job's `rayft.Config`, then a YAML file, then `key=value` overrides; later ones win.
+Settings come from a script's `rayft.Config`, then a YAML file, then `key=value` overrides. Later ones win.
 
 ```sh
 rayft train run.yaml optimizer.lr=1e-4 lora=null 'parallel.workers=[2,8]'
@@ -26,7 +26,7 @@ rayft train run.yaml optimizer.lr=1e-4 lora=null 'parallel.workers=[2,8]'
 
 A value is read by its key's type, so `1e-4` is a number and `name=007` is text. `null` unsets a key.
 A file may be UTF-8 or UTF-16, up to 1 MiB. Relative paths start at the working directory.
-[training.md](../guides/training.md#continuing-a-run) says what may change when a run is continued.
+[Training](../guides/training.md#continuing-a-run) says what may change when a run is continued.
 """
 
 

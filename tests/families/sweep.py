@@ -2,7 +2,8 @@
 
 python -m tests.families.sweep [TYPE ...]
 
-Results gather in `build/families.json`. Once it has every type, `docs/reference/models.md` is written from it.
+Results gather in `build/families.json`.
+Once it has every type, it is written into `docs/reference/models.md`.
 """
 
 import gc
