@@ -19,7 +19,7 @@ def command(
         list[str] | None,
         typer.Argument(
             metavar="[key=value ...]",
-            help="Other data or another layout, such as data.eval=FILE.",
+            help="Other data or worker settings, such as data.eval=FILE.",
             show_default=False,
         ),
     ] = None,

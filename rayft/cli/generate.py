@@ -20,7 +20,7 @@ def command(
     step: StepOption = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest answer.")] = 256,
 ) -> None:
-    """Answer a prompt with a run's model, framed as in training.
+    """Answer a prompt with a run's model. The prompt is formatted as in training.
 
     Example: rayft generate runs/support-bot --prompt "My invoice is wrong." --base
     """

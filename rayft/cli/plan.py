@@ -31,7 +31,7 @@ def command(
         bool, typer.Option("--no-data", help="Read no data; take every example as data.max_length long.")
     ] = False,
 ) -> None:
-    """Show a run's steps, memory and layout, without loading weights.
+    """Show a run's steps, tokens and memory, without loading weights.
 
     Example: rayft plan config.yaml --cluster "16 H100"
     """
@@ -85,7 +85,7 @@ def _lines(plan: "Plan") -> Iterator[str]:
             ["reshard", *("yes" if layout.reshard else "no" for layout in layouts)],
             *_for_long_examples(layouts),
             *([part, *(shown_size(getattr(layout.memory, part)) for layout in layouts)] for part in _PARTS),
-            ["host memory besides", *(shown_size(layout.memory.host) for layout in layouts)],
+            ["extra host memory", *(shown_size(layout.memory.host) for layout in layouts)],
             ["available", *(shown_size(layout.available_bytes) for layout in layouts)],
             ["fits", *("yes" if layout.fits else "NO" for layout in layouts)],
         ]
@@ -101,15 +101,15 @@ def _lines(plan: "Plan") -> Iterator[str]:
 
 def _for_long_examples(layouts: list["Layout"]) -> Iterator[list[str]]:
     if any(layout.sequence > 1 for layout in layouts):
-        yield ["workers sharing a pass", *(str(layout.sequence) for layout in layouts)]
+        yield ["sequence-parallel degree", *(str(layout.sequence) for layout in layouts)]
         yield [
-            "received for that, a pass",
+            "its traffic a micro-batch",
             *(shown_size(layout.sequence_traffic_bytes) for layout in layouts),
         ]
     if any(layout.mlp_in_tiles for layout in layouts):
         yield ["MLP in tiles", *("yes" if layout.mlp_in_tiles else "no" for layout in layouts)]
     if any(layout.offloaded_blocks for layout in layouts):
-        yield ["blocks' inputs on the host", *(str(layout.offloaded_blocks) for layout in layouts)]
+        yield ["offloaded block inputs", *(str(layout.offloaded_blocks) for layout in layouts)]
 
 
 def _summary(plan: "Plan") -> Iterator[tuple[str, str]]:

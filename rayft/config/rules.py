@@ -54,8 +54,8 @@ def _faults(config: Config) -> Iterator[str]:
     degree = config.parallel.sequence
     if isinstance(degree, int) and isinstance(workers, int) and workers % degree:
         yield (
-            f"parallel.sequence is {degree}, which does not divide parallel.workers={workers}: workers share "
-            "passes in groups of equal size. Change one of them, or set parallel.sequence=auto."
+            f"parallel.sequence is {degree}, which does not divide parallel.workers={workers}: workers split "
+            "examples in groups of equal size. Change one of them, or set parallel.sequence=auto."
         )
 
 

@@ -114,8 +114,8 @@ def assemble(
         budget, path = _fitted(config.parallel.sequence, fitting, sizes.on_path(path), path, probe, notices)
     if objective.sequences > 1 and path.arrangement == "single":
         raise ModelError(
-            f"objective.name={config.objective.name} needs both answers in one pass. {' '.join(notices)} "
-            "Use another model, or a smaller data.max_length if that is the cause."
+            f"objective.name={config.objective.name} needs both answers in one micro-batch. "
+            f"{' '.join(notices)} Use another model, or a smaller data.max_length if that is the cause."
         )
     if precision == "fp8" and not path.fused:
         raise ModelError(f"model.precision=fp8 needs rayft's own blocks. {' '.join(notices)} Use bf16.")
@@ -185,15 +185,15 @@ def _fitted(
         fault = "it cannot be packed"
     if fault and asked != "auto":
         raise ModelError(
-            f"parallel.sequence is {asked}, but workers cannot share this model's examples, since {fault}. "
+            f"parallel.sequence is {asked}, but workers cannot split this model's examples, since {fault}. "
             f"{' '.join([*notices, 'Set parallel.sequence=auto.'])}"
         )
     if fault:
-        notices.append(f"Workers do not share long examples, since {fault}.")
+        notices.append(f"Workers do not split long examples, since {fault}.")
         budget = fitting.on_path(sizes, can_share=False)
     elif asked not in ("auto", budget.sequence):
         notices.append(
-            f"parallel.sequence={asked} does not divide these workers, so {budget.sequence} share each pass."
+            f"parallel.sequence={asked} does not divide these workers, so it is set to {budget.sequence}."
         )
     return budget, dataclasses.replace(
         path, mlp_in_tiles=budget.mlp_in_tiles, offloaded_blocks=budget.offloaded_blocks

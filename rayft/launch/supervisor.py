@@ -55,7 +55,7 @@ class Supervisor:
         self._notices = sizing_notices(attempt.config, supply)
         if backoffs:
             self._notices += [
-                "Memory ran out earlier, so the smaller budget stays until a `parallel` setting changes."
+                "Memory ran out earlier, so the reduced settings stay until a `parallel` setting changes."
             ]
         self._supervision = Supervision(attempt.config, supply, least_that_fit, attempt.last_step, backoffs)
         self._answers: list[object] = []

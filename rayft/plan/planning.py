@@ -74,7 +74,7 @@ def make_plan(
         notices.append(f"A step has {config.train.batch_size} examples, so {idle} worker(s) would get none.")
     if config.parallel.sequence not in ("auto", first.sequence):
         notices.append(
-            f"parallel.sequence does not divide {first.workers} workers, so {first.sequence} share each pass."
+            f"parallel.sequence does not divide {first.workers} workers, so it is set to {first.sequence}."
         )
     steps, tokens = _steps_and_tokens(config, data)
     return Plan(

@@ -69,7 +69,7 @@ def test_lora_with_dropout_shared_tiled_and_offloaded_equals_the_plain_loop(tmp_
     settings = [f"lora.init_from={tmp_path / 'adapter'}", "lora.r=2", f"lora.dropout={RATE}"]
     config = tiny_config(folder, tmp_path, *settings, "parallel.sequence=2", "parallel.reshard=false")
     run = train_bare(config, rows, 3, function=with_every_saving)
-    assert run.ready.notices == ["parallel.sequence=2 does not divide these workers, so 3 share each pass."]
+    assert run.ready.notices == ["parallel.sequence=2 does not divide these workers, so it is set to 3."]
     drop_as_defined(model, monkeypatch)
     assert_same_steps(run.steps, train_plainly(model, rows, config))
 
@@ -87,7 +87,7 @@ def losing_the_keys_gradient(send, job, feed):
 
 
 def test_the_probe_refuses_sharing_that_gives_other_gradients(llama, rows, tmp_path):
-    with pytest.raises(RankError, match=r"cannot share this model's examples, since .* another gradient"):
+    with pytest.raises(RankError, match=r"cannot split this model's examples, since .* another gradient"):
         train_bare(
             tiny_config(llama, tmp_path, "parallel.sequence=2"), rows, 2, function=losing_the_keys_gradient
         )

@@ -91,8 +91,8 @@ def test_each_failure_is_recorded_once_with_its_true_cause(story):
     expected = [
         ("killed", [0], story.killed),
         ("node was lost", [1, 2], story.removed),
-        ("mailbox", [], story.control),
-        ("no sign of life", [1], story.frozen),
+        ("message relay", [], story.control),
+        ("A worker did not respond", [1], story.frozen),
     ]
     assert len(failures) == len(expected)
     for failure, (words, ranks, recovery) in zip(failures, expected, strict=True):

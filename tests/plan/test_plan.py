@@ -130,7 +130,7 @@ def test_a_long_example_takes_more_workers_than_the_step_has_examples(llama_8b):
     [layout] = plan(*settings)["layouts"]
     assert (layout["workers"], layout["sequence"], layout["fits"]) == (8, 8, True)
     assert layout["sequence_traffic_bytes"] == 7 * 131072 * 32 * 2 * 1024 * (2 + 2 + 4)
-    assert "workers sharing a pass" in invoke(*settings).stdout
+    assert "sequence-parallel degree" in invoke(*settings).stdout
 
 
 def test_70b_at_131072_tokens_fits_sixteen_gpus_by_sharing(tmp_path):

@@ -176,7 +176,7 @@ def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> I
         if len(prepared.quotas) > 1 and corpus.key == "data.train":
             quota = prepared.quotas[index]
             share, passes = quota / prepared.train_examples, quota / kept.examples
-            text += f"; {share:.1%} of the mixture, {passes:.2f} passes an epoch"
+            text += f"; {share:.1%} of the mixture, read {passes:.2f} times an epoch"
         yield f"{corpus.key}: {manifest.tally.description(corpus.names, recipe)}: {text}."
         for warning in manifest.tally.warnings(corpus.names, recipe, f"{folder}/{cache.REPORT}"):
             yield f"{corpus.key}: {warning}."

@@ -23,8 +23,8 @@ from rayft.tracking.log.events import Notice, Recovered, Resized, Stopping, Work
 _PLACING_S = 600.0  # workers that are not forked import their libraries first
 _RESTARTS_OF_GOOD_WORK = 2
 _TOO_SLOW_TO_KEEP = (
-    "Keeping each step's state in memory would take over 1% of a step, "
-    "so a failure goes back to the last save."
+    "Backing up each step in memory would take over 1% of the time, "
+    "so a failure goes back to the last checkpoint."
 )
 _NOT_FORKED = (
     "Workers cannot be forked on node {}, so each restart imports the libraries anew. "

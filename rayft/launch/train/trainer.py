@@ -75,7 +75,7 @@ class TrainRun:
             why = f": {last_line(self._error)}" if self._error else "."
             self.fault = self.fault or f"Ray Train's controller ended{why}"
         if mail and mail.unclaimed_s > (limit := _CLAIMING_S if self._reservation else _STARTING_S):
-            self.fault = self.fault or f"Ray Train's controller gave no sign of life for {limit:g} s."
+            self.fault = self.fault or f"Ray Train's controller did not respond for {limit:g} s."
         if mail is None or mail.number != self._number:
             return [], {}
         messages = list(map(cloudpickle.loads, mail.messages))
@@ -106,13 +106,13 @@ class TrainRun:
         question = self._collecting = self._collecting or Question(self._mailbox.collect.remote())
         if not question.is_answered(_COLLECTING_S):
             if question.silent_s > (limit := _SILENCE_S if self._has_answered else _STARTING_S):
-                self.fault = self.fault or f"rayft's mailbox process gave no sign of life for {limit:g} s."
+                self.fault = self.fault or f"rayft's message relay did not respond for {limit:g} s."
             return None
         self._collecting, self._has_answered = None, True
         try:
             mail: Mail = question.answer()
         except ray.exceptions.RayError as error:
-            self.fault = self.fault or f"rayft's mailbox process ended: {last_line(error)}"
+            self.fault = self.fault or f"rayft's message relay ended: {last_line(error)}"
             return None
         return mail
 

@@ -95,7 +95,7 @@ class TrainingDisplay:
         if end.time_to_target_s is not None:
             rows.append(("Target", f"reached in {wording.duration(end.time_to_target_s)}"))
         if end.goodput is not None:
-            rows.append(("Goodput", f"{end.goodput:.0%} of the time went into steps that stand"))
+            rows.append(("Goodput", f"{end.goodput:.0%} of the time was spent on useful training"))
         kept = history.kept_checkpoints(events)
         if end.final:
             rows.append(("Result", _short_location(end.final)))

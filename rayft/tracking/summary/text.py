@@ -37,7 +37,7 @@ def _rows(summary: RunSummary, now: float) -> Iterator[tuple[str, list[str]]]:
     if summary.tokens_per_s:
         yield "Speed", [f"{summary.tokens_per_s:,.0f} tokens/s"]
     if summary.goodput is not None:
-        yield "Goodput", [f"{summary.goodput:.0%}"]
+        yield "Goodput", [f"{summary.goodput:.0%} of the time was spent on useful training"]
     spans = [f"{span.workers} for steps {span.first_step} to {span.last_step}" for span in summary.workers]
     yield "Workers", _latest(spans)
     yield "Failures", _latest([_failure(failure, now) for failure in summary.failures]) or ["none"]

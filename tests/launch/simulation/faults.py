@@ -218,7 +218,7 @@ _OTHERS += [lease_write_stalls, folder_is_half_copied, next_start_fails]
 PASSING = OF_ONE_PLACE + WITH_NOTICE + _OTHERS
 CAUSES = {
     worker_is_killed: ["killed"],
-    worker_freezes: ["no sign of life"],
+    worker_freezes: ["did not respond"],
     read_task_freezes: ["waiting for data"],
     node_is_lost: ["node was lost"],
     device_fails: ["ECC"],

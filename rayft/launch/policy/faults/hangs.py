@@ -46,9 +46,7 @@ class HangWatch:
         working = {rank: pulse for rank, pulse in pulses.items() if pulse.activity != "done"}
         if silent := [rank for rank, pulse in working.items() if pulse.silent_s > limit]:
             return [
-                Failure(
-                    rank, "frozen", f"A worker gave no sign of life for {limit:.0f} s.", working[rank].step
-                )
+                Failure(rank, "frozen", f"A worker did not respond for {limit:.0f} s.", working[rank].step)
                 for rank in silent
             ]
         if not pulses:
@@ -63,7 +61,7 @@ class HangWatch:
         limit = max(limits[activity], 10 * (slowest or 0))
         if min(pulse.idle_s for pulse in pulses.values()) <= limit:
             return []
-        text = f"No worker has moved on for {limit:.0f} s while {_WORK[activity]}."
+        text = f"No worker has made progress for {limit:.0f} s while {_WORK[activity]}."
         return [
             Failure(None, _BLAME.get(activity, "storage"), text, min(pulse.step for pulse in pulses.values()))
         ]

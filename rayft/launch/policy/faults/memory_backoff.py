@@ -15,7 +15,7 @@ def backoff_event(config: Config, step: int, count: int, too_much: Planned) -> M
     recomputing = "with" if too_much.recomputed_blocks else "without"
     cause = (
         f"Memory ran out at {too_much.micro_batch_tokens:,} tokens a micro-batch, {recomputing} "
-        "activation checkpointing. The workers restart with a smaller budget."
+        "activation checkpointing. The workers restart with settings that need less."
     )
     return MemoryBackoff(step=step, retreats=count, parallel=_settings(config), cause=cause)
 
