@@ -42,7 +42,7 @@ class OpenedModel:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.settings)
+        return load_tokenizer(self.settings, self.edition)
 
     @cached_property
     def files(self) -> TensorFiles | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rayft.config.sections import ModelConfig
+from rayft.edition import EDITION, FIRST_EDITION
 from rayft.errors import ConfigError, ModelError
 from rayft.models.files.hub import model_errors, repository_file, stored_tokenizer
 
@@ -24,14 +25,14 @@ _CHATML = (
 _NAMED_TEMPLATES = {"chatml": _CHATML}
 
 
-def load_tokenizer(model: ModelConfig) -> Any:
+def load_tokenizer(model: ModelConfig, edition: int = EDITION) -> Any:
     tokenizer = stored_tokenizer(model)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise ModelError(f"{model.name} has no tokenizer files. Save the tokenizer beside the model.")
     if model.chat_template is not None:
         tokenizer.chat_template = chat_template_text(model.chat_template)
-    elif not tokenizer.chat_template:
+    elif not tokenizer.chat_template and edition > FIRST_EDITION:  # that used the plain format here
         tokenizer.chat_template = _processor_template(model)
     if model.add_tokens:
         tokenizer.add_tokens(list(model.add_tokens), special_tokens=True)
