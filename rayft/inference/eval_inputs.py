@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
+from rayft.config.data import listed
 from rayft.config.loading import load_config
 from rayft.config.sections import Config
 from rayft.data.preparing.prepare import check_sources, prepare
+from rayft.data.reading.splits import EvalSource
 from rayft.data.store.prepared import PreparedData
 from rayft.errors import ConfigError, InputError
 from rayft.models.opened import OpenedModel
@@ -50,7 +52,7 @@ class EvalData:
     """Making one takes a quick look at the sources. The training data is needed only under eval_fraction."""
 
     def __init__(self, config: Config, opened: OpenedModel) -> None:
-        self._sources = config.data.eval
+        self._sources = tuple(EvalSource(**vars(source)) for source in listed(config.data.eval))
         if self._sources:  # `prepare` takes no config without training data, so these sources stand in for it
             config = dataclasses.replace(
                 config, data=dataclasses.replace(config.data, train=self._sources, eval=None)

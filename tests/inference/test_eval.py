@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import datasets
 import pytest
 
 from rayft.data.feeding.feed import LocalFeed
@@ -60,6 +61,15 @@ def test_other_data_needs_no_training_data_and_the_base_has_no_adapter(tmp_path,
     losses = losses_on_bare_ranks(run.path, 1, f"data.eval={write_rows(tmp_path / 'other.jsonl', rows)}")
     assert losses.trained["loss"] == pytest.approx(mean_loss(load_stock(run.path / "final"), rows), abs=1e-5)
     assert losses.base["loss"] == pytest.approx(mean_loss(load_model(llama), rows), abs=1e-5)
+
+
+def test_a_dataset_of_several_splits_is_scored_on_its_evaluation_split(lora_run, tmp_path):
+    splits = {"train": token_rows(5), "test": token_rows(2, seed=3)}
+    parts = {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
+    datasets.DatasetDict(parts).save_to_disk(tmp_path / "saved")
+    run = open_run(lora_run.path)
+    config = eval_config(run, [f"data.eval={tmp_path / 'saved'}", f"storage={tmp_path}"])
+    assert EvalData(config, run.model).prepare(print, on_cluster=False).eval_examples == 2
 
 
 def test_a_held_out_fraction_is_the_one_that_training_evaluated(tmp_path, llama):

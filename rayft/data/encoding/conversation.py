@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from rayft.data.encoding.tools import calls_from, has_null, tools_from
+from rayft.data.encoding.tools import calls_from, has_null, result_from, tools_from
 from rayft.data.encoding.values import as_flag, as_list, as_text, decoded, is_empty, is_missing, optional_text
 from rayft.data.reading.row_format import MEDIA
-from rayft.data.reading.rows import BadRow, shown
+from rayft.data.reading.rows import BadRow, has_lost_null, shown
 
 MAX_MESSAGES = 10_000
 THOUGHT = "reasoning_content"
@@ -63,6 +63,8 @@ def conversation_from(cells: dict[str, Any]) -> Conversation:
             turns.insert(0, ({"role": "system", "content": system}, False))
         elif system.strip() not in turns[0][0]["content"]:
             reader.remarks.add("second_system")
+    if has_lost_null(cells.get("tools")):
+        reader.remarks.add("lost_null")
     messages = [message for message, _ in turns]
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("it has no assistant message, so there is nothing to learn. Add the answer")
@@ -137,6 +139,8 @@ class _TurnReader:
         if role is None:
             raise BadRow(f"{what} has the role {shown(speaker)}. Use system, user, assistant or tool")
         content = fields.pop("content" if "content" in fields else "value", None)
+        if role == "tool":
+            content = result_from(content, _TEXT_PARTS)
         if not fields and isinstance(content, str) and speaker != "function_call":
             return {"role": role, "content": content}, True
         _check_text_only(fields, what)
@@ -152,6 +156,8 @@ class _TurnReader:
             message["tool_calls"] = calls
             if any(has_null(call["function"]["arguments"]) for call in calls):
                 self.remarks.add("null_argument")
+            if has_lost_null(given):
+                self.remarks.add("lost_null")
         for key in ("name", "tool_call_id"):
             if key in fields:
                 message[key] = as_text(fields.pop(key), f"{key} of {what}")
@@ -195,6 +201,8 @@ class _TurnReader:
                     if name not in ("type", key) and not is_empty(value)
                 )
                 part = part[key]
+            elif not isinstance(part, str | bytes):  # joined, [12, 7] would be learned as 127
+                raise BadRow(f"the content of {what} is {shown(content)}, not text. Store it as a string")
             (texts if kind in _TEXT_PARTS else thoughts).append(as_text(part, f"a part of {what}"))
         return "".join(texts), thoughts
 

@@ -8,6 +8,16 @@ from rayft.data.reading.rows import BadRow, shown
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _CALL_KEYS = {"id", "type", "index", "function", "name"}
+_MEDIA_PARTS = (
+    "image",
+    "image_url",
+    "input_image",
+    "audio",
+    "audio_url",
+    "input_audio",
+    "video",
+    "video_url",
+)
 _MAY_BE_NULL = ("default", "const", "example", "examples")
 
 
@@ -29,6 +39,17 @@ def tools_from(value: Any) -> list[Any] | None:
 def calls_from(value: Any, what: str, unused: set[str]) -> list[dict[str, Any]]:
     calls = decoded(value, f"tool_calls of {what}")
     return [_call(call, what, unused) for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def result_from(content: Any, text_parts: tuple[str, ...]) -> Any:
+    """A tool's result: as JSON text if it is a list or an object, unless that is a message's parts."""
+    if not isinstance(content, list | dict):
+        return content
+    if isinstance(content, list) and content:
+        kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
+        if all(kind in text_parts + _MEDIA_PARTS for kind in kinds):
+            return content
+    return json.dumps(content, ensure_ascii=False, default=str)
 
 
 def has_null(value: Any) -> bool:

@@ -23,7 +23,7 @@ from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 
 # Raise it when the stored form changes, and also when the same rows would get other tokens or labels.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 FIRST_CACHE_VERSION = 1
 _LATER_PARTS = ("chosen", "rejected", "label")
 REPORT, PARTS = "skipped.jsonl", "parts"

@@ -86,7 +86,7 @@ def _content_hash(file: SourceFile) -> str:
             digest.update(batch.serialize())
     elif file.held and file.held.records:
         for record in file.held.records():
-            digest.update(record.encode(errors="surrogatepass") + b"\n")
+            digest.update(str(record).encode(errors="surrogatepass") + b"\n")
     else:
         try:
             with file.open() as stream:

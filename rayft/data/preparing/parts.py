@@ -137,7 +137,8 @@ def _is_left_out(window: tuple[int, int] | None) -> bool:
 def _bundles(join_text: bool, size: int, piece: Piece) -> Iterator[_Bundle]:
     """A part is filed under the content that was hashed, so none is made of a file that has changed since."""
     chunks: list[Chunk] = []
-    names = (f"{piece[0][0]:010d}-{number:010d}.npz" for number in itertools.count())
+    # The same rows may come with another size, as a list and as a Ray dataset do, and are then cut elsewhere.
+    names = (f"{size}-{piece[0][0]:010d}-{number:010d}.npz" for number in itertools.count())
     total, passed, fault = 0, 0.0, None
     for number, file in piece:
         progress = 0.0

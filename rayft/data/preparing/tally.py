@@ -71,6 +71,10 @@ class Tally:
             "lost_aside": "with text beside a tool call, which the chat template leaves out",
             "lost_stop": "with a tool call that the chat template ends with no token to stop at",
             "lost_name": "with a speaker's name, which the chat template leaves out",
+            "lost_schema": "with a tool whose schema the chat template leaves out. To show it to the model, "
+            "put it in a system message",
+            "lost_null": "with a null in a tool's schema or arguments that is taken as absent, since Parquet "
+            "and Arrow store the two alike. To keep a null, store those as JSON text",
             "second_system": "with a system column that is not used, as a system message comes first",
             "null_argument": "with a tool call's argument of null, which is learned as written. If the nulls "
             "only pad the rows to the same fields, use the data as Parquet or as a Dataset",

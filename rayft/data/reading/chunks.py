@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from rayft.data.reading import text_files
-from rayft.data.reading.arrow_files import BATCH_ROWS, arrow_batches, arrow_rows
+from rayft.data.reading.arrow_files import BATCH_ROWS, arrow_batches, arrow_rows, check_types
 from rayft.data.reading.json_files import json_records
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
 from rayft.data.reading.rows import (
@@ -41,7 +41,7 @@ _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
     b"{\\rtf": "rich text. Save it as plain text",
 }
-_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
+_READ_ERRORS = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
 _Row = tuple[int, dict[str, Any] | BadRow]  # and its position
@@ -127,7 +127,9 @@ def _held_content(file: SourceFile, held: Held) -> _Content:
     if held.batches:
         return _Content(progress, batches=counted(_small(held.batches()), lambda batch: batch.nbytes))
     assert held.records
-    return _Content(progress, zip(itertools.count(-1, -1), counted(held.records(), len)))
+    return _Content(
+        progress, zip(itertools.count(-1, -1), counted(held.records(), lambda row: len(str(row))))
+    )
 
 
 def _file_content(
@@ -261,6 +263,8 @@ def _arrow_chunks(
                 if (row_format := row_format or file.reading.row_format(names)) is None:
                     raise DataError(f"{file.name}: {file.reading.why_nothing_fits(names)}")
                 batch = batch.select([i for i, name in enumerate(names) if name not in row_format.unused])
+            if not group:
+                check_types(batch.schema, file.name)
             group.append(batch)
             total += batch.nbytes
         if total >= size:

@@ -1,5 +1,6 @@
 """Rows that only the driver holds: a dataset from the Hugging Face hub, and data given from Python."""
 
+import contextlib
 import datetime
 import decimal
 import functools
@@ -83,29 +84,39 @@ class _RayRows:
     def __init__(self, dataset: Any, key: str) -> None:
         self._dataset, self._key = dataset, key
 
-    def records(self) -> Iterator[str]:
+    def records(self) -> Iterator[str | BadRow]:
         for table in self._tables():
-            for position, row in arrow_rows(table, 1):
-                if isinstance(row, BadRow):
-                    raise DataError(f"{self._key}: row {-position} of a block of the Ray dataset: {row}.")
-                yield _as_json(row)
+            for _, row in arrow_rows(table, 1):
+                yield row if isinstance(row, BadRow) else _as_json(row)
 
     def _tables(self) -> Iterable[pa.Table]:
         return self._materialized.iter_batches(batch_size=None, batch_format="pyarrow")
 
     @functools.cached_property
     def _materialized(self) -> Any:
-        import ray.data
-
-        ordered = ray.data.Dataset.copy(self._dataset, _deep_copy=True)
-        ordered.context.execution_options.preserve_order = True
-        ordered.context.enable_progress_bars = ordered.context.print_on_execution_start = False
         try:
-            return ordered.materialize()
+            with _in_order_and_quiet(self._dataset.context):
+                return self._dataset.materialize()
         except Exception as error:
             raise DataError(
                 f"{self._key}: the Ray dataset fails: {in_one_line(error)}. Correct it."
             ) from error
+
+
+@contextlib.contextmanager
+def _in_order_and_quiet(context: Any) -> Iterator[None]:
+    """The context is the user's, so it is put back."""
+    options = context.execution_options
+    before = options.preserve_order, context.enable_progress_bars, context.print_on_execution_start
+    options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = (
+        True,
+        False,
+        False,
+    )
+    try:
+        yield
+    finally:
+        options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = before
 
 
 def _as_json(row: Any) -> str:

@@ -40,7 +40,7 @@ def json_records(
     first = list(itertools.islice(records, 1))
     if first and isinstance(first[0][1], BadRow):  # reported before anything more is read
         yield first.pop()
-    else:
+    elif not file.reading.transform:  # which is written for the object as the file has it
         first += itertools.islice(records, 1)
         if len(first) == 1 and (rows := _unwrapped(str(first[0][1]), fits, by_lines, beside)):
             first = [(-number, json.dumps(row, ensure_ascii=False)) for number, row in enumerate(rows, 1)]
@@ -141,10 +141,15 @@ def _unwrapped(
             return [{column: cells[key] for column, cells in whole.items()} for key in values[0]]
         if all(key.isdigit() for key in whole):  # to_json(orient="index")
             return values
-    columns, data = whole.get("columns"), whole.get("data")
-    if _is_list_of(columns, str) and _is_list_of(data, list):  # to_json(orient="split")
-        return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
-    if by_lines or fits(list(whole)):  # a line of JSON lines is a row, even if it is the only one
+    if fits(list(whole)):
+        return None
+    columns, data = whole.get("columns", []), whole.get("data", [])
+    others = [key for key in whole if key not in ("columns", "index", "data")]
+    is_frame = _is_list_of(columns, str) and _is_list_of(data, list)  # to_json(orient="split")
+    if is_frame and all(len(row) == len(columns) for row in data) and not (by_lines and others):
+        beside += [f"{key} (beside the rows)" for key in others]
+        return [dict(zip(columns, row, strict=True)) for row in data]
+    if by_lines:  # a line of JSON lines is a row, even if it is the only one
         return None
     lists = [key for key, value in whole.items() if _is_list_of(value, dict)]
     if len(lists) != 1 or _MESSAGE_KEYS & whole[lists[0]][0].keys():

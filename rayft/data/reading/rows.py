@@ -1,6 +1,7 @@
 """What a row is before it has a meaning: its place, its limits, and its JSON."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 MAX_ROW_SIZE = 16 * 2**20  # characters
@@ -35,6 +36,28 @@ class Decimal(float):
         number = super().__new__(cls, text)
         number.text = text
         return number
+
+
+class LessNulls(dict[str, Any]):
+    """An object from a table, without a null that may have been meant and may have been padding."""
+
+
+def has_lost_null(value: Any) -> bool:
+    if isinstance(value, dict):
+        return isinstance(value, LessNulls) or any(map(has_lost_null, value.values()))
+    return isinstance(value, list) and any(map(has_lost_null, value))
+
+
+def plain_data(value: Any) -> Any:
+    """With lists for tuples and arrays, and Python's numbers for NumPy's."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else plain_data(item) for item in value]
+    if isinstance(value, Mapping):
+        kind = LessNulls if isinstance(value, LessNulls) else dict
+        return kind({key: plain_data(item) for key, item in value.items()})
+    return value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

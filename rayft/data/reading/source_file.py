@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rayft.config.data import Columns
 from rayft.data.reading.row_format import RowFormat, detect, why_nothing_fits
+from rayft.data.reading.rows import BadRow
 from rayft.data.reading.transforms import Transform
 from rayft.errors import DataError
 from rayft.storage.location import open_folder
@@ -33,7 +34,7 @@ class Held:
     """A hub dataset, or data from Python. It has batches or records."""
 
     batches: Callable[[], Iterator[pa.RecordBatch]] | None = None
-    records: Callable[[], Iterator[str]] | None = None  # each row as JSON
+    records: Callable[[], Iterator[str | BadRow]] | None = None  # each row as JSON
     is_lazy: bool = False
 
 
@@ -87,14 +88,24 @@ class SourceFile:
         if self.held:
             return
         try:
-            if self.name.startswith("s3://"):
-                now = s3_state(s3_filesystem(self.name).get_file_info(self.name.removeprefix("s3://")))
-            else:
-                now = local_state(os.stat(self.name))  # noqa: PTH116 - quicker than making a Path
-        except OSError:
-            now = None
-        if now != (self.size, self.stamp):
-            raise NotAsListed(f"{self.name} changed while it was being read. Run again once it is complete.")
+            if self._is_as_listed():
+                return
+        except OSError as error:
+            cause = error.strerror or str(error).strip().rstrip(".")
+            raise NotAsListed(
+                f"{self.name}: cannot read it: {cause}. Check that it is there, and your access to it."
+            ) from None
+        raise NotAsListed(f"{self.name} changed while it was being read. Run again once it is complete.")
+
+    def _is_as_listed(self) -> bool:
+        if not self.name.startswith("s3://"):
+            return local_state(os.stat(self.name)) == (self.size, self.stamp)  # noqa: PTH116 - quicker
+        info = s3_filesystem(self.name).get_file_info(self.name.removeprefix("s3://"))
+        if not info.is_file:
+            raise FileNotFoundError("there is no such object")
+        size, (time,) = s3_state(info)
+        # A listing may give milliseconds, but an object's own header has whole seconds.
+        return size == self.size and time // 10**9 == self.stamp[0] // 10**9
 
 
 def local_state(stat: Any) -> tuple[int, tuple[int, ...]]:

@@ -23,7 +23,7 @@ from rayft.data.reading.source_file import (
     s3_state,
     suffix_of,
 )
-from rayft.data.reading.splits import choose_split, split_and_slice
+from rayft.data.reading.splits import EvalSource, choose_split, files_of_split, split_and_slice
 from rayft.data.reading.transforms import transform_from
 from rayft.errors import ConfigError, DataError
 
@@ -58,6 +58,7 @@ def find_files(
     source: Source, columns: Columns, key: str, objective: str
 ) -> tuple[list[SourceFile], str | None]:
     """The source's files in reading order, and the slice to take of their rows. `key` names the setting."""
+    key = "data.eval" if isinstance(source, EvalSource) else key
     reading = _reading(source, columns, key, objective)
     if isinstance(source.path, FromPython):
         _check_no_hub_settings(source, key)
@@ -110,8 +111,6 @@ def _data_files(files: _Found, source: Source, key: str) -> list[SourceFile]:
     folder = ""
     if "dataset_dict.json" in files:
         folder = choose_split(_saved_list(files["dataset_dict.json"], "splits"), source, key) + "/"
-    elif split_and_slice(source, key)[0] not in (None, "train"):  # which is what `datasets` calls any files
-        raise ConfigError(f"{key}: {source.path} has no splits. Remove split, or name the split's files.")
     if {f"{folder}state.json", f"{folder}dataset_info.json"} <= files.keys():
         names = [
             folder + item["filename"] for item in _saved_list(files[f"{folder}state.json"], "_data_files")
@@ -122,7 +121,7 @@ def _data_files(files: _Found, source: Source, key: str) -> list[SourceFile]:
         names = sorted((name for name in files if name.startswith(folder) and _is_data(name)), key=_natural)
     if not names:
         raise DataError(f"{key}: {source.path} holds no data files. Those end in {', '.join(KINDS)}.")
-    return [files[name] for name in names]
+    return [files[name] for name in (names if folder else files_of_split(names, source, key))]
 
 
 def _saved_list(file: SourceFile, field: str) -> list[Any]:

@@ -1,12 +1,9 @@
 """A source's transform: the user's function from a row to no, one or several rows."""
 
-import contextlib
 import functools
-import hashlib
 import importlib
-import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +12,8 @@ from typing import Any
 import cloudpickle
 
 from rayft.config.from_python import STORED_PREFIX, FromPython
-from rayft.data.reading.rows import BadRow, shown
+from rayft.data.reading.packing import packed_with_digest
+from rayft.data.reading.rows import BadRow, plain_data, shown
 from rayft.errors import ConfigError, DataError
 from rayft.words import in_one_line
 
@@ -33,7 +31,14 @@ class Transform:
         try:
             result = function(row)
             several = isinstance(result, Iterable) and not isinstance(result, Mapping | str)
-            rows = list(result) if several else [] if result is None else [result]
+            rows = plain_data(list(result) if several else [] if result is None else [result])
+        except (ImportError, OSError, MemoryError) as error:
+            # As a bad row it could be skipped, and the data would depend on the node that read it.
+            raise DataError(
+                f"The transform {self.name} fails for lack of something on its node ({in_one_line(error)}). "
+                "Give every node the packages, files and memory that it needs. To leave such a row out, "
+                "catch the error in the transform and return None."
+            ) from None
         except Exception as error:
             raise BadRow(f"the transform {self.name} fails on it ({in_one_line(error)})") from None
         for item in rows:
@@ -41,27 +46,20 @@ class Transform:
                 raise BadRow(
                     f"the transform {self.name} gives {shown(item)}. Return a row, a list of rows or None"
                 )
-        return [dict(item) for item in rows]
+        return rows
 
 
 def transform_from(setting: str | FromPython, key: str) -> Transform:
-    from datasets.fingerprint import Hasher
-
     function = setting.value if isinstance(setting, FromPython) else _imported(setting, key)
     try:
-        with _own_modules_by_value(function):
-            packed = cloudpickle.dumps(function)
-        # Unpacked, it is no longer known by its name, so the hash takes in its code.
-        fingerprint = Hasher.hash(cloudpickle.loads(packed))
+        packed, digest = packed_with_digest(function)
     except Exception as error:
         raise ConfigError(
             f"{key}: the transform {setting} cannot be sent to other processes ({in_one_line(error)}). "
-            "Make what it refers to inside the function."
+            "Make that object inside the function. What is read there is no part of the cache's key, so "
+            "change the function whenever that changes."
         ) from None
-    digest, module = hashlib.sha256(fingerprint.encode()), inspect.getmodule(function)
-    if module and (path := _file_of(module)) and _is_installed(path):
-        digest.update(path.read_bytes())
-    return Transform(str(setting), digest.hexdigest(), packed)
+    return Transform(str(setting), digest, packed)
 
 
 @functools.lru_cache(maxsize=8)
@@ -102,43 +100,3 @@ def _run_file(path: Path) -> ModuleType:
     module.__file__ = str(path.absolute())
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-@contextlib.contextmanager
-def _own_modules_by_value(function: Any) -> Iterator[None]:
-    """The function's module and those of the same project that it imports."""
-    home = inspect.getmodule(getattr(function, "func", function))  # a partial has the function inside
-    file = home and _file_of(home)
-    project = file.parents[home.__name__.count(".")] if home and file else Path.cwd()
-    own: dict[str, ModuleType] = {}
-    waiting = [home]
-    while waiting:
-        module = waiting.pop()
-        if not module or module.__name__ in own or sys.modules.get(module.__name__) is not module:
-            continue
-        path = _file_of(module)
-        in_project = (
-            path and path.suffix == ".py" and path.is_relative_to(project) and not _is_installed(path)
-        )
-        if module.__name__ == "__main__" or (in_project and module.__name__.partition(".")[0] != "rayft"):
-            own[module.__name__] = module
-            waiting += [inspect.getmodule(item) for item in vars(module).values() if _is_code(item)]
-    with contextlib.ExitStack() as stack:
-        for module in own.values():
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
-
-
-def _is_code(value: Any) -> bool:
-    return inspect.ismodule(value) or inspect.isfunction(value) or inspect.isclass(value)
-
-
-def _file_of(module: ModuleType) -> Path | None:
-    name = getattr(module, "__file__", None)
-    return Path(name) if name else None
-
-
-def _is_installed(path: Path) -> bool:
-    in_python = path.is_relative_to(Path(inspect.__file__).parent)
-    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)

@@ -113,6 +113,7 @@ def test_the_next_header_is_a_target_after_every_answer(shown):
             "an argument of 'tide'",
         ),
         (PLAIN_CALLS.replace("| tojson", ".name"), {"messages": calling({"days": 2})}, "the argument 'days'"),
+        (PLAIN_CALLS, {"messages": chat("q", [12, 7])}, r"is \[12, 7\], not text"),
         (PLAIN_CALLS, {"messages": calling("[1]")}, "Write them as an object"),
         (PLAIN_CALLS, {"messages": chat("q", "a"), "images": ["cat"]}, "it has images"),
         (PLAIN_CALLS, {"prompt": "q", "completion": "a", "image": "cat.PNG"}, "it has image"),
@@ -139,6 +140,30 @@ def test_tools_and_calls_as_sharegpt_has_them_suit_a_strict_template(shown):
     assert shown(styles.RESULTS_INSIDE, row)[0] == [
         f"can tide: \n<U>q<end><A>[[<call>{call}<R>]]tide=6;[[Six.<end>]]"
     ]
+
+
+def test_a_schema_that_is_left_out_is_counted_although_a_call_names_its_tool(shown):
+    row = {"messages": calling({}), "tools": [TIDE]}
+    assert "whose schema" not in shown(PLAIN_CALLS, row)[1]
+    texts, notices = shown(PLAIN_CALLS.replace(styles.TOOLS, ""), row)
+    assert texts == ['<U>q<A>[[<call>{"name": "tide", "arguments": {}}<R>]]']
+    assert "1 row with a tool whose schema the chat template leaves out" in notices
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ([12, 7, 3], "[12, 7, 3]"),
+        (["a", "b"], '["a", "b"]'),
+        ([], "[]"),
+        ({"port": "Brést"}, '{"port": "Brést"}'),
+        ([{"type": "inn", "text": "a"}], '[{"type": "inn", "text": "a"}]'),
+        ([{"type": "text", "text": "a"}], "a"),
+    ],
+)
+def test_a_result_that_is_data_is_shown_as_json(shown, result, text):
+    messages = [*calling({}), {"role": "tool", "content": result}, *chat("", "ok")[1:]]
+    assert shown(PLAIN_CALLS, {"messages": messages})[0][0].endswith(f"<R>]]{text}<A>[[ok<U>]]")
 
 
 def test_results_keep_their_calls_when_ids_are_replaced(shown):

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 import ray
 from pyarrow import parquet
+from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
 from rayft.config.data import Source
 from rayft.data.feeding.feed import LocalFeed
@@ -103,6 +104,27 @@ def test_a_ray_dataset_is_read_in_order_and_a_transform_runs_in_tasks(tmp_path):
     source = Source(path=ray.data.range(100, override_num_blocks=4), transform=doubled)
     config = config_for(source, tmp_path, 200, shuffle=False)
     assert steps(prepared_for(config, on_cluster=True), config, 1, 1) == [list(range(200))]
+    assert not source.path.value.context.execution_options.preserve_order
+
+
+def test_a_ray_datasets_own_objects_are_read_and_its_bad_rows_skipped(tmp_path):
+    objects = ArrowPythonObjectArray.from_objects([(0, 1), (0, 2), (0, 3)])
+    table = pa.table({"input_ids": objects, "note": pa.array(["1", "{", "3"], pa.json_())})
+    config = config_for(Source(path=ray.data.from_arrow(table)), tmp_path, shuffle=False, skip_bad_rows=True)
+    assert steps(prepared_for(config), config, 1, 1) == [[1, 3]]
+
+
+def test_tasks_read_rays_tensors_through_a_transform_from_a_file(tmp_path):
+    ids = ArrowTensorArray.from_numpy([np.array([0, 1]), np.array([0, 2, 7])])
+    parquet.write_table(pa.table({"ids": ids}), tmp_path / "t.parquet")
+    (tmp_path / "ending.py").write_text("import functools\n@functools.cache\ndef end():\n    return [9]\n")
+    (tmp_path / "mine.py").write_text(
+        "from ending import end\nended = lambda row: {'input_ids': row['ids'] + end()}\n"
+    )
+    source = {"path": f"{tmp_path}/t.parquet", "transform": f"{tmp_path}/mine.py:ended"}
+    config = config_for(source, tmp_path, shuffle=False)
+    share = next(LocalFeed(prepared_for(config, on_cluster=True), config, 0, 1).train_shares(1, 1))
+    assert [example.input_ids.tolist() for example in share.examples] == [[0, 1, 9], [0, 2, 7, 9]]
 
 
 def test_shares_come_from_ray_data_tasks_and_equal_the_local_ones(data, monkeypatch, capfd):

@@ -202,6 +202,17 @@ def test_an_interrupted_prepare_keeps_its_parts_and_nothing_that_looks_whole(con
     assert not list(Path(config.storage).rglob("*.npz"))
 
 
+def test_parts_that_were_cut_to_another_size_are_not_taken_up(config, tiny_parts, monkeypatch):
+    def interrupt(done):
+        if done > 0.2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare(config, vocabulary(), on_cluster=False, notice=print, progress=interrupt)
+    monkeypatch.setattr(corpus, "_PARTS", 10)
+    assert sorted(steps(prepared_for(config), config, 1, 1)[0]) == list(range(300))
+
+
 def test_a_file_that_changes_while_it_is_read_is_refused(config):
     def change(_):
         write(config.data.train, numbered(10))

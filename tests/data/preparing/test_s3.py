@@ -1,5 +1,6 @@
 """Sources and the cache in a real S3 server."""
 
+import dataclasses
 import gzip
 import json
 
@@ -7,7 +8,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from rayft.config.data import Columns, Source
 from rayft.data.preparing.prepare import is_prepared
+from rayft.data.reading.sources import find_files
 from rayft.errors import DataError
 from rayft.storage.location import open_folder
 from tests.data.samples import config_for, numbered, prepared_for, steps, vocabulary, write
@@ -31,3 +34,16 @@ def test_s3_sources_and_storage_give_the_same_steps_as_a_disk(s3, tmp_path):
     assert prepared_for(config_for(f"{uri}/in/part-2.json", tmp_path)).train_examples == 200
     with pytest.raises(DataError, match="nothing is at"):
         prepared_for(config_for(f"{uri}/in/other.jsonl", tmp_path))
+
+
+def test_an_object_that_cannot_be_read_is_not_said_to_have_changed(s3, monkeypatch):
+    folder = open_folder(s3.new_uri())
+    folder.write("a.jsonl", b"{}")
+    (file,), _ = find_files(Source(path=folder.uri), Columns(), "data.train", "sft")
+    second = file.stamp[0] // 10**9 * 10**9
+    dataclasses.replace(file, stamp=(second + 5 * 10**8,)).check_as_listed()  # as some servers list it
+    with pytest.raises(DataError, match="changed while"):
+        dataclasses.replace(file, stamp=(second - 10**9,)).check_as_listed()
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "unknown")
+    with pytest.raises(DataError, match=r"a\.jsonl: cannot read it: .*ACCESS_DENIED"):
+        file.check_as_listed()

@@ -2,17 +2,21 @@
 
 import functools
 import json
+import pickle
 import sys
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 import yaml
+from pyarrow import feather, parquet
 
 import rayft
 from rayft.config.data import Source, storable
 from rayft.config.validation import plain, validated
 from rayft.data.preparing.prepare import check_sources, is_prepared
+from rayft.data.reading.transforms import transform_from
 from rayft.errors import ConfigError, DataError
 from rayft.run.live.opening import Opening
 from rayft.run.paths import with_absolute_paths
@@ -48,6 +52,13 @@ SETS = {
     "arguments of mixed types": [
         {"messages": [*chat("q"), call("f", value=value)]} for value in ("é/", 2, [1, "b"], {"c": None})
     ],
+    "nulls that are meant": [
+        {
+            "messages": [*chat("q"), call("tide", port=port, day=None)],
+            "tools": [{"name": "tide", "parameters": {"properties": {"day": {"default": None}}}}],
+        }
+        for port in ("Brest", "Ys")
+    ],
     "history": [
         {"instruction": "q", "output": "a"},
         {"instruction": "q", "output": "a", "history": [["p", "b"]]},
@@ -67,6 +78,36 @@ def test_a_dataset_gives_the_tokens_of_its_json_lines_however_it_is_kept(tmp_pat
     dataset.save_to_disk(tmp_path / "saved")
     for source in (dataset, from_python(SETS[name]), str(tmp_path / "rows.parquet"), str(tmp_path / "saved")):
         assert read(source) == read(path)
+
+
+def test_a_null_that_a_table_cannot_tell_from_padding_is_left_out_and_counted(tmp_path):
+    tools = [[{"name": "f", "parameters": {"properties": {"n": {"default": n}}}}] for n in (None, 3, 4)]
+    calls = [call("f", a=1), call("f", b=2, c=None), call("f", a=1, b=2, c=None)]
+    rows = [{"messages": [*chat("q"), one], "tools": own} for one, own in zip(calls, tools, strict=True)]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    notices = []
+    targets = [target for _, target in read(str(tmp_path / "a.parquet"), None, notices)]
+    for target, arguments in zip(targets, [{"a": 1}, {"b": 2}, {"a": 1, "b": 2, "c": None}], strict=True):
+        assert json.dumps(arguments) in target
+    assert "2 rows with a null in a tool's schema or arguments" in notices[1]
+
+
+@pytest.mark.parametrize("write_table", [parquet.write_table, feather.write_feather])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_column_of_pickles_is_refused_unless_it_is_not_used(tmp_path, write_table, nested):
+    metadata = {"ARROW:extension:name": "ray.data.arrow_pickled_object", "ARROW:extension:metadata": ""}
+    field, value = pa.field("content", pa.large_binary(), metadata=metadata), pickle.dumps("a")
+    if nested:
+        field, value = pa.field("content", pa.list_(pa.struct([field]))), [{"content": value}]
+    path = str(tmp_path / "a.arrow")
+    write_table(pa.table([["t"], [value]], pa.schema([("text", pa.string()), field])), path)
+    assert read(path)[0][0] == "<s>t</s>"
+    for source in (
+        {"path": path, "columns": {"text": "content"}},
+        Source(path=path, transform=lambda row: row),
+    ):
+        with pytest.raises(DataError, match=r"a\.arrow: the column 'content' holds pickled Python objects"):
+            read(source)
 
 
 def test_a_dataset_is_read_as_its_user_sees_it():
@@ -129,6 +170,16 @@ def test_the_only_line_is_a_row_and_a_wrappers_other_keys_are_named(tmp_path):
     assert "'context (beside the rows)'" in notices[0]
 
 
+def test_the_only_row_is_not_taken_apart_for_its_table_nor_before_its_transform(tmp_path):
+    table = {"columns": ["text"], "data": [["cell"]]}
+    for name in ("a.jsonl", "a.json"):
+        assert plainly(write(tmp_path / name, [table | {"question": "q", "answer": "a"}])) == [seen("q", "a")]
+        source = Source(path=write(tmp_path / name, [TASK]), transform=each_instance)
+        assert plainly(source) == [seen("q", "a"), seen("q", "b")]
+    with pytest.raises(DataError, match="no format fits the columns 'columns', 'data', 'title'"):
+        plainly(write(tmp_path / "a.jsonl", [table | {"title": "t"}]))
+
+
 @pytest.mark.parametrize(
     ("columns", "advice"),
     [
@@ -166,6 +217,51 @@ def test_a_transform_gives_no_one_or_several_rows_and_its_faults_are_bad_rows(tm
     ]:
         with pytest.raises(DataError, match=cause):
             plainly(Source(path=path, transform=function))
+
+
+def test_a_transform_may_give_arrays_and_tuples():
+    def rows(row):
+        yield {"input_ids": np.array([0, 5]), "scores": np.zeros(3)}
+        yield {"input_ids": (np.int64(0), 6)}
+
+    assert numbers(Source(path=[TASK], transform=rows)) == [5, 6]
+
+
+@pytest.mark.parametrize("kind", [ImportError, FileNotFoundError, MemoryError])
+def test_what_a_node_lacks_is_not_skipped_as_a_bad_row(kind):
+    def failing(row):
+        raise kind("the cause")
+
+    with pytest.raises(DataError, match=r"^The transform python:failing fails for lack .*the cause"):
+        read(Source(path=[TASK], transform=failing), skip_bad_rows=True)
+
+
+HELPERS = """
+import functools
+
+class Voice:
+    def say(self):
+        return {!r}
+
+VOICES = [Voice()]
+
+@functools.cache
+def repeated(times):
+    return repeated(times - 1) + VOICES[0].say() if times else ""
+"""
+
+
+def test_classes_and_cached_helpers_go_with_a_transform_and_into_its_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    code = "from voices_for_rows import repeated\nflatten = lambda row: {'text': repeated(2)}\n"
+    setting, digests = saved(tmp_path, "mine.py", code) + ":flatten", []
+    for word in "aba":
+        saved(tmp_path, "voices_for_rows.py", HELPERS.format(word))
+        transform = transform_from(setting, "data.train")
+        del sys.modules["voices_for_rows"]  # as on a node, it can now not be imported
+        assert transform.rows({}) == [{"text": 2 * word}]
+        digests.append(transform.digest)
+    assert digests[0] == digests[2] != digests[1]
 
 
 def test_a_transforms_code_and_that_of_its_helpers_is_part_of_the_key(tmp_path, monkeypatch):
@@ -208,6 +304,27 @@ def test_a_slice_takes_the_rows_that_datasets_takes(tmp_path, piece):
         source = Source(path=path, split=split + piece)
         assert numbers(source) == expected
         assert prepared_for(config_for(source, tmp_path)).train_examples == len(expected)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "my-train2.jsonl", "test.jsonl", "constraints.jsonl"],
+        ["training/test.jsonl", "eval/a.jsonl", "train.jsonl"],
+        [f"data/{split}-00000-of-00001.jsonl" for split in ("train", "train_gen", "test")],
+    ],
+)
+def test_a_folders_split_has_the_files_that_datasets_gives_it(tmp_path, names):
+    folder = tmp_path / "set"
+    places = {write(folder / name, numbered(1, number)): number for number, name in enumerate(names)}
+    patterns = datasets.data_files.get_data_patterns(str(folder))
+    files = datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder))
+    for split in ("train", "test"):
+        expected = {places[file] for file in files[split]}
+        assert set(numbers({"path": str(folder), "split": f"{split}[:100%]"})) == expected
+    assert 2 not in numbers({"path": f"{folder}/**/*.jsonl", "split": "train"})
+    with pytest.raises(DataError, match="has the splits"):
+        numbers({"path": str(folder), "split": "validation"})
 
 
 def test_an_encoding_is_handed_to_the_decoder(tmp_path):

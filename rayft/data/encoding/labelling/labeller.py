@@ -7,7 +7,13 @@ from rayft.data.encoding.conversation import Conversation
 from rayft.data.encoding.labelling.bounds import Bounds, Span, answer_by_prefix
 from rayft.data.encoding.labelling.dialect import Dialect
 from rayft.data.encoding.labelling.marks import Marked
-from rayft.data.encoding.labelling.omissions import Losses, check_unmarked_arguments, dropped, omissions
+from rayft.data.encoding.labelling.omissions import (
+    Losses,
+    check_unmarked_arguments,
+    dropped,
+    drops_schemas,
+    omissions,
+)
 from rayft.data.encoding.labelling.thoughts import with_thought
 from rayft.data.encoding.template import STAND_INS, ChatTemplate, stand_ins
 from rayft.data.reading.rows import BadRow
@@ -52,6 +58,10 @@ class Labeller:
         marked = Marked(messages, text)
         found = marked.found_in(dialect.render(marked.messages, conversation.tools))
         losses = omissions(conversation, marked, found)
+        if conversation.tools and drops_schemas(
+            conversation.tools, functools.partial(dialect.render, messages)
+        ):
+            losses.add((-1, "schema"))
         if found.text == text:
             find = Bounds(template, dialect, conversation, marked, found).answer
         else:

@@ -1,6 +1,7 @@
-"""What a template left out of a conversation: a thought is counted, and anything else makes a bad row."""
+"""What a template left out of a conversation: some things are counted, and the rest make a bad row."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from rayft.data.encoding.conversation import Conversation
@@ -8,9 +9,9 @@ from rayft.data.encoding.labelling.marks import Found, Marked
 from rayft.data.encoding.template import ADVICE
 from rayft.data.reading.rows import BadRow, shown
 
-Losses = set[
-    tuple[int, str]
-]  # a message, and its lost "thought", "inline_thought", "aside", "name" or "stop"
+# A message, or -1 for none, and its lost "thought", "inline_thought", "aside", "name", "stop" or "schema".
+Losses = set[tuple[int, str]]
+_SIGN = "931527468"
 
 
 def omissions(conversation: Conversation, marked: Marked, found: Found) -> Losses:
@@ -38,11 +39,31 @@ def omissions(conversation: Conversation, marked: Marked, found: Found) -> Losse
         if message["role"] != "tool" and message.get("name", "") not in found.text:
             losses.add((index, "name"))
     for tool in conversation.tools or []:
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        name = function.get("name") if isinstance(function, dict) else None
-        if isinstance(name, str) and not _is_written(name, found.text):
+        if (name := _name_of(tool)) and not _is_written(name, found.text):
             raise BadRow(f"the chat template does not write the tool {shown(name)}. {ADVICE}")
     return losses
+
+
+def drops_schemas(tools: list[Any], render: Callable[[list[Any]], str]) -> bool:
+    """A tool's name is also in its calls, so the schemas are rendered under other names."""
+    signs = {number: f"{_SIGN}{number:06d}" for number, tool in enumerate(tools) if _name_of(tool)}
+    try:
+        text = render([_renamed(tool, signs[i]) if i in signs else tool for i, tool in enumerate(tools)])
+    except BadRow:  # the template looks each call up among them
+        return False
+    return not all(sign in text for sign in signs.values())
+
+
+def _name_of(tool: Any) -> str | None:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _renamed(tool: dict[str, Any], sign: str) -> dict[str, Any]:
+    if "function" in tool:
+        return tool | {"function": tool["function"] | {"name": tool["function"]["name"] + sign}}
+    return tool | {"name": tool["name"] + sign}
 
 
 def check_unmarked_arguments(calls: list[dict[str, Any]], answer: str) -> None:
