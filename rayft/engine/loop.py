@@ -20,6 +20,7 @@ from rayft.engine.start import start
 from rayft.engine.state.keeping import Keeper
 from rayft.engine.state.saving import Saver
 from rayft.engine.step.lookahead import Lookahead
+from rayft.engine.step.pace import Pace
 from rayft.engine.step.passes import Passes, Work
 from rayft.errors import NotFiniteError
 from rayft.models.weights.initial import derived_seed
@@ -69,6 +70,7 @@ class _Loop:
         self._saver = saver
         self._keeper = Keeper(job, assembly, ranks, reporter)
         self._passes = passes
+        self._pace = Pace()
         self._scales_loss = assembly.placement.dtype == torch.float16
 
     def run(self, shares: Iterator[Share]) -> Outcome:
@@ -109,7 +111,8 @@ class _Loop:
         scale, steady = self._saver.progress.loss_scale, self._saver.progress.steps_at_this_scale
         if self._scales_loss and steady >= _STEPS_BEFORE_RAISING_SCALE:
             scale, steady = scale * 2, 0
-        advance, seed = functools.partial(self._reporter.advance, step, "step"), self._job.config.seed
+        advance = functools.partial(self._reporter.advance, step, self._pace.activity(work.share))
+        seed = self._job.config.seed
         while True:
             advance()
             torch.manual_seed(derived_seed(seed, "dropout", step, self._ranks.rank))
@@ -118,7 +121,9 @@ class _Loop:
             )
             if step < self._job.last_step:
                 upcoming.look_ahead(functools.partial(self._reporter.advance, step))
-            table = self._ranks.gather_from_device(sums, *self._votes(step, data_wait_s))
+            own_votes = self._votes(step, data_wait_s)
+            advance()  # the device may still have all of the passes to run
+            table = self._ranks.gather_from_device(sums, *own_votes)
             squares, *totals = table[: len(sums)].sum(dim=1).tolist()
             measured, grad_norm = self._passes.judge.metrics(totals, work.counts), math.sqrt(squares)
             if not math.isfinite(measured["loss"]):

@@ -87,24 +87,25 @@ class Saver:
     def changing(self, *, slowly: bool) -> Iterator[None]:
         """A hurried save waits for a quick change. During a slow one it takes a copy made beforehand."""
         if not (slowly and self._is_unsaved(self.progress)):
-            with self._lock:
+            with self._locked():
                 self._free_the_slices()
                 self._host.before_change()
                 yield
                 self._host.after_change()
             return
-        with self._lock:
+        with self._locked():
             self._free_the_slices()
-            self._stand_in = self._copy(in_place=False)
+            with self._reported_as_saving():
+                self._stand_in = self._copy(in_place=False)
             self._host.before_change()
         yield
-        with self._lock:
+        with self._locked():
             self._host.after_change()
             self._stand_in = None
 
     def is_due(self, step: int) -> bool:
         """This rank's vote. A save needs every rank's, or a slow writer would hold up each step."""
-        with self._lock:
+        with self._locked():
             if self._writing and self._writing.done():
                 self._wait()
         if every := self._job.config.checkpoint.every_steps:
@@ -119,16 +120,33 @@ class Saver:
                 self._saved_step, self._saved_at = copy.progress.step, time.monotonic()
                 self._writing = self._writer.submit(self._write, copy, cause)
 
+    @contextlib.contextmanager
+    def _reported_as_saving(self) -> Iterator[None]:
+        """A step that waits for a write would otherwise be ended as a hang, and the write with it."""
+        self._reporter.advance(self.progress.step + 1, "save")
+        yield
+        self._reporter.advance(self.progress.step + 1, "step")
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """For the loop's thread: a hurried save holds the lock while it waits for the write before."""
+        if not self._lock.acquire(blocking=False):
+            with self._reported_as_saving():
+                self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
     def _is_unsaved(self, progress: Progress) -> bool:
         return self._writes and progress.step != self._saved_step
 
     def _free_the_slices(self) -> None:
         if self._writes_in_place and self._writing and not self._writing.done():
-            self._reporter.advance(self.progress.step + 1, "save")
             self._writes_in_place, self._held_up_since = False, time.monotonic()
-            self._wait()
+            with self._reported_as_saving():
+                self._wait()
             self._held_up_since = None
-            self._reporter.advance(self.progress.step + 1, "step")
 
     def _copy(self, *, in_place: bool) -> _Copy:
         began = time.monotonic()

@@ -10,10 +10,11 @@ _LEAST_SILENCE_S, _MOST_SILENCE_S = 8.0, 120.0
 _LEAST_SILENCE_WHILE_LOADING_S = 30.0  # an import can hold the interpreter, and with it the heartbeat
 _LEAST_STALL_S = 60.0
 _STEPS_TO_KNOW_THE_PACE = 3
+_FIRST_STEPS_S = 1800.0  # they may compile, and the first read may be slow
 # How long work of each kind may show no progress. Where the pace is known, it is also ten steps at least.
 _STALL_S = {"loading": 7200.0, "save": 3600.0, "evaluation": 600.0, "data": 300.0, "done": 60.0}
-_FIRST_STEPS_S = 1800.0  # they may compile, and the first read may be slow
-_BLAME: dict[str, Kind] = {"step": "stalled", "evaluation": "stalled", "done": "ray"}
+_STALL_S["long step"] = _FIRST_STEPS_S  # its example is far longer than those that set the pace
+_BLAME: dict[str, Kind] = {"step": "stalled", "long step": "stalled", "evaluation": "stalled", "done": "ray"}
 _WORK = {
     "loading": "loading the model",
     "save": "saving",
@@ -21,6 +22,7 @@ _WORK = {
     "data": "waiting for data",
     "done": "ending",
     "step": "in a step",
+    "long step": "in a step with a long example",
 }
 
 
