@@ -27,6 +27,10 @@ class ModelError(InputError):
     """The model cannot be found, or cannot be trained as configured."""
 
 
+class HubOutageError(ModelError):
+    """The hub gave no answer. Where the driver has just had one, a node's is worth waiting for."""
+
+
 class SetupError(InputError):
     """The machine, the cluster or the storage is not fit for the run."""
 

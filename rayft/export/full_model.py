@@ -52,6 +52,8 @@ def write_weights(
     parts: int = 1,
 ) -> WrittenPart:
     """Every `parts`-th file, under the base's own keys and with all of its tensors."""
+    if not config.lora:  # of the base it needs only what was not trained
+        opened = OpenedModel(opened.settings, opened.edition, download=False)
     saved = snapshot.manifest.parameters if snapshot.manifest and not config.lora else None
     skeleton = build_skeleton(opened, config.lora, dtype, with_files=True, saved=saved)
     plain = build_skeleton(opened, None, dtype, with_files=True) if config.lora else skeleton

@@ -17,8 +17,9 @@ from rayft.storage.weight_source import WeightSource
 class OpenedModel:
     """Its parts are shared: copy one before changing it."""
 
-    def __init__(self, settings: ModelConfig, edition: int = EDITION) -> None:
-        self.settings, self.edition = settings, edition
+    def __init__(self, settings: ModelConfig, edition: int = EDITION, *, download: bool = True) -> None:
+        """Without `download`, a hub model's weights are read where they are: for a reader of only a few."""
+        self.settings, self.edition, self._download = settings, edition, download
 
     @cached_property
     def architecture(self) -> Any:
@@ -46,8 +47,10 @@ class OpenedModel:
 
     @cached_property
     def files(self) -> TensorFiles | None:
-        """None for a model that starts from random weights. A hub model's are downloaded."""
-        return TensorFiles(weight_files(self.settings)) if self.settings.pretrained else None
+        """None for a model that starts from random weights."""
+        if not self.settings.pretrained:
+            return None
+        return TensorFiles(weight_files(self.settings, download=self._download))
 
     @cached_property
     def quantization(self) -> Quantization | None:

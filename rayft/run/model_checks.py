@@ -10,7 +10,7 @@ from pathlib import Path
 from rayft.config.sections import Config, LoraConfig
 from rayft.errors import ConfigError, ModelError
 from rayft.models.experts import fused_experts
-from rayft.models.files.hub import is_folder, small_files
+from rayft.models.files.hub import check_hub_has_weights, is_folder, small_files
 from rayft.models.files.tensor_files import TensorFiles
 from rayft.models.forward.limits import check_fp8, check_precision, check_sharing
 from rayft.models.opened import OpenedModel
@@ -29,6 +29,8 @@ class CheckedModel:
 def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
     """A hub model's weights are left to the nodes that train: its commit identifies them."""
     model = config.model
+    if model.pretrained and not is_folder(model):
+        check_hub_has_weights(model)
     skeleton = build_skeleton(opened, config.lora, with_files=is_folder(model))
     if skeleton.quantized:
         check_quantizer_installed()

@@ -3,7 +3,13 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
+
+
+class Readable(Protocol):
+    """A Folder, or whatever else has seekable files by name."""
+
+    def open_read(self, name: str) -> AbstractContextManager[BinaryIO]: ...
 
 
 class Folder(ABC):

@@ -15,7 +15,7 @@ class HubSnapshot:
 
     def __init__(self, repository: str, revision: str | None, markers: Iterable[str]) -> None:
         """`markers` are files of which the repository has at least one, or this raises FileNotFoundError."""
-        self._repository, self._revision = repository, revision
+        self.repository, self._revision = repository, revision
         cached_first = sorted(markers, key=lambda name: not self.cached(name))
         marker = next(filter(None, map(self.file, cached_first)), None)
         if marker is None:
@@ -27,7 +27,7 @@ class HubSnapshot:
     def cached(self, name: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        path = try_to_load_from_cache(self._repository, name, revision=self._revision)
+        path = try_to_load_from_cache(self.repository, name, revision=self._revision)
         return Path(path) if isinstance(path, str) else None
 
     def file(self, name: str) -> Path | None:
@@ -35,13 +35,13 @@ class HubSnapshot:
         import huggingface_hub as hub
 
         if _COMMIT.fullmatch(self._revision or "") or hub.is_offline_mode():
-            known = hub.try_to_load_from_cache(self._repository, name, revision=self._revision)
+            known = hub.try_to_load_from_cache(self.repository, name, revision=self._revision)
             if known is not None:
                 return Path(known) if isinstance(known, str) else None
             if name not in (self._cached_names() or [name]):
                 return None
         try:
-            return Path(hub.hf_hub_download(self._repository, name, revision=self._revision))
+            return Path(hub.hf_hub_download(self.repository, name, revision=self._revision))
         except hub.errors.RemoteEntryNotFoundError:
             return None
 
@@ -57,12 +57,12 @@ class HubSnapshot:
         from huggingface_hub import snapshot_download
 
         if self._cached_names() is None:  # the library keeps the listing only as part of this call
-            snapshot_download(self._repository, revision=self.commit, allow_patterns=[self._marker])
+            snapshot_download(self.repository, revision=self.commit, allow_patterns=[self._marker])
         return self._cached_names()
 
     def _cached_names(self) -> list[str] | None:
         from huggingface_hub import errors, get_cached_repo_tree
 
         with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-            return [file.path for file in get_cached_repo_tree(self._repository, revision=self._revision)]
+            return [file.path for file in get_cached_repo_tree(self.repository, revision=self._revision)]
         return None

@@ -1,6 +1,7 @@
 """A folder in S3, or in any store that speaks its protocol."""
 
 import contextlib
+import errno
 import io
 import mmap
 import posixpath
@@ -8,22 +9,20 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import BinaryIO, TypeVar
 
 import pyarrow
 from pyarrow.fs import FileInfo, FileSelector, FileType, S3FileSystem
 
 from rayft.errors import ConfigError
 from rayft.storage.folder import Folder
+from rayft.storage.ranges import read_in_ranges
 from rayft.storage.s3_bucket import Access, Bucket, open_bucket
 
 T = TypeVar("T")
 
 _BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _BYTES_IN_FLIGHT = 80 << 20  # eight of Arrow's parts, which it sends side by side
-_READ_AHEAD_BYTES = 64 << 10
-_RANGE_BYTES = 8 << 20
-_RANGES_AT_ONCE = 8  # S3 limits each connection, not the machine
 
 
 class S3Folder(Folder):
@@ -48,11 +47,10 @@ class S3Folder(Folder):
 
     def open_read(self, name: str) -> BinaryIO:
         file = self._request(name, "read", lambda filesystem, path: filesystem.open_input_file(path))
-        ranges = _RangeReader(
+        return read_in_ranges(
             file.size(),
             lambda count, offset: self._request(name, "read", lambda *_: file.read_at(count, offset)),
         )
-        return cast(BinaryIO, io.BufferedReader(ranges, _READ_AHEAD_BYTES))
 
     def read(self, name: str) -> bytes:
         def read_whole(filesystem: S3FileSystem, path: str) -> bytes:
@@ -68,7 +66,7 @@ class S3Folder(Folder):
     def open_write(self, name: str) -> Iterator[BinaryIO]:
         # Arrow cannot abandon an upload: a dropped stream publishes what it holds. So nothing is sent
         # until the content is whole, which also lets an upload that the server lost begin again.
-        with tempfile.TemporaryFile(prefix="rayft-upload-") as staged:
+        with _staging_errors(f"{self}/{name}"), tempfile.TemporaryFile(prefix="rayft-upload-") as staged:
             with open(staged.fileno(), "wb", closefd=False) as file:
                 yield file
             empty = not staged.seek(0, io.SEEK_END)
@@ -131,58 +129,20 @@ class S3Folder(Folder):
             )
 
 
+@contextlib.contextmanager
+def _staging_errors(uri: str) -> Iterator[None]:
+    """Still an OSError: it is one node's disk that is full, and the run may go on without that node."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        place = f"in {tempfile.gettempdir()}, where {uri} waits to be uploaded"
+        raise OSError(error.errno, f"{error.strerror} {place}. Set TMPDIR to a larger disk") from None
+
+
 def _send(filesystem: S3FileSystem, path: str, content: pyarrow.Buffer) -> None:
     with filesystem.open_output_stream(path, compression=None) as stream:
         for offset in range(0, content.size, _BYTES_IN_FLIGHT):
             stream.write(content[offset : offset + _BYTES_IN_FLIGHT])
             stream.flush()  # or Arrow queues a copy of the whole file in memory
-
-
-class _RangeReader(io.RawIOBase):
-    """A seekable file that is read by ranged requests, side by side where the read is long."""
-
-    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self._size = size
-        self._fetch = fetch
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError(f"Cannot seek to {position}, before the start of the file.")
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        return self._next(self._size)
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer)[: max(self._size - self._position, 0)]
-        if len(target) <= _RANGE_BYTES:
-            content = self._next(len(target))
-            target[: len(content)] = content
-            return len(content)
-
-        def fill(offset: int) -> None:
-            part = target[offset : offset + _RANGE_BYTES]
-            content = self._fetch(len(part), self._position + offset)
-            if len(content) < len(part):
-                raise OSError("The object was replaced by a shorter one while it was read.")
-            part[:] = content
-
-        with ThreadPoolExecutor(_RANGES_AT_ONCE) as threads:
-            list(threads.map(fill, range(0, len(target), _RANGE_BYTES)))
-        self._position += len(target)
-        return len(target)
-
-    def _next(self, count: int) -> bytes:
-        count = min(count, self._size - self._position)
-        content = self._fetch(count, self._position) if count > 0 else b""
-        self._position += len(content)
-        return content

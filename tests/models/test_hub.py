@@ -1,5 +1,6 @@
 """A model's files from a folder, from S3 and from the hub."""
 
+import dataclasses
 import shutil
 import threading
 from pathlib import Path
@@ -11,14 +12,19 @@ import torch
 import transformers
 from huggingface_hub import constants
 
+from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import ModelConfig
-from rayft.errors import ModelError
+from rayft.errors import HubOutageError, ModelError
+from rayft.export.final import write_final
 from rayft.models.files.hub import fetch_model, load_architecture, local_source, small_files, weight_files
 from rayft.models.files.tensor_files import TensorFiles
+from rayft.models.opened import OpenedModel
 from rayft.run.live.opening import Opening
+from rayft.run.record import read_record
 from rayft.storage.location import open_folder
 from tests.support.mock_hub import COMMIT, mock_hub
 from tests.support.plain_loop import load_model
+from tests.support.runs import make_run
 from tests.support.tiny import checked_model, tiny_config, token_rows, write_rows
 
 SMALL = {
@@ -143,8 +149,51 @@ def test_weight_files_are_downloaded_side_by_side(hub):
 @pytest.mark.parametrize("file", ["model.safetensors", "model-00002", "chat_template.jinja"])
 def test_an_outage_of_the_hub_is_not_taken_for_a_missing_file(hub, file):
     hub.intercept = lambda method, path: 503 if file in path else None
-    with pytest.raises(ModelError, match=r"(?s)503.*The hub gave no answer"):
+    with pytest.raises(HubOutageError, match=r"(?s)503.*The hub gave no answer"):
         fetch_model(tiny_config("acme/model", "unused"))
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [(403, ModelError), (429, HubOutageError), (502, HubOutageError)]
+)
+def test_a_download_that_fails_is_an_outage_unless_it_is_refused(hub, status, kind):
+    hub.intercept = lambda method, path: status if method == "GET" and "model-00002" in path else None
+    with pytest.raises(ModelError) as raised:
+        weight_files(ModelConfig(name="acme/model"))
+    assert raised.type is kind
+
+
+def test_a_repository_without_safetensors_is_refused_with_no_download(hub, llama, tmp_path):
+    hub.folders["acme/old"] = folder = Path(shutil.copytree(llama, tmp_path / "old"))
+    hub.folders["acme/new"] = llama
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="loads no pickled"):
+        checked_model(tiny_config("acme/old", "unused"))
+    checked_model(tiny_config("acme/new", "unused"))
+    assert not [one for one in hub.requests if one.startswith("GET") and one.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_weights_are_read_in_ranges_where_the_hub_serves_them(hub, llama, tmp_path, serves_ranges):
+    hub.serves_ranges = serves_ranges
+    files = TensorFiles(weight_files(ModelConfig(name="acme/model"), download=False))
+    saved = safetensors.torch.load_file(f"{llama}/model.safetensors")["model.embed_tokens.weight"]
+    assert torch.equal(files.read("model.embed_tokens.weight", 5, 900), saved.view(-1)[5:900])
+    assert any(tmp_path.glob("cache/**/snapshots/*/*.safetensors")) != serves_ranges
+
+
+@pytest.mark.parametrize("tuning", ["lora=null", "lora.train_modules=[lm_head]"])
+def test_the_result_is_written_without_downloading_the_base(hub, sharded, tmp_path, tuning):
+    run = make_run(tmp_path, str(sharded), tuning, "train.max_steps=1")
+    record, store = read_record(open_folder(run.uri)), CheckpointStore(open_folder(run.uri))
+    model = dataclasses.replace(record.config.model, name="acme/model", revision=COMMIT)
+    record = dataclasses.replace(record, config=dataclasses.replace(record.config, model=model))
+    write_final(
+        record, OpenedModel(model), store, store.checked(1), out := open_folder(str(tmp_path / "out"))
+    )
+    assert not list(tmp_path.glob("cache/**/snapshots/*/*.safetensors"))
+    [weights] = (run.path / "final").glob("*.safetensors")
+    assert out.read(weights.name) == weights.read_bytes()
 
 
 def test_a_mirror_that_lists_no_files_still_serves_the_model(hub):

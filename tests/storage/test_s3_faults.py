@@ -1,6 +1,7 @@
 """S3Folder when the server throttles, dies, refuses or is not there."""
 
 import contextlib
+import errno
 import gc
 import os
 import pickle
@@ -257,3 +258,12 @@ def test_a_long_read_is_whole_though_it_comes_in_ranges(s3, large):
     with folder.open_read("a") as file:
         file.seek(7)
         assert file.read(30_000_000) == large[7:20_000_000]
+
+
+def test_a_full_temporary_folder_is_named():
+    with (
+        pytest.raises(OSError, match=r"s3://bucket/a waits.*TMPDIR") as raised,
+        S3Folder("s3://bucket").open_write("a"),
+    ):
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert raised.value.errno == errno.ENOSPC

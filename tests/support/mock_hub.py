@@ -19,6 +19,7 @@ class MockHub:
     folders: dict
     requests: list = field(default_factory=list)
     endpoint: str = ""
+    serves_ranges: bool = True
 
     def intercept(self, method, path):
         """Replace it with a function that may return a status to answer with."""
@@ -55,6 +56,9 @@ def mock_hub(folders, cache, monkeypatch):
             hub.requests.append(f"{self.command} {self.path}")
             refusal = hub.intercept(self.command, self.path)
             status, headers, content = (refusal, {}, b"") if refusal else hub.answer(self.path)
+            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if span and status == 200 and hub.serves_ranges:
+                status, content = 206, content[int(span[1]) : int(span[2]) + 1]
             self.send_response_only(status)
             for name, value in {**headers, "Content-Length": len(content)}.items():
                 self.send_header(name, value)

@@ -1,13 +1,14 @@
 """Finding a model's files: in a folder, in S3 or on the hub."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rayft.config.sections import Config, ModelConfig
-from rayft.errors import ConfigError, ModelError, RayftError
+from rayft.errors import ConfigError, HubOutageError, ModelError, RayftError
 from rayft.models.files.repository import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -17,6 +18,7 @@ from rayft.models.files.repository import (
     open_repository,
     small_files_in,
 )
+from rayft.storage.hub_ranges import HubRanges
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
@@ -40,7 +42,21 @@ def _source_errors(key: str, name: str, part: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause, advice = _explained(error, name)
-        raise ModelError(f"{key}: cannot load the {part} of {name}: {cause}\n{advice}") from error
+        kind = HubOutageError if not _is_folder(name) and _is_outage(error) else ModelError
+        raise kind(f"{key}: cannot load the {part} of {name}: {cause}\n{advice}") from error
+
+
+def _is_outage(error: BaseException) -> bool:
+    from huggingface_hub import errors, is_offline_mode
+
+    is_unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+    cause = (is_unanswered and error.__cause__) or error
+    if status := getattr(getattr(cause, "response", None), "status_code", None):
+        return bool(status >= 500 or status in (408, 429))
+    is_cut_off = isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith(
+        "httpx"
+    )
+    return not is_offline_mode() and (is_unanswered or is_cut_off or type(error).__name__.startswith("Xet"))
 
 
 def _explained(error: BaseException, name: str) -> tuple[str, str]:
@@ -50,7 +66,7 @@ def _explained(error: BaseException, name: str) -> tuple[str, str]:
         advice = "The folder must hold the files as save_pretrained writes them."
     elif isinstance(error, errors.LocalEntryNotFoundError) and is_offline_mode():
         return "it is not in the cache, and HF_HUB_OFFLINE is set.", "Check the hub id, or unset that."
-    elif isinstance(error, errors.LocalEntryNotFoundError):
+    elif isinstance(error, errors.LocalEntryNotFoundError) or _is_outage(error):
         error = error.__cause__ or error
         advice = "The hub gave no answer. Try again, or set HF_HUB_OFFLINE=1 to use only what is cached."
     elif "gated" in str(error).lower():
@@ -143,19 +159,34 @@ def hub_commit(model: ModelConfig) -> str | None:
         return OnHub(model.name, model.revision).snapshot.commit
 
 
-def weight_files(model: ModelConfig) -> list[Place]:
-    """The model's safetensors files. The hub's are downloaded unless cached; those in S3 stay there."""
+def check_hub_has_weights(model: ModelConfig) -> None:
+    """By the list of its files. Without one, the nodes find out."""
+    with model_errors(model, "weights"):
+        repository = OnHub(model.name, model.revision)
+        if repository.listing():
+            _weights_or_index(model, repository)
+
+
+def _weights_or_index(model: ModelConfig, repository: Repository) -> str:
+    if found := repository.first_of(_WEIGHTS, _WEIGHT_INDEX):
+        return found
+    _refuse_adapter(model, repository.small_folder())
+    raise ModelError(
+        f"model.name: found no {_WEIGHTS} for {model.name}. rayft loads no pickled (.bin) weights: "
+        "save the model again with save_pretrained."
+    )
+
+
+def weight_files(model: ModelConfig, *, download: bool = True) -> list[Place]:
+    """The model's safetensors files. Those in S3 stay there, and without `download` so do the hub's."""
     with model_errors(model, "weights"):
         repository = open_repository(model.name, model.revision)
-        found = repository.first_of(_WEIGHTS, _WEIGHT_INDEX)
-        if found is None:
-            _refuse_adapter(model, repository.small_folder())
-            raise ModelError(
-                f"model.name: found no {_WEIGHTS} for {model.name}. rayft loads no pickled (.bin) weights: "
-                "save the model again with save_pretrained."
-            )
+        found = _weights_or_index(model, repository)
         index = repository.file(found) if found == _WEIGHT_INDEX else None
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [found]
+        if not download and isinstance(repository, OnHub) and set(names) <= set(repository.listing()):
+            remote = HubRanges(repository.snapshot, functools.partial(model_errors, model, "weights"))
+            return [repository.snapshot.cached(name) or (remote, name) for name in names]
         return _places(repository, names)
 
 

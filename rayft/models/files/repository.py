@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
-from rayft.storage.folder import Folder
+from rayft.storage.folder import Readable
 from rayft.storage.hub_cache import HubSnapshot
 from rayft.storage.local import LocalFolder
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
-Place = Path | tuple[Folder, str]  # of a file that may be read in ranges, without a local copy
+Place = Path | tuple[Readable, str]  # of a file that may be read in ranges, without a local copy
 
 _TEMPLATES = "additional_chat_templates"
 _SMALL_FILES = (
@@ -125,11 +125,21 @@ class OnHub:
             self.snapshot.files(_small(self.snapshot.names() or _USUAL_FILES))
         return self.snapshot.folder
 
+    def listing(self) -> list[str]:
+        """Its files, or none if that cannot be known."""
+        from huggingface_hub import is_offline_mode
+
+        return [] if is_offline_mode() else self.snapshot.names() or []
+
     def file(self, name: str) -> Path | None:
         return self.snapshot.file(name)
 
     def first_of(self, *names: str) -> str | None:
-        return next(filter(self.snapshot.cached, names), None) or next(filter(self.file, names), None)
+        return (
+            next(filter(self.snapshot.cached, names), None)
+            or next(filter(self.listing().__contains__, names), None)
+            or next(filter(self.file, names), None)
+        )
 
     def places(self, names: list[str]) -> list[Place | None]:
         return [*self.snapshot.files(names)]

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from rayft.errors import ModelError
-from rayft.storage.folder import Folder
+from rayft.storage.folder import Readable
 from rayft.storage.local import LocalFolder
 from rayft.storage.tensor_file import TensorEntry, as_bytes, read_elements, read_header
 from rayft.storage.weight_source import WeightSource
@@ -18,8 +18,8 @@ _READS_AT_ONCE = 16  # in S3 each small read waits for a round trip
 
 
 class TensorFiles(WeightSource):
-    def __init__(self, files: Iterable[Path | tuple[Folder, str]]) -> None:
-        self._places: dict[str, tuple[Folder, str]] = {}
+    def __init__(self, files: Iterable[Path | tuple[Readable, str]]) -> None:
+        self._places: dict[str, tuple[Readable, str]] = {}
         self.entries: dict[str, TensorEntry] = {}
         places = [(LocalFolder(file.parent), file.name) if isinstance(file, Path) else file for file in files]
         with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
@@ -48,7 +48,7 @@ class TensorFiles(WeightSource):
         return f"{key}{entry.shape}{entry.dtype}".encode() + b"".join(ends)
 
 
-def _entries(place: tuple[Folder, str]) -> dict[str, TensorEntry]:
+def _entries(place: tuple[Readable, str]) -> dict[str, TensorEntry]:
     folder, name = place
     try:
         with folder.open_read(name) as stream:
