@@ -58,7 +58,8 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     def counts(for_an_example: int) -> list[int]:
         wanted = worker_range(config, for_an_example)
         is_auto = config.parallel.workers == "auto"
-        return [min(hardware.count, wanted.most)] if is_auto else sorted({wanted.least, wanted.most})
+        present = max(wanted.least, wanted.rounded_down(min(hardware.count, wanted.most)))
+        return [present] if is_auto else sorted({wanted.least, wanted.most})
 
     read_data = not no_data and config.data.train != UNSET
     return make_plan(with_absolute_paths(config), hardware, counts, read_data)

@@ -57,6 +57,15 @@ def _faults(config: Config) -> Iterator[str]:
             f"parallel.sequence is {degree}, which does not divide parallel.workers={workers}: workers split "
             "examples in groups of equal size. Change one of them, or set parallel.sequence=auto."
         )
+    if (
+        isinstance(degree, int)
+        and isinstance(workers, tuple)
+        and workers[1] // degree * degree < min(workers)
+    ):
+        yield (
+            f"parallel.sequence is {degree}, and parallel.workers={list(workers)} holds no multiple of it: "
+            "workers share passes in groups of equal size. Change one of them, or set parallel.sequence=auto."
+        )
 
 
 def _idle_objective_settings(objective: ObjectiveConfig) -> Iterator[str]:

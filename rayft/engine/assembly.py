@@ -191,10 +191,6 @@ def _fitted(
     if fault:
         notices.append(f"Workers do not split long examples, since {fault}.")
         budget = fitting.on_path(sizes, can_share=False)
-    elif asked not in ("auto", budget.sequence):
-        notices.append(
-            f"parallel.sequence={asked} does not divide these workers, so it is set to {budget.sequence}."
-        )
     return budget, dataclasses.replace(
         path, mlp_in_tiles=budget.mlp_in_tiles, offloaded_blocks=budget.offloaded_blocks
     )

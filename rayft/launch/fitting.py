@@ -1,16 +1,17 @@
 """The fewest workers on which a run's model fits, by the estimate that `rayft plan` shows."""
 
-import bisect
 import dataclasses
 import functools
+import itertools
 import math
 
 import torch
 
 from rayft.config.sections import Config
+from rayft.edition import FIRST_EDITION
 from rayft.engine.device import has_fast_bf16
 from rayft.launch.policy.nodes.capacity import LeastThatFit
-from rayft.launch.policy.sizing import Supply, worker_range
+from rayft.launch.policy.sizing import Supply, WorkerRange, worker_range
 from rayft.memory.budget import longest_example
 from rayft.memory.sharing import workers_for_an_example
 from rayft.memory.sizes import sizes_of
@@ -18,10 +19,12 @@ from rayft.models.forward.limits import fastest_arrangement
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from rayft.plan.hardware import Hardware
-from rayft.plan.layouts import Scenario
+from rayft.plan.layouts import Layout, Scenario
 
 
 def with_sharing(supply: Supply, config: Config, opened: OpenedModel, longest_sequence: int) -> Supply:
+    if opened.edition == FIRST_EDITION:  # its workers do not share just to keep busy
+        return supply
     count = workers_for_an_example(longest_example(config, opened.framing, longest_sequence))
     if count == 1 or fastest_arrangement(build_skeleton(opened, None).model, longest_sequence)[0] != "packed":
         return supply
@@ -40,14 +43,25 @@ def least_that_fit(
 
     @functools.cache
     def least(memory_bytes: int, per_node: int) -> int:
-        def fits(workers: int) -> bool:
+        @functools.cache
+        def layout(workers: int) -> Layout:
             count = math.ceil(workers / per_node) if on_cpu else workers
             hardware = Hardware(resource, count, per_node, memory_bytes, bf16)
-            return Scenario(config, sizes(), hardware, workers, longest).layout().fits
+            return Scenario(config, sizes(), hardware, workers, longest).layout()
 
-        counts = range(allowed.least, allowed.most + 1)
-        return (
-            allowed.least if fits(allowed.least) else allowed.least + bisect.bisect(counts, False, key=fits)
-        )
+        counts = _counts_to_try(allowed, per_node)
+        # Offloading is slow, and needs host memory that is not known here: more workers are better.
+        on_offer = (count for count in counts if count <= (supply.limit or 0))
+        preferred = (count for count in on_offer if not layout(count).offloaded_blocks)
+        return next((one for one in itertools.chain(preferred, counts) if layout(one).fits), allowed.most + 1)
 
     return least
+
+
+def _counts_to_try(allowed: WorkerRange, per_node: int) -> list[int]:
+    """Those within a node, then whole nodes. No bisection: 33 workers may not hold what 32 do."""
+    counts, nodes = {allowed.least, *range(1, per_node), allowed.most}, 1
+    while nodes * per_node < allowed.most:
+        counts.add(nodes * per_node)
+        nodes += 1 << max(0, nodes.bit_length() - 4)  # ever fewer, since each takes an estimate
+    return sorted({one for one in map(allowed.rounded_down, counts) if allowed.least <= one <= allowed.most})

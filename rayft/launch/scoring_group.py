@@ -68,7 +68,7 @@ def _refuse_a_busy_cluster(supervision: Supervision, supply: Supply) -> None:
     is_short = supervision.group is None and capacity.seconds_short(time.monotonic()) > _WAIT_FOR_FREE_S
     if is_short and (supply.limit or 0) <= ray.cluster_resources().get(resource, 0):
         free = int(ray.available_resources().get(resource, 0))
-        raise SetupError(
+        raise capacity.first_fault() or SetupError(
             f"The evaluation needs {capacity.range.least} and the cluster has {free} free {resource}s. "
             "Wait for other jobs to end, add nodes, or lower parallel.workers."
         )

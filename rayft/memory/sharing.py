@@ -12,7 +12,7 @@ def sequence_degrees(
 ) -> tuple[int, ...]:
     """Each divides the workers. The one to prefer comes first: a small one, and one within a node."""
     divisors = [degree for degree in range(1, workers + 1) if workers % degree == 0]
-    if parallel.sequence != "auto":  # an elastic run may have a number of workers that it does not divide
+    if parallel.sequence != "auto":  # a run takes only counts that it divides, but a plan may try others
         return (next((degree for degree in divisors if degree >= parallel.sequence), workers),)
     allowed = [degree for degree in divisors if degree == 1 or longest // degree >= _FEWEST_TOKENS[on_cpu]]
     with_none_idle = [degree for degree in allowed if degree * batch_size >= workers] or allowed[-1:]

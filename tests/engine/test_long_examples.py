@@ -67,9 +67,8 @@ def test_lora_with_dropout_shared_tiled_and_offloaded_equals_the_plain_loop(tmp_
     folder, rows = save_model(tmp_path / "model", "qwen2", **WINDOWS), [SHORTEST, *token_rows(7)]
     model = with_adapter(load_model(folder), tmp_path / "adapter", r=2, lora_dropout=RATE)
     settings = [f"lora.init_from={tmp_path / 'adapter'}", "lora.r=2", f"lora.dropout={RATE}"]
-    config = tiny_config(folder, tmp_path, *settings, "parallel.sequence=2", "parallel.reshard=false")
+    config = tiny_config(folder, tmp_path, *settings, "parallel.sequence=3", "parallel.reshard=false")
     run = train_bare(config, rows, 3, function=with_every_saving)
-    assert run.ready.notices == ["parallel.sequence=2 does not divide these workers, so it is set to 3."]
     drop_as_defined(model, monkeypatch)
     assert_same_steps(run.steps, train_plainly(model, rows, config))
 
@@ -96,6 +95,8 @@ def test_the_probe_refuses_sharing_that_gives_other_gradients(llama, rows, tmp_p
 def test_what_cannot_be_shared_is_refused_before_weights_load(llama, tmp_path):
     with pytest.raises(ConfigError, match=r"does not divide parallel\.workers=4"):
         tiny_config(llama, tmp_path, "parallel.sequence=3", "parallel.workers=4")
+    with pytest.raises(ConfigError, match=r"workers=\[4, 5\] holds no multiple"):
+        tiny_config(llama, tmp_path, "parallel.sequence=3", "parallel.workers=[4,5]")
     folder = save_model(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention"])
     with pytest.raises(ConfigError, match="since it has conv layers"):
         checked_model(tiny_config(folder, tmp_path, "parallel.sequence=2"))

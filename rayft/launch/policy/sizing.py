@@ -1,5 +1,6 @@
 """How many workers to run, on which nodes, and when a larger group is worth a restart."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,16 +18,22 @@ _SAFETY = 1.5  # more workers are never quite proportionally faster
 class WorkerRange:
     least: int
     most: int
+    multiple: int = 1  # workers that share their passes come in groups of this size
+
+    def rounded_down(self, workers: int) -> int:
+        return workers - workers % self.multiple
 
 
 def worker_range(config: Config, for_an_example: int = 1) -> WorkerRange:
     """Left to choose, rayft takes no more workers than a step's examples keep busy."""
     workers, busy = config.parallel.workers, _kept_busy(config, for_an_example)
+    multiple = 1 if config.parallel.sequence == "auto" else config.parallel.sequence
     if workers == "auto":
-        return WorkerRange(1, busy)
+        return WorkerRange(multiple, busy, multiple)
     if isinstance(workers, int):
-        return WorkerRange(workers, workers)
-    return WorkerRange(workers[0], max(workers[0], min(workers[1], busy)))
+        return WorkerRange(workers, workers, multiple)
+    least = math.ceil(workers[0] / multiple) * multiple
+    return WorkerRange(least, max(least, min(workers[1], busy) // multiple * multiple), multiple)
 
 
 def _kept_busy(config: Config, for_an_example: int) -> int:
@@ -70,10 +77,16 @@ def check_supply(config: Config, supply: Supply, present: int) -> None:
             f"parallel.workers is {workers}, but the cluster has {counted(most, resource)} at most. "
             f"Lower it, add nodes, or write [{workers},{workers}] to wait for them."
         )
+    degree = worker_range(config).multiple
+    if degree > most and (supply.is_one_machine or supply.limit):
+        raise SetupError(
+            f"parallel.sequence is {degree}, but the cluster has {counted(most, resource)} at most. "
+            "Lower it, add nodes, or set parallel.sequence=auto."
+        )
 
 
 def sizing_notices(config: Config, supply: Supply) -> list[str]:
-    notices, least, batch_size = [], worker_range(config).least, config.train.batch_size
+    notices = []
     if config.parallel.device == "auto" and supply.resource == "CPU":
         notices.append(
             "This machine has no GPU, so the run takes CPUs."
@@ -81,14 +94,19 @@ def sizing_notices(config: Config, supply: Supply) -> list[str]:
             else "The cluster has no GPU and no autoscaler offers one, so the run takes CPUs. "
             "To wait for GPUs, set parallel.device=gpu."
         )
-    if (idle := least - _kept_busy(config, supply.for_an_example)) > 0:
-        notices.append(f"train.batch_size is {batch_size}, so {idle} of {least} workers will be idle.")
-    return notices
+    return notices + idle_notices(
+        config, worker_range(config).least, _kept_busy(config, supply.for_an_example)
+    )
+
+
+def idle_notices(config: Config, workers: int, busy: int) -> list[str]:
+    idle, batch_size = workers - busy, config.train.batch_size
+    return [f"train.batch_size is {batch_size}, so {idle} of {workers} workers will be idle."] * (idle > 0)
 
 
 def in_whole_nodes(wanted: WorkerRange, node_size: int) -> int:
     """The most workers that `choose_nodes` would take of such nodes. A further node would stand idle."""
-    whole = wanted.most // node_size * node_size
+    whole = wanted.rounded_down(wanted.most // node_size * node_size)
     return whole if whole >= wanted.least else wanted.most
 
 
@@ -100,20 +118,25 @@ def takes_one_worker_a_node(config: Config, resource: str) -> bool:
 def choose_nodes(slots: Mapping[str, int], wanted: WorkerRange) -> dict[str, int]:
     """Workers by node: as many as fit in whole nodes, earlier ones first. Empty if there are too few.
 
-    A node is used in part only when whole ones cannot reach the minimum.
+    A node is used in part only when whole ones cannot reach the minimum, or a multiple of the degree.
     """
     by_total: dict[int, dict[str, int]] = {0: {}}
     for node, count in slots.items():
         for total, chosen in list(by_total.items()):
             if 0 < count <= wanted.most - total:
                 by_total.setdefault(total + count, {**chosen, node: count})
-    if max(by_total) >= wanted.least:
-        return by_total[max(by_total)]
-    chosen, missing = {}, wanted.most
+    if (total := wanted.rounded_down(max(by_total))) >= wanted.least:
+        return by_total.get(total) or _from_the_largest(by_total[max(by_total)], total)
+    total = wanted.rounded_down(min(sum(slots.values()), wanted.most))
+    return _from_the_largest(slots, total) if total >= wanted.least else {}
+
+
+def _from_the_largest(slots: Mapping[str, int], missing: int) -> dict[str, int]:
+    chosen = {}
     for node, count in sorted(slots.items(), key=lambda item: -item[1]):
         if taken := min(count, missing):
             chosen[node], missing = taken, missing - taken
-    return chosen if sum(chosen.values()) >= wanted.least else {}
+    return chosen
 
 
 def growth_repays(current: int, larger: int, seconds_left: float, restart_s: float) -> bool:

@@ -8,6 +8,7 @@ from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.parts import ShardWritten
 from rayft.config.sections import Config
 from rayft.engine.job import Keeping, NotKept, Planned, Ready, StepDone
+from rayft.errors import HubOutageError, RayftError, StorageOutageError
 from rayft.launch.messages import Ended, GroupBroke, Placed, Requests
 from rayft.launch.policy import orders
 from rayft.launch.policy.faults.failures import Failure, first_cause
@@ -17,7 +18,7 @@ from rayft.launch.policy.nodes.capacity import Capacity, LeastThatFit
 from rayft.launch.policy.nodes.roster import Roster
 from rayft.launch.policy.observations import ClusterSeen, Confirmed, RunSeen, ShardsUnseen
 from rayft.launch.policy.recovery import Recovery
-from rayft.launch.policy.sizing import Supply
+from rayft.launch.policy.sizing import Supply, idle_notices, sizing_notices
 from rayft.tracking.log.events import Notice, Recovered, Resized, Stopping, Workers
 
 _PLACING_S = 600.0  # workers that are not forked import their libraries first
@@ -60,19 +61,17 @@ class Supervision:
         self._restart_s = 0.0
         self._last_step_at: float | None = None
         self._demand: orders.Demand | None = None
-        self._told: set[str] = set()
+        self._told = set(sizing_notices(config, supply))
         self._signal_answered = False
 
     def decide(self, cluster: ClusterSeen, run: RunSeen, now: float) -> list[orders.Order]:
         self._orders.clear()
         self._saved = run.saved
         for fault in self._roster.update(cluster.nodes, now):
-            # Before a run's first steps, it is most likely the user's to mend.
-            has_other_nodes = not all(node.fault for node in self._roster.nodes.values())
-            if self.capacity.has_started or (run.saved.step and has_other_nodes):
-                self._tell_once(f"A node is not used. {fault}")
-            else:
+            if self._is_the_users(fault):
                 self._order(orders.GiveUp(fault))
+            else:
+                self._tell_once(f"A node is not used. {fault}")
         if group := self.group:
             for message in (*run.answers, *cluster.messages):
                 self._hear(group, message, now)
@@ -88,7 +87,16 @@ class Supervision:
         self._tend_nodes(now)
         return list(self._orders)
 
+    def _is_the_users(self, fault: RayftError) -> bool:
+        """Before a run's first steps, a node's fault most likely is."""
+        if self.capacity.has_started or isinstance(fault, HubOutageError | StorageOutageError):
+            return False
+        has_other_nodes = not all(node.fault for node in self._roster.nodes.values())
+        return not (self._saved.step and (has_other_nodes or self.capacity.can_grow()))
+
     def _start(self, chosen: dict[str, int], now: float) -> None:
+        for notice in self.capacity.rounding_notices(chosen):
+            self._tell_once(notice)
         nodes = self._roster.among(chosen)
         ready = {node.seen.id: node.ready for node in nodes if node.ready}
         cores = {node.seen.id: min(int(node.seen.cpus), ready[node.seen.id].cores) for node in nodes}
@@ -152,7 +160,8 @@ class Supervision:
     def _on_ready(self, group: Group, ready: Ready, now: float) -> None:
         group.stepping_since, self._restart_s = now, now - group.ordered
         self._order(orders.KeepPrecision(ready.precision))
-        for notice in ready.notices:
+        busy = self._config.train.batch_size * ready.sequence
+        for notice in (*ready.notices, *idle_notices(self._config, group.size, busy)):
             self._tell_once(notice)
         choices = {key: value for key, value in vars(ready).items() if key != "notices"}
         self._order(
@@ -286,14 +295,12 @@ class Supervision:
 
     def _tend_nodes(self, now: float) -> None:
         group = self.group
-        size, is_staying = (
-            (group.size, not group.stop_cause and group.failed is None) if group else (0, False)
+        in_use, seconds_left = group.chosen if group else {}, self._seconds_left(group)
+        staying = in_use if group and not group.stop_cause and group.failed is None else {}
+        self._roster.tend_agents(
+            in_use, self.capacity.recruits(staying, seconds_left, self._restart_s, now), now
         )
-        in_use = group.chosen if group else {}
-        is_trusted = all(now >= node.banned_until for node in self._roster.among(in_use))
-        is_full = size >= self.capacity.range.most and is_staying and is_trusted
-        self._roster.tend_agents(in_use, now, recruit=not is_full)
-        demand = self.capacity.demand(now, size, self._seconds_left(group), self._restart_s)
+        demand = self.capacity.demand(now, sum(in_use.values()), seconds_left, self._restart_s)
         if demand != self._demand:
             self._demand = demand
             self._order(demand)

@@ -11,7 +11,7 @@ from rayft.data.store.prepared import PreparedData
 from rayft.edition import EDITION
 from rayft.errors import ConfigError
 from rayft.models.files.hub import hub_commit
-from rayft.models.forward.limits import check_length
+from rayft.models.forward.limits import check_length, check_sharing
 from rayft.models.opened import OpenedModel
 from rayft.models.tokenizer import chat_template_text
 from rayft.objectives.choice import objective_notices
@@ -64,6 +64,7 @@ class Opening:
             self._as_given, self._vocabulary, on_cluster=True, notice=console.say, progress=progress
         )
         check_length(self._checked.skeleton.model, data.longest)
+        check_sharing(self._checked.skeleton.model, data.longest, self.config.parallel.sequence)
         return data
 
     def record(self, data: PreparedData, packages: dict[str, str]) -> tuple[RunRecord, list[str]]:

@@ -130,6 +130,15 @@ def test_a_node_that_keeps_failing_is_left_out_unless_it_works_well_between():
     assert retries.after(on_second_node, set()).avoid_node is None  # the run cannot do without it
 
 
+@given(st.lists(st.integers(0, 8), max_size=5), st.integers(1, 3), st.integers(0, 9), st.integers(1, 9))
+def test_workers_that_share_come_in_whole_groups(counts, fewest, extra, degree):
+    slots = {f"node-{index}": count for index, count in enumerate(counts)}
+    chosen = choose_nodes(slots, WorkerRange(fewest * degree, (fewest + extra) * degree, degree))
+    groups, rest = divmod(sum(chosen.values()), degree)
+    assert not rest and (fewest <= groups <= fewest + extra if sum(counts) >= fewest * degree else not chosen)
+    assert all(0 < count <= slots[node] for node, count in chosen.items())
+
+
 def watch_with_steps(seconds, count=5):
     watch = HangWatch()
     for _ in range(count):
@@ -153,6 +162,7 @@ def test_the_limits_for_silence_and_for_stalling_follow_the_step_time():
     [
         ("loading", 0, 5000),
         ("step", 0, 1500),
+        ("long step", 5, 1500),
         ("evaluation", 5, 500),
         ("save", 5, 3000),
         ("data", 5, 200),

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from rayft.config.sections import Config
-from rayft.errors import TrainingError
+from rayft.errors import RayftError, TrainingError
 from rayft.launch.policy.nodes.roster import Node, Roster
 from rayft.launch.policy.orders import Demand, GiveUp, Order
 from rayft.launch.policy.sizing import (
@@ -23,6 +23,7 @@ from rayft.words import counted
 _WAIT_FOR_STRAGGLERS_S = 60.0  # nodes that are still fetching the model, or freeing their devices
 _WAIT_FOR_REPLACEMENT_S = 600.0
 _WAIT_WITHOUT_AUTOSCALER_S = 300.0  # for the nodes that the estimate asks for, which may still be starting
+_WAIT_WITH_AUTOSCALER_S = 4 * 3600.0  # for those nodes too: the ones that have come are paid for
 _UNFIT_PATIENCE_S = 1800.0  # such a node is paid for, and does nothing
 
 # The fewest workers on which the model fits, given a device's memory and the workers on a node.
@@ -45,12 +46,20 @@ class Capacity:
         self._one_per_node = takes_one_worker_a_node(config, supply.resource)
         self._enough_for_the_model = supply.has_trained_on or math.inf
         self._short_since: float | None = None
+        self._holding_since: float | None = None  # some nodes, but too few
         self._enough_since: float | None = None
         self._waiting_for: str | None = None
 
     def seconds_short(self, now: float) -> float:
         """For how long there have been too few workers to start."""
         return 0.0 if self._short_since is None else now - self._short_since
+
+    def first_fault(self) -> RayftError | None:
+        return next((node.fault for node in self._nodes if node.fault), None)
+
+    def can_grow(self) -> bool:
+        """Whether an autoscaler may bring another node."""
+        return (self._supply.limit or 0) > sum(node.seen.capacity for node in self._nodes)
 
     def nodes_to_start(self, now: float, restart_s: float) -> dict[str, int]:
         """Workers by node. Empty while it is better, or necessary, to wait."""
@@ -71,9 +80,18 @@ class Capacity:
         self.has_started, self._enough_since = True, None
         return chosen
 
+    def rounding_notices(self, chosen: dict[str, int]) -> list[str]:
+        slots = self._slots(node for node in self._nodes if node.is_usable)
+        size, free = sum(chosen.values()), min(sum(slots.values()), self.range.most)
+        if free == size or self.range.rounded_down(free) != size:
+            return []
+        return [
+            f"parallel.sequence={self.range.multiple} does not divide {free} workers, so {size} are used."
+        ]
+
     def placed(self) -> None:
         """Only now is a wait over: another job may take what looked free."""
-        self._short_since = self._waiting_for = None
+        self._short_since = self._holding_since = self._waiting_for = None
 
     def still_holds(self, chosen: dict[str, int]) -> bool:
         slots = self._slots(node for node in self._nodes if node.is_usable)
@@ -101,6 +119,23 @@ class Capacity:
         larger = sum(self._choose(proven).values())
         grow = growth_repays(sum(chosen.values()), larger, seconds_left, restart_s)
         return f"there is room for {larger} workers" if grow else None
+
+    def recruits(
+        self, staying: dict[str, int], seconds_left: float, restart_s: float, now: float
+    ) -> set[str]:
+        """The nodes to make ready for a next group. `staying` is the group at work, unless it is ending."""
+        wanted = [node for node in self._nodes if node.is_wanted]
+        trusted = [node for node in wanted if not _is_left_out(node, now)]
+        if not staying:
+            sound = (node for node in trusted if node.is_coming(now) and node.unfit_since == math.inf)
+            return {node.seen.id for node in (trusted if self._choose(sound) else wanted)}
+        if all(node.seen.id in staying for node in trusted):
+            return set()
+        must_leave = any(now < node.banned_until for node in self._roster.among(staying))
+        larger = sum(self._choose(trusted).values())
+        if must_leave or growth_repays(sum(staying.values()), larger, seconds_left, restart_s):
+            return {node_id for node_id, free in self._slots(trusted).items() if free}
+        return set()
 
     def spare_nodes(self, now: float) -> dict[str, Node]:
         """By name, the nodes that the run could each do without."""
@@ -145,8 +180,7 @@ class Capacity:
             if now < node.banned_until or (node.absences and node.steady_since > proven_before)
         ]
         taken = [node for node in coming if node not in doubtful]
-        can_grow = (self._supply.limit or 0) > sum(node.seen.capacity for node in self._nodes)
-        patience_s = min(_WAIT_FOR_REPLACEMENT_S, self._config.parallel.max_wait_s) * can_grow
+        patience_s = min(_WAIT_FOR_REPLACEMENT_S, self._config.parallel.max_wait_s) * self.can_grow()
         for node in sorted(doubtful, key=lambda node: (node.has_bad_device, node.banned_until)):
             if not self._choose(taken) and not (node.has_bad_device and self.seconds_short(now) < patience_s):
                 taken.append(node)
@@ -157,7 +191,13 @@ class Capacity:
 
     def _slots(self, nodes: Iterable[Node]) -> dict[str, int]:
         free = {node.seen.id: node.seen.capacity - node.taken_by_others for node in nodes}
-        return {node_id: min(count, 1) for node_id, count in free.items()} if self._one_per_node else free
+        if not self._one_per_node:
+            return free
+        for each in range(1, self.range.multiple + 1):  # several only to make up one group that shares
+            slots = {node_id: min(count, each) for node_id, count in free.items()}
+            if sum(slots.values()) >= self.range.multiple:
+                break
+        return slots
 
     def _choose(self, nodes: Iterable[Node]) -> dict[str, int]:
         return choose_nodes(self._slots(nodes), self.range)
@@ -166,11 +206,16 @@ class Capacity:
         limit, for_the_model = self._config.parallel.max_wait_s, self.range != self._asked
         self._short_since = now if self._short_since is None else self._short_since
         needs = counted(self.range.least, self._supply.resource) + " for the model to fit," * for_the_model
-        lack = f"the run needs {needs} and has {sum(self._slots(candidates).values())}"
-        if for_the_model and self._supply.limit is None:
-            limit = min(limit, _WAIT_WITHOUT_AUTOSCALER_S)
+        held = sum(self._slots(candidates).values())
+        lack = f"the run needs {needs} and has {held}"
         is_overdue, faults = now - self._short_since > limit, [node for node in self._nodes if node.fault]
-        if any(now - node.unfit_since > _UNFIT_PATIENCE_S for node in faults):
+        if for_the_model and held:
+            self._holding_since = now if self._holding_since is None else self._holding_since
+            limit = min(limit, _WAIT_WITH_AUTOSCALER_S if self._supply.limit else _WAIT_WITHOUT_AUTOSCALER_S)
+            is_overdue = is_overdue or now - self._holding_since > limit
+        else:
+            self._holding_since = None
+        if any(now - max(node.unfit_since, self._short_since) > _UNFIT_PATIENCE_S for node in faults):
             self._give_up(
                 f"Gave up on nodes that failed their checks for {_UNFIT_PATIENCE_S / 60:g} minutes: {lack}.",
                 faults,
@@ -190,3 +235,8 @@ class Capacity:
     def _give_up(self, text: str, unfit: list[Node]) -> None:
         faults = list(dict.fromkeys(str(node.fault) for node in unfit))[:3]
         self._order(GiveUp(TrainingError("\n".join([text, *faults]))))
+
+
+def _is_left_out(node: Node, now: float) -> bool:
+    """One that has long been unfit is checked so seldom that an autoscaler finds it idle, and replaces it."""
+    return now < node.banned_until or now - node.fault_found < _UNFIT_PATIENCE_S < now - node.unfit_since

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rayft.errors import RayftError, SetupError
@@ -95,11 +95,11 @@ class Roster:
             self._note_absence(node, now)
         return faults
 
-    def tend_agents(self, in_use: Iterable[str], now: float, *, recruit: bool) -> None:
+    def tend_agents(self, in_use: Container[str], recruits: Container[str], now: float) -> None:
         """An agent would keep a node from draining, or from being scaled down."""
         for node in self.nodes.values():
             has_workers = node.seen.id in in_use or node.is_releasing
-            if not (has_workers or (recruit and node.is_wanted)):
+            if not (has_workers or node.seen.id in recruits):
                 self._dismiss(node)
             elif (node.seen.agent is None and not node.fault) or (
                 node.fault and now - node.fault_found > _SECOND_CHANCE_S
