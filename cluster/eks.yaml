@@ -83,8 +83,8 @@ managedNodeGroups:
   efaEnabled: true
   minSize: 0
   desiredCapacity: 0
-  maxSize: 4
-  volumeSize: 1000
+  maxSize: 5
+  volumeSize: 1160
   volumeIOPS: 4000
   volumeThroughput: 1000
   labels:

@@ -75,7 +75,7 @@ spec:
   - groupName: gpu
     replicas: 0
     minReplicas: 0
-    maxReplicas: 4
+    maxReplicas: 5
     rayStartParams: {}
     template:
       metadata:

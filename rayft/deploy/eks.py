@@ -6,7 +6,7 @@ from typing import Any
 
 from rayft.config.k8s import K8sConfig
 from rayft.config.sections import Config
-from rayft.deploy.instances import INSTANCES, worker_pods
+from rayft.deploy.instances import INSTANCES, SPARES, worker_pods
 from rayft.deploy.pods import EFA, GPU, SPOT_TAINT
 from rayft.deploy.portability import check_portable, locations, tracking_address
 from rayft.errors import ConfigError
@@ -92,9 +92,9 @@ def _gpu_group(config: Config, zones: list[str]) -> dict[str, Any]:
         "efaEnabled": has_efa,
         "minSize": 0,
         "desiredCapacity": 0,
-        "maxSize": nodes,
-        # The image, the model cache and checkpoint shards on their way to S3.
-        "volumeSize": 200 + 100 * node.gpus,
+        "maxSize": nodes + SPARES,
+        # The image; then shards on their way to S3, up to 3/4 of a GPU's memory, and as much for the model.
+        "volumeSize": 200 + max(100, math.ceil(1.5 * node.gpu_gb)) * node.gpus,
         "volumeIOPS": 4000,
         "volumeThroughput": 1000,
         "labels": {"k8s.amazonaws.com/accelerator": "nvidia"},  # the autoscaler then waits for a node's GPUs

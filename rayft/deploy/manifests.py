@@ -9,7 +9,7 @@ from rayft.config.k8s import K8sConfig
 from rayft.config.sections import Config, ParallelConfig
 from rayft.config.validation import plain
 from rayft.config.yaml_text import as_yaml
-from rayft.deploy.instances import worker_pods
+from rayft.deploy.instances import SPARES, worker_pods
 from rayft.deploy.pods import CONFIG_FOLDER, head_pod, submitter_pod, worker_pod
 from rayft.deploy.portability import check_portable
 
@@ -19,7 +19,7 @@ _LONGEST_NAME = 47  # KubeRay's limit for a RayJob
 _CONFIG_FILE = "config.yaml"
 _CLUSTER_RETRIES = 3
 _IDLE_TIMEOUT_S = 60  # counts only once the driver no longer asks for the node
-_WAIT_FOR_ONE_POD_S = 7 * 24 * 3600.0  # no GPU is billed meanwhile
+_WAIT_FOR_ONE_POD_S = 7 * 24 * 3600.0  # no GPU is billed, and the driver ends sooner a wait in which one is
 _WAIT_FOR_SEVERAL_PODS_S = 4 * 3600.0  # those that have come are billed
 
 
@@ -93,7 +93,7 @@ def _cluster_spec(config: Config, config_map: str | None) -> dict[str, Any]:
         "groupName": "gpu",
         "replicas": 0,  # the driver asks for nodes once its checks have passed
         "minReplicas": 0,
-        "maxReplicas": pods.most,
+        "maxReplicas": pods.most + SPARES,
         "rayStartParams": {},
         "template": worker_pod(config.k8s, pods.each),
     }

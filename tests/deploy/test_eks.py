@@ -56,7 +56,7 @@ def test_the_file_passes_eksctls_schema(kind, spot):
 )
 def test_the_node_group_follows_the_config(overrides, nodes, efa, zones):
     group = cluster(*overrides.split())["managedNodeGroups"][1]
-    assert (group["desiredCapacity"], group["minSize"], group["maxSize"]) == (0, 0, nodes)
+    assert (group["desiredCapacity"], group["minSize"], group["maxSize"]) == (0, 0, nodes + 1)
     assert (group["efaEnabled"], group["availabilityZones"]) == (efa, zones)
 
 
@@ -94,3 +94,10 @@ def test_the_script_follows_the_cluster_and_adds_one_s3_endpoint(tmp_path, endpo
     made = "--vpc-id vpc-1 --service-name com.amazonaws.eu-north-1.s3 --route-table-ids rtb-1 rtb-2\n"
     assert (made in calls) == (not endpoint)
     assert "image.tag=v1.36.0 --set autoDiscovery.clusterName=mine --set awsRegion=eu-north-1" in calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("g6.2xlarge", 300), ("p5.48xlarge", 1160), ("p6-b200.48xlarge", 2360)]
+)
+def test_a_nodes_disk_can_stage_a_save_of_all_that_its_gpus_hold(kind, size):
+    assert cluster(f"k8s.instance_type={kind}")["managedNodeGroups"][1]["volumeSize"] == size

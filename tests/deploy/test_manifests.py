@@ -73,17 +73,17 @@ def test_the_group_follows_the_workers_and_the_instance(workers, instance, gpus,
     (group,) = spec["workerGroupSpecs"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert (limits["nvidia.com/gpu"], limits.get("vpc.amazonaws.com/efa")) == (gpus, efa)
-    assert (group["replicas"], group["minReplicas"], group["maxReplicas"]) == (0, 0, most)
+    assert (group["replicas"], group["minReplicas"], group["maxReplicas"]) == (0, 0, most + 1)
     assert spec["enableInTreeAutoscaling"]
 
 
 @given(st.integers(1, 100), st.integers(0, 100), st.sampled_from(sorted(INSTANCES)))
-def test_the_pods_gpus_always_lie_within_the_range(low, spread, instance):
+def test_the_pods_gpus_always_lie_within_the_range_but_for_one_spare(low, spread, instance):
     spec = cluster(f"parallel.workers=[{low},{low + spread}]", f"k8s.instance_type={instance}")
     (group,) = spec["workerGroupSpecs"]
     gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    assert low + spread - gpus < group["maxReplicas"] * gpus <= low + spread
-    assert low <= group["maxReplicas"] * gpus
+    assert low + spread - gpus < (group["maxReplicas"] - 1) * gpus <= low + spread
+    assert low <= (group["maxReplicas"] - 1) * gpus
 
 
 def test_rays_own_autoscaler_reads_the_resources_and_the_range():
@@ -91,7 +91,7 @@ def test_rays_own_autoscaler_reads_the_resources_and_the_range():
 
     resource = {"metadata": {"name": "a", "namespace": "b"}, "spec": cluster("parallel.workers=[16,64]")}
     kinds = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"]
-    assert (kinds["gpu"]["min_workers"], kinds["gpu"]["max_workers"]) == (0, 8)
+    assert (kinds["gpu"]["min_workers"], kinds["gpu"]["max_workers"]) == (0, 9)
     assert kinds["gpu"]["resources"]["GPU"] == 8
     assert kinds["gpu"]["resources"]["CPU"] > 8
     assert (kinds["headgroup"]["resources"]["CPU"], kinds["headgroup"]["resources"].get("GPU")) == (0, None)
