@@ -1,17 +1,18 @@
 """Where a run's checkpoints lie. It is here because `tracking` needs it too, and without torch."""
 
 import re
+from collections.abc import Iterable
 
 from rayft.storage.folder import Folder
 
 MANIFEST = "manifest.json"
-_ROOT = "checkpoints"
+CHECKPOINTS = "checkpoints"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
 
 def checkpoint_name(step: int) -> str:
     """Its folder, relative to the run's."""
-    return f"{_ROOT}/step-{step:06d}"
+    return f"{CHECKPOINTS}/step-{step:06d}"
 
 
 def manifest_name(step: int) -> str:
@@ -20,9 +21,11 @@ def manifest_name(step: int) -> str:
 
 def begun_steps(run: Folder) -> list[int]:
     """Those that have a folder, oldest first."""
-    return sorted(
-        int(match[1]) for name in (run / _ROOT).children() if (match := _STEP_FOLDER.fullmatch(name))
-    )
+    return steps_named((run / CHECKPOINTS).children())
+
+
+def steps_named(folders: Iterable[str]) -> list[int]:
+    return sorted(int(match[1]) for name in folders if (match := _STEP_FOLDER.fullmatch(name)))
 
 
 def committed_steps(run: Folder) -> list[int]:

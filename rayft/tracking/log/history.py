@@ -1,7 +1,7 @@
 """What follows from a run's steps and events. Pure functions."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -24,14 +24,21 @@ def saved_checkpoints(events: Sequence[Event]) -> dict[int, SavedCheckpoint]:
     """Every checkpoint that was saved, by step, with what became of it."""
     saved: dict[int, SavedCheckpoint] = {}
     for event in events:
-        match event:
-            case Saved():
-                saved[event.step] = SavedCheckpoint(event.step, event.uri, event.bytes, "kept")
-            case CheckpointRemoved() if event.step in saved:
-                saved[event.step] = dataclasses.replace(saved[event.step], state="deleted")
-            case CheckpointDamaged() if event.step in saved:
-                saved[event.step] = dataclasses.replace(saved[event.step], state="damaged")
+        if changed := checkpoint_after(event, saved):
+            saved[changed.step] = changed
     return dict(sorted(saved.items()))
+
+
+def checkpoint_after(event: Event, saved: Mapping[int, SavedCheckpoint]) -> SavedCheckpoint | None:
+    """The checkpoint that the event is about, if any."""
+    match event:
+        case Saved():
+            return SavedCheckpoint(event.step, event.uri, event.bytes, "kept")
+        case CheckpointRemoved() if event.step in saved:
+            return dataclasses.replace(saved[event.step], state="deleted")
+        case CheckpointDamaged() if event.step in saved:
+            return dataclasses.replace(saved[event.step], state="damaged")
+    return None
 
 
 def kept_checkpoints(events: Sequence[Event]) -> list[SavedCheckpoint]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from rayft.tracking.log.digest import StandingEvents
 from rayft.tracking.log.events import Event, event_from
+from rayft.tracking.log.history import SavedCheckpoint, checkpoint_after
 from rayft.tracking.log.runlog import LogLine
 
 
@@ -23,10 +24,13 @@ class Target:
 
 @dataclass
 class Backlog:
-    """Steps and the latest manifest stay until they are delivered. Events stay for good."""
+    """Steps, manifests and changes stay until they are delivered. Events stay for good."""
 
     steps: list[LogLine] = field(default_factory=list)
-    manifest: str | None = None
+    manifests: dict[int, str] = field(default_factory=dict)
+    checkpoints: dict[int, SavedCheckpoint] = field(default_factory=dict)
+    changes: dict[int, float] = field(default_factory=dict)
+    """By step, when a checkpoint was last saved, removed or found damaged."""
     events: list[Event] = field(default_factory=list)
     standing: StandingEvents = field(default_factory=StandingEvents)
     config_text: str | None = None
@@ -37,9 +41,16 @@ class Backlog:
     def add(self, message: LogLine) -> None:
         if "cut_back" in message:
             self.steps = [step for step in self.steps if step["step"] <= message["cut_back"]]
-        self.manifest = message.get("manifest", self.manifest)
+        if manifest := message.get("manifest"):
+            self.manifests[manifest["step"]] = manifest["text"]
         self.steps += message.get("steps", [])
         events = [event_from(line) for line in message.get("events", [])]
+        for event in events:
+            if changed := checkpoint_after(event, self.checkpoints):
+                self.checkpoints[changed.step], self.changes[changed.step] = changed, event.time
+        for step in self.manifests.keys() & self.checkpoints.keys() if events else ():
+            if self.checkpoints[step].state == "deleted":
+                del self.manifests[step]
         self.events += events
         self.standing.add(events)
         self.config_text = message.get("config_text") or self.config_text

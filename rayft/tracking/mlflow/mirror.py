@@ -121,7 +121,7 @@ class MlflowMirror:
         events = self._log.events()
         self._send(self._target)
         self._send_config()
-        for record in history.kept_checkpoints(events)[-1:]:
+        for record in history.kept_checkpoints(events):
             self._send_manifest(record.step)
         lines = [event.as_line() for event in events]
         self._send({"steps": self._log.steps(), "events": lines, "training": self._attempt_began})
@@ -136,7 +136,7 @@ class MlflowMirror:
 
     def _send_manifest(self, step: int) -> None:
         if self._process and (text := self._read_text(manifest_name(step))):
-            self._send({"manifest": text})
+            self._send({"manifest": {"step": step, "text": text}})
 
     def _read_text(self, name: str) -> str | None:
         try:

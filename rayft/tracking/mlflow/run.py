@@ -13,6 +13,7 @@ from rayft.tracking.log import history
 from rayft.tracking.log.events import CheckpointRemoved, End, Event, Failed, Saved, Workers
 from rayft.tracking.log.runlog import EVENTS
 from rayft.tracking.mlflow.backlog import Backlog, Target
+from rayft.tracking.mlflow.checkpoints import CheckpointFolders
 from rayft.tracking.mlflow.datasets import dataset_inputs
 from rayft.tracking.mlflow.metrics import MetricWriter
 from rayft.tracking.mlflow.model import link_model, register_model
@@ -20,6 +21,7 @@ from rayft.tracking.mlflow.store import find_or_create_run, open_client
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "paused": "KILLED"}
 _DELIVERED_TAG = "rayft.events_until"
+_FEW_EVENTS, _GROWTH = 1000, 1.25
 _LONGEST_KEY, _LONGEST_VALUE = 200, 5000
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "ENDPOINT_NOT_FOUND")  # the last: MLflow 2
 
@@ -37,7 +39,8 @@ class MlflowRun:
         self._metrics = MetricWriter(self._client, self._run)
         self._described = False
         self._config_text: str | None = None
-        self._kept: list[history.SavedCheckpoint] = []
+        self._folders: CheckpointFolders | None = None
+        self._events_sent = 0
         self._linked: End | None = None
         self._refused: set[str] = set()
 
@@ -104,25 +107,29 @@ class MlflowRun:
             self._status = state
 
     def _write_checkpoints(self, backlog: Backlog) -> None:
-        """Under fixed names, so that the artifacts do not grow with the run."""
-        if backlog.manifest:
-            self._client.log_text(self.run_id, backlog.manifest, "checkpoints/latest-manifest.json")
-            backlog.manifest = None
-        kept = history.kept_checkpoints(backlog.standing.events)
-        if kept != self._kept:
-            places = [{"step": one.step, "uri": one.uri, "bytes": one.bytes} for one in kept]
-            self._client.log_text(self.run_id, json.dumps(places, indent=2), "checkpoints/kept.json")
-            self._kept = kept
+        if backlog.changes:
+            self._folders = self._folders or CheckpointFolders(
+                self._client,
+                self._run,
+                self._tags,
+                self._write_tags,
+                events_until=self._run.data.tags.get(_DELIVERED_TAG, "0"),
+            )
+            self._folders.write(backlog)
 
     def _write_events(self, backlog: Backlog) -> None:
-        """An artifact cannot be added to, so a mere save is no reason to send the whole file again."""
-        news = (
-            one for one in reversed(backlog.standing.events) if not isinstance(one, Saved | CheckpointRemoved)
-        )
-        if (latest := next(news, None)) and repr(latest.time) != self._tags.get(_DELIVERED_TAG):
+        """An artifact cannot be added to. So a mere save is no reason to send the whole file again, and a
+        long one waits until it has grown by a good part, or the attempt ends."""
+        standing, count = backlog.standing.events, len(backlog.events)
+        news = (one for one in reversed(standing) if not isinstance(one, Saved | CheckpointRemoved))
+        if not (latest := next(news, None)) or repr(latest.time) == self._tags.get(_DELIVERED_TAG):
+            return
+        is_ending = backlog.closing or history.ending(standing) or history.stopping(standing)
+        if is_ending or count <= _FEW_EVENTS or count >= _GROWTH * self._events_sent:
             text = "".join(json.dumps(event.as_line()) + "\n" for event in backlog.events)
             self._client.log_text(self.run_id, text, EVENTS)
             self._write_tags({_DELIVERED_TAG: repr(latest.time)})
+            self._events_sent = count
 
     def _write_model(self, uri: str, step: int) -> None:
         model_id = None

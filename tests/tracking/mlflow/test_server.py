@@ -13,6 +13,7 @@ import pytest
 from mlflow import MlflowClient
 
 from rayft.storage.local import LocalFolder
+from rayft.tracking.log.events import CheckpointRemoved
 from rayft.tracking.mlflow import mirror as mlflow_mirror
 from tests.support.services import Server, free_ports
 from tests.tracking.drivers import end, history, metrics, new_tracker, only_run, save, start, tick_until
@@ -97,6 +98,8 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
     assert b'"save"' not in events.read_bytes()  # a save alone does not send the log again
     for step in (5, 6):
         tracker.step(metrics(step))
+    save(tracker, folder, 6)
+    tracker.event(CheckpointRemoved(step=4, cause="retention"))
     end(tracker, "finished", 6, final=f"{folder}/final")
     tracker.close()
 
@@ -105,7 +108,8 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
     run = only_run(client)
     assert run.info.status == "FINISHED"
     assert history(client, run, "loss") == [(step, 1 / step) for step in range(1, 7)]
-    assert len(list(server.log.parent.glob("mlartifacts/**/latest-manifest.json"))) == 1
+    manifests = server.log.parent.glob("mlartifacts/**/manifest.json")
+    assert [path.parent.name for path in manifests] == ["step-000006"]
     (version,) = client.search_model_versions("name = 'tickets'")
     assert version.tags["rayft.uri"] == f"{folder}/final"
     (output,) = client.get_run(run.info.run_id).outputs.model_outputs

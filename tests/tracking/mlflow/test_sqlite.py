@@ -8,14 +8,26 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 from mlflow import MlflowClient
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from rayft.storage.local import LocalFolder
-from rayft.tracking.log.events import CheckpointRemoved, Failed, Workers
+from rayft.tracking.log.events import (
+    CheckpointDamaged,
+    CheckpointRemoved,
+    End,
+    Failed,
+    Notice,
+    Saved,
+    Workers,
+)
 from rayft.tracking.mlflow.address import read_link
+from rayft.tracking.mlflow.backlog import Backlog, Target
+from rayft.tracking.mlflow.run import MlflowRun
 from tests.tracking.drivers import end, history, metrics, new_tracker, only_run, save, start, tick_until
 
 DATA = {
@@ -126,11 +138,10 @@ def test_the_commit_failures_goodput_and_system_metrics_are_there(resumed):
 
 def test_the_kept_checkpoints_are_linked_and_deleted_ones_leave_no_artifact(resumed):
     artifacts = LocalFolder(Path(resumed.run.info.artifact_uri.removeprefix("file://")))
-    assert (artifacts / "checkpoints").children() == ["kept.json", "latest-manifest.json"]
-    assert json.loads(artifacts.read("checkpoints/latest-manifest.json")) == {"step": 6}
-    assert json.loads(artifacts.read("checkpoints/kept.json")) == [
-        {"step": 6, "uri": f"{resumed.folder}/checkpoints/step-000006", "bytes": 3_000_000}
-    ]
+    assert (artifacts / "checkpoints").children() == ["step-000006"]
+    assert json.loads(artifacts.read("checkpoints/step-000006/manifest.json")) == {"step": 6}
+    location = {"step": 6, "uri": f"{resumed.folder}/checkpoints/step-000006", "bytes": 3_000_000}
+    assert json.loads(artifacts.read("checkpoints/step-000006/location.json")) == location | {"state": "kept"}
     assert artifacts.read("events.jsonl") == resumed.folder.read("events.jsonl")
 
 
@@ -190,3 +201,44 @@ def test_drivers_that_create_one_store_at_once_each_get_their_run_and_state(resu
     assert statuses == ["FINISHED", "FAILED", "KILLED"]
     assert history(client, only_run(client), "loss") == [(1, 1), (2, 0.5), (3, 30), (4, 40), (5, 50), (6, 60)]
     assert not list(storage.glob(".*"))
+
+
+@pytest.fixture
+def delivered(resumed, request, monkeypatch):
+    """A run in that store, fed in this process. Its `tell` takes events."""
+    monkeypatch.setattr("mlflow.set_tracking_uri", lambda _: None)
+    name, uri = request.node.name, f"sqlite:///{resumed.storage}/mlflow.db"
+    run = MlflowRun(Target(uri, str(resumed.storage), "others", None, name, name, name, {}), pytest.fail)
+    backlog = Backlog()
+
+    def tell(*events):
+        backlog.add({"events": [event.as_line() for event in events]})
+        run.deliver(backlog)
+
+    place = resumed.client.get_run(run.run_id).info.artifact_uri.removeprefix("file://")
+    return SimpleNamespace(tell=tell, artifacts=LocalFolder(Path(place)))
+
+
+def test_a_checkpoints_folder_that_must_stay_says_what_became_of_it(delivered, monkeypatch):
+    delivered.artifacts.write("checkpoints/step-000001/location.json", b"{}")  # as version 0.1 left it
+    delivered.tell(*(Saved(step=step, uri="there") for step in range(1, 6)))
+    delivered.tell(CheckpointRemoved(step=1), CheckpointRemoved(step=2), CheckpointDamaged(step=5))
+    monkeypatch.setattr(LocalArtifactRepository, "delete_artifacts", mock.Mock(side_effect=PermissionError))
+    delivered.tell(CheckpointRemoved(step=3))
+    folders = delivered.artifacts / "checkpoints"
+    places = [json.loads(folders.read(name)) for name in folders.files()]
+    assert {one["step"]: one["state"] for one in places} == {
+        1: "deleted",
+        3: "deleted",
+        4: "kept",
+        5: "damaged",
+    }
+
+
+def test_a_long_list_of_events_is_sent_when_it_has_grown_and_at_the_end(delivered):
+    counts = []
+    for count in (1200, 1, 400):
+        delivered.tell(*(Notice(cause="news") for _ in range(count)))
+        counts.append(delivered.artifacts.read("events.jsonl").count(b"\n"))
+    delivered.tell(End(state="paused", step=1))
+    assert [*counts, delivered.artifacts.read("events.jsonl").count(b"\n")] == [1200, 1200, 1601, 1602]
