@@ -46,7 +46,8 @@ class Signals:
     def _handle(self, number: int, _: FrameType | None) -> None:
         repeated, self.received = self.received is not None, self.received or number
         insists = repeated and number == signal.SIGINT
+        is_stuck = insists and self.impatient  # the supervisor has not left, so it is blocked on something
         self.impatient = self.impatient or insists
         # While it can wait the supervisor acts on it: an exception could land in the middle of a write.
-        if not self._can_wait and (insists or not repeated):
+        if is_stuck or (not self._can_wait and (insists or not repeated)):
             raise Interrupted(f"Stopped by {signal.Signals(number).name}.", number)

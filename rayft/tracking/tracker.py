@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rayft.config.sections import Config
-from rayft.errors import SetupError
+from rayft.errors import SetupError, StorageOutageError
 from rayft.storage.folder import Folder
 from rayft.tracking.boards.board import Target, chosen_boards
 from rayft.tracking.boards.mirror import BoardMirror
@@ -89,7 +89,7 @@ class Tracker:
             mirror.cut_back(step)
 
     def flush(self) -> None:
-        """Make the logs durable, or raise SetupError. Never waits for MLflow."""
+        """Make the logs durable, or raise. Never waits for MLflow."""
         self.log.flush()
 
     def tick(self) -> None:
@@ -109,7 +109,7 @@ class Tracker:
         self._console.close()
         try:
             self.log.close()
-        except SetupError as error:
+        except (SetupError, StorageOutageError) as error:
             self._console.warn(str(error))
         finally:
             with contextlib.ExitStack() as closing:  # each of them, even after a Ctrl-C

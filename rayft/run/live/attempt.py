@@ -11,7 +11,7 @@ from typing import Any, cast
 from rayft.config.sections import Config, Precision
 from rayft.data.store.prepared import PreparedData
 from rayft.engine.job import reaches_target, total_steps
-from rayft.errors import InputError, SetupError
+from rayft.errors import InputError, RayftError, SetupError, StorageOutageError
 from rayft.redaction import without_secrets
 from rayft.run.lease import Lease
 from rayft.run.live.ledger import Ledger
@@ -116,7 +116,7 @@ class Attempt:
     def keep_failure_report(self, text: str) -> str | None:
         """Returns where it is, unless the storage is what failed."""
         name = f"failures/{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.log"
-        with contextlib.suppress(OSError, SetupError):
+        with contextlib.suppress(OSError, SetupError, StorageOutageError):
             self.folder.write(name, without_secrets(text).encode(errors="replace"))
             return f"{self.folder}/{name}"
         return None
@@ -143,6 +143,6 @@ class Attempt:
             self.lease.check()
             if at_once:
                 self.tracker.flush()
-        except (OSError, SetupError):
+        except (OSError, RayftError):
             at_once = True
         self.tracker.abandon() if at_once else self.tracker.close()

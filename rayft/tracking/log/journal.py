@@ -3,7 +3,8 @@
 An object store cannot append, so there each change is a segment, `segments-v1/<file>/<number>-<first>`,
 which replaces the lines from index `first` on. The journal is the file with its segments applied in order.
 Folding writes the whole file and then deletes the segments, oldest first. Applying the ones that are left
-to the new file changes nothing, so a reader is right wherever a writer stops.
+to the new file changes nothing, so a reader is right wherever a writer stops. A long file is folded only
+once it has doubled. Until then the newest segments are merged: one more replaces them, and they are deleted.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ from pathlib import Path
 from rayft.storage.folder import Folder
 
 MOST_SEGMENTS = 32
+FEW_LINES = 2000  # about a megabyte
+_TAIL_BYTES = 1 << 18
 _SEGMENTS = "segments-v1"
 _SEGMENT_NAME = re.compile(r"(\d{9})-(\d+)")
 _READ_ATTEMPTS = 8
@@ -26,9 +29,9 @@ def read_lines(folder: Folder, name: str) -> list[bytes]:
     return [line for line in _stored_lines(folder, name) if _is_whole(line)]
 
 
-def lines_from(folder: Folder, name: str, index: int, offset: int) -> list[bytes]:
-    """The lines from `index` on, which begins at byte `offset`. Unchecked: one may be torn."""
-    return _stored_lines(folder, name, index, offset)
+def lines_from(folder: Folder, name: str, index: int, offset: int, line: bytes = b"") -> list[bytes]:
+    """The lines from `index` on, which was `line` and began at byte `offset`. Unchecked: one may be torn."""
+    return _stored_lines(folder, name, index, offset, line)
 
 
 def open_journal(folder: Folder, name: str) -> "Journal":
@@ -109,14 +112,36 @@ class SegmentJournal(Journal):
     def write(self) -> None:
         if self._first_unwritten is None:
             return
+        self._add_segment(self._first_unwritten)
+        if len(self._segments) < MOST_SEGMENTS:
+            return
+        folded = min(map(_first_line, self._segments))
+        if FEW_LINES < len(self.lines) <= 2 * folded:
+            self._merge()
+        else:
+            self._fold()
+
+    def _merge(self) -> None:
+        """An older segment joins once as much has followed it, so a line is rewritten only a few times."""
+        firsts, kept = list(map(_first_line, self._segments)), MOST_SEGMENTS // 2
+        while kept and firsts[kept] - firsts[kept - 1] <= len(self.lines) - firsts[kept]:
+            kept -= 1
+        self._add_segment(min(firsts[kept:]))
+        while len(self._segments) > kept + 1:
+            _segment_folder(self._folder, self._name).delete(self._segments[kept])
+            del self._segments[kept]
+
+    def _add_segment(self, first: int) -> None:
+        self._first_unwritten = first
         number = int(self._segments[-1].partition("-")[0]) + 1 if self._segments else 0
         # Noted first, because a write that reports a failure may have been stored all the same.
-        self._segments.append(f"{number:09d}-{self._first_unwritten}")
-        content = b"".join(self.lines[self._first_unwritten :])
-        _segment_folder(self._folder, self._name).write(self._segments[-1], content)
+        self._segments.append(f"{number:09d}-{first}")
+        _segment_folder(self._folder, self._name).write(self._segments[-1], b"".join(self.lines[first:]))
         self._first_unwritten = None
-        if len(self._segments) >= MOST_SEGMENTS:
-            self._fold()
+
+
+def _first_line(segment: str) -> int:
+    return int(segment.partition("-")[2])
 
 
 def _segment_folder(folder: Folder, name: str) -> Folder:
@@ -127,26 +152,44 @@ def _segment_names(folder: Folder, name: str) -> list[str]:
     return [child for child in _segment_folder(folder, name).children() if _SEGMENT_NAME.fullmatch(child)]
 
 
-def _stored_lines(folder: Folder, name: str, index: int = 0, offset: int = 0) -> list[bytes]:
+def _stored_lines(
+    folder: Folder, name: str, index: int = 0, offset: int = 0, line: bytes = b""
+) -> list[bytes]:
     lines: list[bytes] = []
     segments = _segment_names(folder, name)
-    contents: dict[str, bytes] = {}  # kept between attempts, so that a slow reader catches up with the writer
+    contents: dict[str, list[bytes]] = {}  # kept between attempts, so that a slow reader catches up
     for _ in range(_READ_ATTEMPTS):
-        with contextlib.suppress(FileNotFoundError):  # folded meanwhile, which the next listing shows
-            for segment in segments:
+        covering = (at for at, segment in enumerate(segments) if _first_line(segment) <= index)
+        needed = segments[max(covering, default=0) :]
+        for segment in needed:
+            with contextlib.suppress(FileNotFoundError):  # replaced meanwhile, which the next listing shows
                 if segment not in contents:
-                    contents[segment] = _segment_folder(folder, name).read(segment)
+                    contents[segment] = _segment_lines(_segment_folder(folder, name), segment, index, line)
         try:
             lines = _read_from(folder, name, offset).splitlines(keepends=True)
         except FileNotFoundError:
             lines = []
-        for segment in filter(contents.__contains__, segments):
-            first = int(segment.partition("-")[2]) - index
-            lines[max(first, 0) :] = contents[segment].splitlines(keepends=True)[max(-first, 0) :]
+        for segment in filter(contents.__contains__, needed):
+            lines[max(_first_line(segment) - index, 0) :] = contents[segment]
         listed_before, segments = segments, _segment_names(folder, name)
         if segments == listed_before:
             break
     return lines
+
+
+def _segment_lines(folder: Folder, segment: str, index: int, line: bytes) -> list[bytes]:
+    """Those from `index` on. A merged segment may be long, so `line` is looked for from its end."""
+    skipped = max(index - _first_line(segment), 0)
+    if skipped and line:
+        with folder.open_read(segment) as file:
+            size, count = file.seek(0, os.SEEK_END), _TAIL_BYTES
+            while count < size:
+                file.seek(size - count)
+                _, found, rest = file.read().partition(b"\n" + line)
+                if found:
+                    return [line, *rest.splitlines(keepends=True)]
+                count *= 4
+    return folder.read(segment).splitlines(keepends=True)[skipped:]
 
 
 def _read_from(folder: Folder, name: str, offset: int) -> bytes:

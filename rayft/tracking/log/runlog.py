@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rayft.errors import RayftError, SetupError
+from rayft.errors import InputError, RayftError, SetupError, StorageOutageError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 from rayft.tracking.log.digest import Digest, Position, StandingEvents, StepTotals, stored_digest
@@ -52,7 +52,7 @@ class RunLog:
     def tick(self) -> None:
         """Write what has waited for some seconds. Call it often."""
         if time.monotonic() >= self._next_write:
-            with contextlib.suppress(SetupError):
+            with contextlib.suppress(SetupError, StorageOutageError):
                 self._for_each_journal(lambda journal: journal.write())
             self._next_write = time.monotonic() + SEGMENT_INTERVAL_S
 
@@ -90,8 +90,9 @@ class RunLog:
         return digest
 
     def _stored_after(self, name: str, position: Position) -> list[bytes] | None:
-        lines = lines_from(self._folder, name, position.index, position.offset) if position.line else []
-        return lines[1:] if lines[:1] == [position.line.encode()] else None
+        line = position.line.encode()
+        lines = lines_from(self._folder, name, position.index, position.offset, line) if line else []
+        return lines[1:] if lines[:1] == [line] else None
 
     def _store_digest(self) -> None:
         """It covers steps only as far as the latest checkpoint, since later ones may be cut back."""
@@ -152,7 +153,7 @@ class RunLog:
         for name, journal in self._journals.items():
             try:
                 action(journal)
-            except (OSError, RayftError) as error:
+            except (OSError, InputError) as error:  # an outage or a signal keeps its own exit code
                 raise SetupError(
                     f"Cannot write {self._folder}/{name}: {error}. Check that the storage is reachable and "
                     "has room, then run the same command again."

@@ -6,7 +6,7 @@ import pytest
 
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.loading import load_config
-from rayft.errors import DamagedCheckpointError
+from rayft.errors import DamagedCheckpointError, StorageOutageError
 from rayft.launch import ending
 from rayft.launch.signals import Signals
 from rayft.run import lease
@@ -94,3 +94,12 @@ def test_replaced_while_it_reads_its_last_checkpoint_it_discards_nothing(driver,
     monkeypatch.setattr(ending, "write_final", write_final)
     (attempt := driver.attempt()).begin()
     driver.assert_stops_without_writing(lambda: ending.conclusion(attempt, None, Signals()))
+
+
+def test_an_outage_as_it_closes_does_not_hide_how_it_ended(driver, monkeypatch):
+    def check():
+        raise StorageOutageError("no answer")
+
+    attempt = driver.attempt()
+    monkeypatch.setattr(attempt.lease, "check", check)
+    attempt.close(at_once=False)

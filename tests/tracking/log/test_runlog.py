@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayft.errors import SetupError
+from rayft.errors import Interrupted, SetupError, StorageOutageError
 from rayft.storage.local import LocalFolder
 from rayft.storage.location import open_folder
 from rayft.tracking.log import journal, runlog
@@ -137,10 +137,12 @@ def test_segments_are_written_every_few_seconds_and_stay_few(monkeypatch):
 
 
 @given(
-    st.lists(st.sampled_from(["step", "step", "flush", "flush", 1, 3, "restart"]), min_size=15, max_size=50)
+    st.lists(st.sampled_from(["step", "step", "flush", "flush", 1, 3, "restart"]), min_size=15, max_size=50),
+    st.sampled_from([0, 12]),
 )
-def test_a_writer_stopped_at_any_storage_operation_leaves_a_view_that_it_flushed(actions):
-    store, expected, losses = Store(), [], itertools.count()
+def test_a_writer_stopped_at_any_storage_operation_leaves_a_view_that_it_flushed(actions, earlier):
+    store, expected, losses = Store(), numbered(*range(1, earlier + 1)), itertools.count()
+    write_steps(store.folder(), *range(1, earlier + 1)).close()
     log = RunLog(store.folder())
 
     def check_and_continue_from_a_copy():
@@ -152,6 +154,7 @@ def test_a_writer_stopped_at_any_storage_operation_leaves_a_view_that_it_flushed
     store.after_change = check_and_continue_from_a_copy
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(journal, "MOST_SEGMENTS", 4)
+        patch.setattr(journal, "FEW_LINES", 3)
         for action in actions:
             if action == "step":
                 expected.append({"step": len(expected) + 1, "loss": next(losses)})
@@ -200,6 +203,35 @@ def test_a_write_that_reports_failure_is_made_good_whether_or_not_it_was_stored(
     log.close()
     assert list(store.objects) == ["metrics.jsonl"]
     assert stored(store.folder()) == numbered(1, 2, 3)
+
+
+def test_a_long_log_costs_little_to_write_and_to_follow(monkeypatch):
+    monkeypatch.setattr(journal, "FEW_LINES", 50)
+    monkeypatch.setattr(journal, "_TAIL_BYTES", 64)
+    store, written = Store(), {}
+    store.after_change = lambda: written.update({id(one): one for one in store.objects.values()})
+    log = journal.open_journal(store.folder(), "log")
+    for step in range(4000):
+        log.append(b'{"step": %d}\n' % step)
+        log.write()
+        assert len(store.objects) <= journal.MOST_SEGMENTS
+    assert sum(map(len, written.values())) < 10 * sum(map(len, log.lines))  # whole rewrites: 60 times
+    assert journal.read_lines(store.folder(), "log") == log.lines
+    for index in range(0, 4000, 37):
+        offset = sum(map(len, log.lines[:index]))
+        assert journal.lines_from(store.folder(), "log", index, offset, log.lines[index]) == log.lines[index:]
+
+
+@pytest.mark.parametrize("error", [StorageOutageError("no answer"), Interrupted("Stopped by SIGINT.")])
+def test_an_outage_or_a_signal_during_a_flush_is_not_called_bad_input(error):
+    def fail():
+        raise error
+
+    store = Store()
+    log, store.before_change = RunLog(store.folder()), fail
+    log.add_step({"step": 1})
+    with pytest.raises(type(error)):
+        log.flush()
 
 
 def test_a_run_copied_from_an_object_store_continues_on_a_disk(tmp_path):
