@@ -1,6 +1,7 @@
 """Settings that are each valid but cannot go together."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from rayft.config.objective import ObjectiveConfig
@@ -25,7 +26,9 @@ def check_combinations(config: Config) -> None:
 
 
 def _faults(config: Config) -> Iterator[str]:
-    if not _RUN_NAME.fullmatch(config.name) or config.name.startswith("mlflow.db"):
+    # To `re` a combining mark is no letter: an accent as macOS stores it, or a vowel of Hindi or Thai.
+    letters = "".join("a" if unicodedata.category(one)[0] == "M" else one for one in config.name)
+    if not _RUN_NAME.fullmatch(letters) or config.name.startswith("mlflow.db"):
         yield (
             f"name is {config.name!r}, which cannot name a run's folder. Use up to 100 letters, digits, "
             "spaces and . _ - + @ = , ( ), beginning with a letter or digit."

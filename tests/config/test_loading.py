@@ -138,3 +138,8 @@ def test_all_unknown_keys_are_reported_at_once_with_only_good_guesses():
     assert targets == '"lora.lora_target_modules". Did you mean lora.targets?'
     assert name.startswith('"optimizer.name". The keys here are lr, ')
     assert seed.endswith("Did you mean seed?") and split.endswith("Did you mean data.train[0].split?")
+
+
+@pytest.mark.parametrize("name", ["cafe\u0301", "हिंदी"])
+def test_a_runs_name_may_hold_combining_marks(name):
+    assert load_config(None, ["model.name=m", "data.train=d", f"name={name}"]).name == name
