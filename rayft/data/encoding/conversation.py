@@ -68,6 +68,8 @@ def conversation_from(cells: dict[str, Any]) -> Conversation:
     messages = [message for message, _ in turns]
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("it has no assistant message, so there is nothing to learn. Add the answer")
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        reader.remarks.add("empty_question")
     answers = [i for i, (message, learned) in enumerate(turns) if learned and message["role"] == "assistant"]
     return Conversation(messages, answers, tools_from(cells.get("tools")), reader.remarks, reader.unused)
 

@@ -81,6 +81,7 @@ class Tally:
             "flagged_question": "with a flag to learn a message that is no answer, which only "
             "data.train_on=all does",
             "flagged_answer": "with an answer flagged as not to be learned, which data.train_on=all learns",
+            "empty_question": "with an empty prompt or user message",
             "empty_answer": "with an empty answer, which teaches the model to say nothing",
             "unknown": "with characters that the tokenizer lacks, which become its unknown token",
             "bad": "skipped as bad" + (f", listed in {report}" if report else ""),

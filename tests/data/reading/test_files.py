@@ -96,6 +96,11 @@ def test_every_way_of_saving_gives_the_same_tokens_and_cells_stay_text(tmp_path,
     assert plainly(saved(tmp_path, name, FILES[name])) == [seen(*pair) for pair in PAIRS]
 
 
+def test_a_column_of_prompts_without_values_is_counted(tmp_path):
+    plainly(saved(tmp_path, "a.csv", "prompt,completion\n,a\n ,b\nq,c\n"), notices := [])
+    assert "2 rows with an empty prompt" in notices[1]
+
+
 def test_a_bare_json_number_keeps_its_spelling(tmp_path):
     path = saved(tmp_path, "a.jsonl", '{"question": "a", "answer": 1.50}\n{"question": "b", "answer": 72}')
     assert plainly(path) == [seen("a", "1.50"), seen("b", "72")]
