@@ -1,6 +1,7 @@
 """Each job, with its real model, on one cluster; and faults that only a cluster shows."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import re
@@ -16,6 +17,7 @@ import peft
 import psutil
 import pytest
 import ray
+import ray.data
 import torch
 import transformers
 from ray.experimental.internal_kv import _internal_kv_get
@@ -257,7 +259,10 @@ def test_ray_train_lists_the_run_and_works_as_usual_during_it_and_afterwards(
             found.append(plain_trainers_metrics(tmp_path / "during"))
 
     settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "name=listed"]
-    rayft.train(rayft.load_config(None, settings), on_step=train_beside)
+    config = rayft.load_config(None, settings)
+    from_python = rayft.DataConfig(train=ray.data.from_items(inputs.rows), eval=inputs.eval_rows)
+    result = rayft.train(dataclasses.replace(config, data=from_python), on_step=train_beside)
+    assert (result.state, result.step) == ("finished", 6)  # 22 rows, 4 to a step
     assert [*found, plain_trainers_metrics(tmp_path / "after")] == [{"workers": 1, "interval": None}] * 2
     runs = JobSubmissionClient(cluster.dashboard_url)._do_request("GET", "/api/train/v2/runs/v1").json()
     [run] = [run for run in runs["train_runs"] if run["name"] == "listed"]
