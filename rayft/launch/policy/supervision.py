@@ -254,6 +254,13 @@ class Supervision:
             )
             if reason:
                 self._stop(group, reason, hurry=False)
+        elif (
+            group.step_s is None
+            and group.workers
+            and (reason := self.capacity.reason_to_leave(group.chosen, now))
+        ):
+            # On nodes that keep pausing it may never reach a step, and it has nothing to save.
+            self._close(group, reason, now, failed=False)
 
     def _stop(self, group: Group, cause: str, *, hurry: bool) -> None:
         """Hurry when the workers may be killed before their step is done."""

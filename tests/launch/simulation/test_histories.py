@@ -73,3 +73,9 @@ def test_a_fault_that_is_put_back_breaks_a_rule(monkeypatch, put_back, fault, ru
         for world in map(World, SEEDS):
             if set(world.faults) == {fault}:
                 world.play()
+
+
+def test_nodes_that_pause_in_turn_are_left_even_before_the_first_step():
+    world = World(3371)
+    assert world.faults == [faults.node_keeps_pausing] * 3
+    world.play()
