@@ -85,12 +85,18 @@ class TrainConfig:
 class OptimizerConfig:
     lr: Annotated[float, NOT_NEGATIVE] = 2e-4
     """AdamW's peak learning rate."""
+    embedding_lr_factor: Annotated[float, POSITIVE] = 1.0
+    """Multiplies the rate of the token embeddings and the output head, where those are trained."""
+    lora_b_lr_factor: Annotated[float, POSITIVE] = 1.0
+    """Multiplies the rate of each adapter's B matrix (LoRA+)."""
     betas: Annotated[tuple[float, float], FRACTION] = (0.9, 0.999)
     """Decay rates of Adam's two moments."""
     eps: Annotated[float, POSITIVE] = 1e-8
     """Added to Adam's denominator."""
     weight_decay: Annotated[float, NOT_NEGATIVE] = 0.0
-    """Decoupled weight decay, on every trained parameter."""
+    """Decoupled weight decay."""
+    decay_norms_and_biases: bool = True
+    """`false` keeps weight decay off norms, biases and any other parameter of one dimension."""
     max_grad_norm: Annotated[float | None, NOT_NEGATIVE] = 1.0
     """Gradients are clipped to this norm. `null` or 0 turns clipping off."""
     schedule: Literal["constant", "linear", "cosine", "step"] = "cosine"

@@ -16,6 +16,7 @@ from rayft.engine.allocator import grow_segments, reuse_freed_memory
 from rayft.engine.device import current_device, has_fast_bf16, has_fast_fp16
 from rayft.engine.fitting import Fitting
 from rayft.engine.job import Job, Planned, Ready
+from rayft.engine.parameter_groups import parameter_groups
 from rayft.engine.probe.choice import Probe
 from rayft.engine.probe.gradients import stirred
 from rayft.engine.ranks import Ranks
@@ -91,7 +92,7 @@ def assemble(
     )
     is_flat = not budget.reshard and sizes.suits_flat_buffers
     backend = _backend_class(config.parallel.strategy, is_flat)(
-        model, skeleton.blocks, placement, config.optimizer
+        model, skeleton.blocks, placement, config.optimizer, parameter_groups(model, config.optimizer)
     )
     names = parameter_names(skeleton.model)
     trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rayft.config.sections import Config, LoraConfig
+from rayft.engine.parameter_groups import trained_embeddings
 from rayft.errors import ConfigError, ModelError
 from rayft.models.experts import fused_experts
 from rayft.models.files.hub import check_hub_has_weights, is_folder, small_files
@@ -42,6 +43,11 @@ def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
     scalars = [name for name in skeleton.trainable if not skeleton.shapes[name]]
     if scalars and config.parallel.strategy == "fsdp":
         raise ConfigError(f"FSDP cannot train {scalars[0]}, a scalar. Use parallel.strategy=zero3, or LoRA.")
+    if config.optimizer.embedding_lr_factor != 1 and not trained_embeddings(skeleton.model):
+        raise ConfigError(
+            "optimizer.embedding_lr_factor is set, but this run does not train the embeddings. "
+            "Name them in lora.train_modules, or leave it out."
+        )
     contents = {
         "model.name": _folder_digest(small_files(model)["config.json"], opened.files)
         if is_folder(model)

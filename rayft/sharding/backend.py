@@ -8,8 +8,6 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from rayft.config.sections import OptimizerConfig
-
 
 @dataclass(frozen=True)
 class Placement:
@@ -104,26 +102,3 @@ def allocate(
             )
             memory = torch.empty(parameter.shape, dtype=dtype, device=device)
             torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))
-
-
-def adamw(parameters: Iterable[torch.Tensor], settings: OptimizerConfig) -> torch.optim.AdamW:
-    return torch.optim.AdamW(
-        parameters, settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=True
-    )
-
-
-def create_adam_state(optimizer: torch.optim.Optimizer, weights: torch.Tensor) -> dict[str, torch.Tensor]:
-    """A fresh optimizer has no state until its first step, so there would be nothing to restore into."""
-    moments = {"exp_avg": torch.zeros_like(weights), "exp_avg_sq": torch.zeros_like(weights)}
-    optimizer.state[weights] = {"step": weights.new_zeros(()), **moments}
-    return moments
-
-
-def scale(gradients: list[torch.Tensor], factor: float) -> None:
-    if factor != 1.0:
-        torch._foreach_mul_(gradients, factor)
-
-
-def set_adam_steps(optimizer: torch.optim.Optimizer, steps_taken: int) -> None:
-    for state in optimizer.state.values():
-        state["step"].fill_(steps_taken)

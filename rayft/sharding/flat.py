@@ -5,6 +5,7 @@ parameter several times between two steps, and the device waits for that.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,15 +13,16 @@ import torch.distributed as dist
 from torch import nn
 
 from rayft.config.sections import OptimizerConfig
-from rayft.sharding.backend import (
-    Placement,
-    Slice,
+from rayft.sharding.backend import Placement, Slice, allocate, mesh_of
+from rayft.sharding.optimizer import (
+    Group,
     adamw,
-    allocate,
-    create_adam_state,
-    mesh_of,
+    grouped,
     scale,
+    set_adam_state,
     set_adam_steps,
+    set_rate,
+    zero_moments,
 )
 
 _ALIGNMENT = 8  # elements: a GPU's fast products want a matrix to begin on 16 bytes
@@ -30,11 +32,17 @@ class FlatBackend:
     gathers_at_once = True
 
     def __init__(
-        self, model: nn.Module, blocks: list[nn.Module], placement: Placement, optimizer: OptimizerConfig
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        placement: Placement,
+        optimizer: OptimizerConfig,
+        groups: Mapping[str, Group],
     ) -> None:
         self._model, self._placement, self._mesh = model, placement, mesh_of(placement)
         device, count = placement.device, placement.shard_count
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        members = grouped(model, groups)  # each group's weights lie together
+        self._weights = [weight for weights in members.values() for weight in weights]
         self._strides = [
             _ALIGNMENT * math.ceil(weight.numel() / count / _ALIGNMENT) for weight in self._weights
         ]
@@ -42,7 +50,7 @@ class FlatBackend:
         working = torch.zeros(count * sum(self._strides), dtype=placement.dtype, device=device)
         self._sums = torch.zeros_like(working, dtype=torch.float32)
         self._master = torch.zeros(sum(self._strides), dtype=torch.float32, device=device)
-        self._master.grad = self._reduced = self._sums if count == 1 else torch.zeros_like(self._master)
+        self._reduced = self._sums if count == 1 else torch.zeros_like(self._master)
         self._working, self._is_stale = working, True
         self._working_by_rank, self._sums_by_rank = self._by_rank(working), self._by_rank(self._sums)
         self._sum_of = dict(zip(self._weights, self._shaped(self._sums), strict=True))
@@ -51,8 +59,7 @@ class FlatBackend:
         allocate(model.parameters(), device, frozen=placement.dtype, trained=placement.dtype)
         model.to(device)
 
-        self._optimizer = adamw([self._master], optimizer)
-        state = {"value": self._master, **create_adam_state(self._optimizer, self._master)}
+        state = self._create_optimizer(members, optimizer)
         slices = {kind: self._own_slices(flat) for kind, flat in state.items()}
         self.trained = {
             weight: Slice(self._start(weight, stride), stride, {kind: slices[kind][at] for kind in state})
@@ -94,13 +101,30 @@ class FlatBackend:
 
     def update(self, lr: float, factor: float) -> None:
         scale([self._reduced], factor)
-        self._optimizer.param_groups[0]["lr"] = lr
+        set_rate(self._optimizer, lr)
         self._optimizer.step()
         self._is_stale = True
         self.discard_gradients()
 
     def discard_gradients(self) -> None:
         self._sums.zero_()
+
+    def _create_optimizer(
+        self, members: dict[Group, list[nn.Parameter]], settings: OptimizerConfig
+    ) -> dict[str, torch.Tensor]:
+        """It sees one stretch of each flat buffer for each group. Returns those buffers."""
+        stride_of = dict(zip(self._weights, self._strides, strict=True))
+        sizes = [sum(stride_of[weight] for weight in weights) for weights in members.values()]
+        values, moments = self._master.split(sizes), zero_moments(self._master)
+        self._optimizer = adamw(
+            {group: [value] for group, value in zip(members, values, strict=True)}, settings
+        )
+        for at, value in enumerate(values):
+            value.grad = self._reduced.split(sizes)[at]
+            set_adam_state(
+                self._optimizer, value, {kind: flat.split(sizes)[at] for kind, flat in moments.items()}
+            )
+        return {"value": self._master, **moments}
 
     def _gather(self) -> None:
         self._is_stale, count = False, self._placement.shard_count

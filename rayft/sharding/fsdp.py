@@ -1,6 +1,7 @@
 """PyTorch's FSDP2."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,23 +10,20 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from rayft.config.sections import OptimizerConfig
-from rayft.sharding.backend import (
-    Placement,
-    Slice,
-    adamw,
-    allocate,
-    create_adam_state,
-    mesh_of,
-    scale,
-    set_adam_steps,
-)
+from rayft.sharding.backend import Placement, Slice, allocate, mesh_of
+from rayft.sharding.optimizer import Group, adamw, create_adam_state, grouped, scale, set_adam_steps, set_rate
 
 
 class FsdpBackend:
     gathers_at_once = False
 
     def __init__(
-        self, model: nn.Module, blocks: list[nn.Module], placement: Placement, optimizer: OptimizerConfig
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        placement: Placement,
+        optimizer: OptimizerConfig,
+        groups: Mapping[str, Group],
     ) -> None:
         self._model: Any = model
         self._units = _shard(model, blocks, placement)
@@ -36,7 +34,9 @@ class FsdpBackend:
         self.frozen = {parameter: part for parameter, part in slices.items() if not parameter.requires_grad}
         self.trained = {parameter: part for parameter, part in slices.items() if parameter.requires_grad}
         # The optimizer sees plain flat tensors: dispatching on DTensors costs more than LoRA's arithmetic.
-        self._optimizer = adamw([part.value for part in self.trained.values()], optimizer)
+        members = grouped(model, groups)
+        values = {group: [slices[weight].value for weight in members[group]] for group in members}
+        self._optimizer = adamw(values, optimizer)
         for part in self.trained.values():
             part.tensors.update(create_adam_state(self._optimizer, part.value))
 
@@ -74,7 +74,7 @@ class FsdpBackend:
 
     def update(self, lr: float, factor: float) -> None:
         scale(self.gradients(), factor)
-        self._optimizer.param_groups[0]["lr"] = lr
+        set_rate(self._optimizer, lr)
         self._optimizer.step()
         self._model.reshard()  # an evaluation or a probe leaves the root's old weights gathered
         self.discard_gradients()

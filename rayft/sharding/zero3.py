@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO-3. The engine scales and clips gradients itself, the same way for both backends."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import deepspeed
@@ -11,14 +12,20 @@ from torch import nn
 
 from rayft.config.sections import ZERO_BUCKET_ELEMENTS, OptimizerConfig
 from rayft.errors import TrainingError
-from rayft.sharding.backend import Placement, Slice, adamw, allocate, create_adam_state, scale, set_adam_steps
+from rayft.sharding.backend import Placement, Slice, allocate
+from rayft.sharding.optimizer import Group, adamw, create_adam_state, grouped, scale, set_adam_steps, set_rate
 
 
 class Zero3Backend:
     gathers_at_once = False
 
     def __init__(
-        self, model: nn.Module, blocks: list[nn.Module], placement: Placement, optimizer: OptimizerConfig
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        placement: Placement,
+        optimizer: OptimizerConfig,
+        groups: Mapping[str, Group],
     ) -> None:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         if placement.device.type == "cpu":
@@ -40,7 +47,7 @@ class Zero3Backend:
                 pin_memory=placement.offload and placement.device.type != "cpu",
             )
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer, self._factor = adamw(trained, optimizer), 1.0
+        self._optimizer, self._factor = adamw(grouped(model, groups), optimizer), 1.0
         self._optimizer.register_step_pre_hook(self._scale_gradients)
         self.engine = deepspeed.initialize(
             model=model.to(placement.device), optimizer=self._optimizer, config=settings
@@ -80,8 +87,7 @@ class Zero3Backend:
 
     def update(self, lr: float, factor: float) -> None:
         self._factor = factor
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        set_rate(self._optimizer, lr)
         self.engine.step()
         if not self.engine.was_step_applied():
             raise TrainingError("DeepSpeed skipped an update whose gradients rayft had found finite.")

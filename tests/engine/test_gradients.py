@@ -12,6 +12,7 @@ from rayft.engine.step import lookahead
 from rayft.engine.step.passes import squared_norm
 from rayft.errors import NotFiniteError
 from rayft.sharding.backend import Placement
+from rayft.sharding.optimizer import Group
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import RankError, on_ranks, run_engine, train_bare
@@ -92,8 +93,9 @@ def hundred_steps_in_bf16(_, strategy):
     from rayft.sharding.zero3 import Zero3Backend
 
     placement = Placement(torch.device("cpu"), torch.bfloat16, 0, 1, 1, offload=False)
+    groups = dict.fromkeys(dict((model := OneWeight()).named_parameters()), Group(1.0, 0.0))
     backend = {"fsdp": FsdpBackend, "zero3": Zero3Backend}[strategy](
-        OneWeight(), [], placement, OptimizerConfig()
+        model, [], placement, OptimizerConfig(), groups
     )
     [part] = backend.trained.values()
     part.value.fill_(1.0)
@@ -124,7 +126,8 @@ def two_passes_without_resharding(_):
 
     model = WithIdleBlock()
     placement = Placement(torch.device("cpu"), torch.bfloat16, 0, 1, 1, offload=False, reshard=False)
-    backend = FsdpBackend(model, [model.idle], placement, OptimizerConfig())
+    groups = dict.fromkeys(dict(model.named_parameters()), Group(1.0, 0.0))
+    backend = FsdpBackend(model, [model.idle], placement, OptimizerConfig(), groups)
     for last in (False, True):
         backend.backward(backend.forward(), last)
     return [gradient.tolist() for gradient in backend.gradients()]

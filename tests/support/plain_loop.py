@@ -50,12 +50,15 @@ def mean_loss(model, rows):
     return float(sum(sums)) / sum(counts)
 
 
-def train_plainly(model, rows, config):
+def train_plainly(model, rows, config, groups=None):
+    """`groups` are the optimizer's, if its parameters are not all treated alike."""
     settings, batch_size = config.optimizer, config.train.batch_size
     per_epoch = math.ceil(len(rows) / batch_size)
     total = config.train.max_steps or per_epoch * config.train.epochs
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(weights, settings.lr, settings.betas, settings.eps, settings.weight_decay)
+    optimizer = torch.optim.AdamW(
+        groups or weights, settings.lr, settings.betas, settings.eps, settings.weight_decay
+    )
     if settings.schedule == "step":
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, per_epoch, settings.step_decay)
     else:
