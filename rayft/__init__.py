@@ -20,7 +20,7 @@ from rayft.config.sections import (
     TrainConfig,
     WandbConfig,
 )
-from rayft.errors import InputError, Interrupted, RayftError, TrainingError
+from rayft.errors import InputError, Interrupted, RayftError, Stop, TrainingError
 
 if TYPE_CHECKING:
     from rayft.cli.train import main
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from rayft.inference.generation import Generation, generate
     from rayft.launch.driver import train
     from rayft.launch.evaluation import Evaluation, evaluate
+    from rayft.launch.finishing import finish
     from rayft.run.live.result import Result
     from rayft.run.stored.status import status
     from rayft.tracking.summary.run_summary import RunSummary
@@ -41,6 +42,7 @@ _HOMES = {
     "Result": "rayft.run.live.result",
     "evaluate": "rayft.launch.evaluation",
     "export_run": "rayft.export.exporting",
+    "finish": "rayft.launch.finishing",
     "generate": "rayft.inference.generation",
     "load_config": "rayft.config.loading",
     "main": "rayft.cli.train",
@@ -70,11 +72,13 @@ __all__ = [
     "Result",
     "RunSummary",
     "Source",
+    "Stop",
     "TrainConfig",
     "TrainingError",
     "WandbConfig",
     "evaluate",
     "export_run",
+    "finish",
     "generate",
     "load_config",
     "main",

@@ -68,3 +68,7 @@ class Interrupted(RayftError):
     def __init__(self, message: str, signal_number: int = 2) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+
+class Stop(Exception):
+    """Raise it in `on_step` to finish the run at that step. Its text, if any, is recorded as the cause."""

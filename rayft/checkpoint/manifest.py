@@ -9,7 +9,8 @@ from typing import Any
 
 from rayft.errors import DamagedCheckpointError, SetupError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_ROUNDING = 1e-5  # of an evaluation loss: layouts differ by less in fp32
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,18 @@ class Progress:
     best_eval_loss: float | None = None
     loss_scale: float = 2.0**16  # used in fp16 only
     steps_at_this_scale: int = 0
+    # From version 2 on.
+    evals_since_best: int = 0
+
+    def evaluated(self, loss: float) -> "Progress":
+        """A gain that rounding could make does not renew the patience, or a resize might."""
+        best = math.inf if self.best_eval_loss is None else self.best_eval_loss
+        count = 0 if loss < best * (1 - _ROUNDING) else self.evals_since_best + 1
+        if not math.isfinite(loss):
+            return dataclasses.replace(self, evals_since_best=count)
+        return dataclasses.replace(
+            self, eval_loss=loss, best_eval_loss=min(loss, best), evals_since_best=count
+        )
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ class Manifest:
     def decode(content: bytes, place: str) -> "Manifest":
         try:
             body = json.loads(content)
-            if body["format_version"] > FORMAT_VERSION:
+            if body["format_version"] > FORMAT_VERSION and not _has_a_flipped_version(body):
                 raise SetupError(
                     f"{place} has checkpoint format {body['format_version']}, and this rayft reads up to "
                     f"{FORMAT_VERSION}. Upgrade rayft."
@@ -79,13 +92,22 @@ class Manifest:
         if not whole:
             raise DamagedCheckpointError(f"{place} is truncated or altered")
         return Manifest(
-            Progress(**{field.name: body[field.name] for field in dataclasses.fields(Progress)}),
+            Progress(
+                **{item.name: body[item.name] for item in dataclasses.fields(Progress) if item.name in body}
+            ),
             {
                 name: Parameter(tuple(item["shape"]), item["stride"])
                 for name, item in body["parameters"].items()
             },
             [ShardFile(**file) for file in body["files"]],
         )
+
+
+def _has_a_flipped_version(body: dict[str, Any]) -> bool:
+    """One wrong bit can make this version look like a later one."""
+    mended = {**body, "format_version": FORMAT_VERSION}
+    is_near = (body["format_version"] ^ FORMAT_VERSION).bit_count() == 1
+    return bool(is_near and mended.pop("sha256", None) == _checksum(mended))
 
 
 def _checksum(body: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ app = typer.Typer(
 )
 for _module in (train, doctor, plan, k8s, status, eval, generate, export):
     app.command(_module.__name__.rpartition(".")[2])(_module.command)
+app.command("finish")(train.finish_command)
 app.command("import")(importing.command)
 app.add_typer(data.app, name="data")
 

@@ -1,8 +1,8 @@
-"""`rayft train`, and the same command line for a job file."""
+"""`rayft train`, the same command line for a job file, and `rayft finish`."""
 
 import sys
 
-from rayft.cli.arguments import ConfigArguments
+from rayft.cli.arguments import ConfigArguments, RunArgument
 from rayft.cli.output import errors_as_exit_codes
 from rayft.config.sections import Config
 from rayft.streams import drop_unread_output
@@ -14,6 +14,17 @@ def command(arguments: ConfigArguments = None) -> None:
     Example: rayft train model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.train=train.jsonl
     """
     _train(arguments or [], None)
+
+
+def finish_command(run: RunArgument) -> None:
+    """End an interrupted run at its last checkpoint, and write final/.
+
+    Example: rayft finish runs/support-bot
+    """
+    with errors_as_exit_codes():
+        from rayft.launch.finishing import finish
+
+        finish(run)
 
 
 def main(config: Config) -> None:

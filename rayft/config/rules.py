@@ -45,6 +45,8 @@ def _faults(config: Config) -> Iterator[str]:
     if config.lora is not None and config.lora.quantize_base and config.model.precision == "fp8":
         yield "lora.quantize_base does not go with model.precision=fp8. Use bf16, or lora.quantize_base=null."
     yield from _idle_objective_settings(config.objective)
+    if config.train.patience and not config.train.eval_every:
+        yield "train.patience counts evaluations, and only the last step has one. Set train.eval_every."
     if config.optimizer.warmup_steps and config.optimizer.warmup_fraction:
         yield "optimizer.warmup_steps and optimizer.warmup_fraction are both set. Keep one of them."
     if config.optimizer.min_lr_fraction and config.optimizer.schedule == "constant":

@@ -77,6 +77,8 @@ class TrainConfig:
     """Steps between evaluations. With evaluation data the last step is always evaluated."""
     target_eval_loss: Annotated[float | None, NOT_NEGATIVE] = None
     """Finish at the first evaluation whose loss is this or lower."""
+    patience: OptionalCount = None
+    """Finish after this many evaluations in a row without a new lowest loss."""
     stop_after_step: OptionalCount = None
     """Save and pause here. The schedule is untouched."""
 

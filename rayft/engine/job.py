@@ -5,9 +5,11 @@ import threading
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.parts import ShardWritten
 from rayft.config.sections import Config
 from rayft.edition import EDITION
+from rayft.words import counted
 
 Outcome = Literal["finished", "paused", "stopped"]
 
@@ -45,6 +47,14 @@ def total_steps(config: Config, steps_per_epoch: int) -> int:
 def reaches_target(config: Config, eval_loss: float | None) -> bool:
     target = config.train.target_eval_loss
     return target is not None and eval_loss is not None and eval_loss <= target
+
+
+def reason_to_finish_early(config: Config, progress: Progress) -> str | None:
+    if reaches_target(config, progress.eval_loss):
+        return "reached train.target_eval_loss"
+    if config.train.patience and progress.evals_since_best >= config.train.patience:
+        return f"{counted(progress.evals_since_best, 'evaluation')} without a new best (train.patience)"
+    return None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from rayft.batch import Feed, Share
 from rayft.checkpoint.manifest import Progress
 from rayft.engine.assembly import Assembly
 from rayft.engine.device import peak_memory_bytes
-from rayft.engine.job import Job, Outcome, Reporter, StepDone, reaches_target
+from rayft.engine.job import Job, Outcome, Reporter, StepDone, reason_to_finish_early
 from rayft.engine.ranks import Ranks
 from rayft.engine.schedule import learning_rate
 from rayft.engine.start import start
@@ -86,8 +86,7 @@ class _Loop:
             with saver.changing(slowly=evaluates):
                 self._update(lr, grad_norm, progress)
                 train_s = time.monotonic() - began
-                evaluation = self._evaluation(step) if evaluates else {}
-                saver.progress = _with_eval_loss(progress, evaluation.get("eval_loss"))
+                saver.progress, evaluation = self._evaluation(progress) if evaluates else (progress, {})
                 self._keeper.keep(saver.progress, train_s)  # before the driver hears of the step
                 if evaluates:  # much may have happened meanwhile
                     votes = _Votes(*self._ranks.gather(*self._votes(step, data_wait_s)).amax(dim=1).tolist())
@@ -129,7 +128,13 @@ class _Loop:
             if not math.isfinite(measured["loss"]):
                 raise NotFiniteError("loss", step)
             if math.isfinite(grad_norm):
-                progress = Progress(step, None, self._saver.progress.best_eval_loss, scale, steady + 1)
+                progress = dataclasses.replace(
+                    self._saver.progress,
+                    step=step,
+                    eval_loss=None,
+                    loss_scale=scale,
+                    steps_at_this_scale=steady + 1,
+                )
                 return measured, grad_norm, progress, _Votes(*table[len(sums) :].amax(dim=1).tolist())
             if not self._scales_loss or scale <= 1:
                 raise NotFiniteError("gradient", step)
@@ -151,11 +156,13 @@ class _Loop:
             step == self._job.total_steps or (every is not None and step % every == 0)
         )
 
-    def _evaluation(self, step: int) -> dict[str, float]:
-        advance = functools.partial(self._reporter.advance, step, "evaluation")
+    def _evaluation(self, progress: Progress) -> tuple[Progress, dict[str, Any]]:
+        advance = functools.partial(self._reporter.advance, progress.step, "evaluation")
         advance()
         measured = self._passes.evaluate(self._feed.eval_shares(), advance)
-        return {f"eval_{name}": value for name, value in measured.items()}
+        progress = progress.evaluated(measured["loss"])
+        metrics: dict[str, Any] = {f"eval_{name}": value for name, value in measured.items()}
+        return progress, metrics | {"evals_since_best": progress.evals_since_best}
 
     def _counts(self, work: Work, step: int, train_s: float) -> dict[str, Any]:
         counts = {
@@ -170,7 +177,7 @@ class _Loop:
         return counts | ({"loss_scale": self._saver.progress.loss_scale} if self._scales_loss else {})
 
     def _outcome(self, step: int, stop: bool) -> Outcome | None:
-        if step == self._job.total_steps or reaches_target(self._job.config, self._saver.progress.eval_loss):
+        if step == self._job.total_steps or reason_to_finish_early(self._job.config, self._saver.progress):
             return "finished"
         return "paused" if step == self._job.last_step else "stopped" if stop else None
 
@@ -180,10 +187,3 @@ class _Loop:
             return "stop"  # another rank's hurried save may have caught this step
         is_best = progress.eval_loss is not None and progress.eval_loss == progress.best_eval_loss
         return "best" if is_best and self._job.config.checkpoint.keep_best else "interval" if due else None
-
-
-def _with_eval_loss(progress: Progress, eval_loss: float | None) -> Progress:
-    if eval_loss is None or not math.isfinite(eval_loss):
-        return progress
-    best = eval_loss if progress.best_eval_loss is None else min(eval_loss, progress.best_eval_loss)
-    return dataclasses.replace(progress, eval_loss=eval_loss, best_eval_loss=best)

@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from rayft.run.live.attempt import Attempt
 
 
-def train(config: Config, *, on_step: Callable[[dict[str, Any]], None] | None = None) -> Result:
+def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None = None) -> Result:
     """Train, or continue the run of that name. `on_step` gets each line of metrics as it is written.
+
+    If `on_step` raises Stop, the run finishes at that step. Any other exception comes out after a save.
 
     Raises InputError for a fault in config, data or environment, TrainingError when training cannot go
     on, and Interrupted, after saving, on Ctrl-C, SIGTERM or SIGHUP.

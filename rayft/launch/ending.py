@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from rayft.checkpoint.manifest import Progress
 from rayft.errors import ConfigError, DamagedCheckpointError, Interrupted, RayftError, TrainingError
 from rayft.export.final import write_final
 from rayft.export.model_files import Spread
@@ -16,7 +17,8 @@ from rayft.run.live.result import Result
 from rayft.run.stored.snapshot import is_whole
 from rayft.storage.folder import Folder
 from rayft.tracking.log import history
-from rayft.tracking.log.runlog import RunLog
+from rayft.tracking.log.events import Start
+from rayft.tracking.log.runlog import LogLine, RunLog
 
 
 def refuse_a_broken_folder(folder: Folder) -> None:
@@ -29,12 +31,12 @@ def refuse_a_broken_folder(folder: Folder) -> None:
 
 def already_finished(attempt: Attempt) -> Result | None:
     """By the logs, so that deleting a finished run's checkpoints does not start it again."""
-    steps = attempt.tracker.log.steps()
-    end = history.ending(attempt.tracker.log.events())
-    final = attempt.folder / "final"
+    steps, events = attempt.tracker.log.steps(), attempt.tracker.log.events()
+    start, end, final = history.last_event(events, Start), history.ending(events), attempt.folder / "final"
     if not (steps and end and end.state == "finished" and is_whole(final)):
         return None
-    if not attempt.is_complete(steps[-1]["step"], steps[-1].get("eval_loss")):
+    stays_finished = end.declared and start and start.total_steps == attempt.total_steps
+    if not stays_finished and attempt.reason_to_finish(_logged_progress(steps)) is None:
         if attempt.ledger.store.steps():
             return None
         raise ConfigError(
@@ -43,11 +45,26 @@ def already_finished(attempt: Attempt) -> Result | None:
         )
     attempt.console.say(
         f"{attempt.folder} is already finished, at step {steps[-1]['step']}: there is nothing to train.\n"
-        f"The result is in {final}. To go on, raise train.epochs or train.max_steps; for a new run, set name."
+        f"The result is in {final}. To go on, {_how_to_go_on(end.cause)}; for a new run, set name."
     )
     return Result(
         state="finished", step=steps[-1]["step"], run=attempt.folder.uri, final=final.uri, metrics=steps[-1]
     )
+
+
+def _logged_progress(steps: list[LogLine]) -> Progress:
+    evaluated = next((line for line in reversed(steps) if "eval_loss" in line), {})
+    return Progress(
+        steps[-1]["step"], steps[-1].get("eval_loss"), evals_since_best=evaluated.get("evals_since_best", 0)
+    )
+
+
+def _how_to_go_on(cause: str) -> str:
+    if "train.patience" in cause:
+        return "raise train.patience"
+    if "train.target_eval_loss" in cause:
+        return "lower train.target_eval_loss"
+    return "raise train.epochs or train.max_steps"
 
 
 @contextlib.contextmanager
@@ -56,12 +73,16 @@ def failure_recorded(attempt: Attempt) -> Iterator[None]:
         yield
     except LeaseLostError:
         raise
-    except Exception as error:
-        failure = failure_from(error, None, attempt.ledger.step)
+    except BaseException as error:
+        failure, is_users = (
+            failure_from(error, None, attempt.ledger.step),
+            error is attempt.tracker.on_step.raised,
+        )
+        is_fault = isinstance(error, Exception) and not isinstance(error, Interrupted)
         with contextlib.suppress(OSError, RayftError):
-            attempt.end("interrupted" if isinstance(error, Interrupted) else "failed", failure.text)
+            attempt.end("failed" if is_fault else "interrupted", "on_step raised " * is_users + failure.text)
         from_storage = failure.kind in ("disk", "storage") and isinstance(error, OSError)
-        if from_storage or type(error).__module__.startswith("ray."):
+        if not is_users and (from_storage or type(error).__module__.startswith("ray.")):
             raise Cause(failure, [], []).as_error() from error
         raise
 
@@ -71,7 +92,7 @@ def conclusion(
 ) -> Result | None:
     """How the run ends, or None while there are steps to take."""
     ledger, final = attempt.ledger, None
-    if ledger.latest and attempt.has_finished():
+    if ledger.latest and (cause := attempt.reason_to_finish(attempt.progress)) is not None:
         attempt.lease.check()
         try:
             write_final(
@@ -87,8 +108,7 @@ def conclusion(
             ledger.discard(ledger.step, str(error))
             ledger.rewind()
             return conclusion(attempt, model, signals, spread)
-        at_the_end = ledger.step >= attempt.total_steps
-        attempt.end("finished", "" if at_the_end else "reached train.target_eval_loss", final.uri)
+        attempt.end("finished", cause, final.uri)
     elif signals.received:
         raise Interrupted(signals.cause, signals.received)
     elif attempt.has_arrived():

@@ -5,13 +5,12 @@ import secrets
 import signal
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
-from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.store import UnseenShardError
 from rayft.data.feeding.feed import source_rows
 from rayft.engine.job import Job
-from rayft.errors import RayftError, SetupError
+from rayft.errors import RayftError, SetupError, Stop
 from rayft.launch.policy import orders
 from rayft.launch.policy.faults.failures import Failure, may_pass
 from rayft.launch.policy.faults.memory_backoff import remembered_backoffs
@@ -61,9 +60,14 @@ class Supervisor:
         self._answers: list[object] = []
         self._group_id = ""
         self._report: str | None = None
+        self._raised: BaseException | None = None  # by `on_step`
 
     def run(self) -> None:
-        """Returns when the last checkpoint is where training should end, or a signal has been obeyed."""
+        """Returns when the last checkpoint is where training should end, or a signal has been obeyed.
+
+        It also returns if the workers were past the step at which `on_step` raised Stop, and could not save
+        it. Another supervisor then trains up to that step from the last checkpoint.
+        """
         for notice in self._notices:
             self._carry_out(Notice(cause=notice))
         while self._supervision.group or not (self._attempt.has_arrived() or self._signals.received):
@@ -71,15 +75,32 @@ class Supervisor:
             self._tracker.tick()
             for order in self._supervision.decide(self._cluster.look(), self._run_seen(), self._clock.now()):
                 self._carry_out(order)
+            if self._raised is not None and self._workers_are_done():
+                break
             self._clock.sleep(POLL_S)
+        if self._raised is not None and not isinstance(self._raised, Stop):
+            raise self._raised
+        if self._raised is not None and not (self._attempt.has_arrived() or self._signals.received):
+            steps = f"{self._ledger.step + 1} to {self._attempt.last_step}"
+            self._carry_out(
+                Notice(cause=f"The workers were past the step to stop at, and redo steps {steps}.")
+            )
+
+    def _workers_are_done(self) -> bool:
+        group = self._supervision.group
+        if group and group.outcome and not self._attempt.has_arrived():  # all that they saved was too late
+            self._carry_out(orders.Rewind())
+            return True
+        return group is None
 
     def _run_seen(self) -> RunSeen:
-        signals, latest, answers, self._answers = self._signals, self._ledger.latest, self._answers, []
+        signals, answers, self._answers = self._signals, self._answers, []
         return RunSeen(
-            saved=latest.progress if latest else Progress(),
+            saved=self._attempt.progress,
             has_arrived=self._attempt.has_arrived(),
-            signal=signals.cause or None,
-            must_hurry=signals.received not in (None, signal.SIGINT),
+            signal=signals.cause or (None if self._raised is None else "on_step raised."),
+            # A hurried save is of the last finished step, which most likely is still the one to stop at.
+            must_hurry=signals.received not in (None, signal.SIGINT) or isinstance(self._raised, Stop),
             is_impatient=signals.impatient,
             answers=answers,
         )
@@ -88,7 +109,11 @@ class Supervisor:
         self._patiently(self._attempt.lease.check)
         match order:
             case orders.LogStep(metrics):
-                self._tracker.step(metrics)
+                self._log_step(metrics)
+            case Stopping() if not self._signals.received:
+                pass
+            case orders.Commit(parts) if parts[0].progress.step > self._attempt.last_step:
+                pass
             case Stopping():
                 self._tracker.event(order)
                 self._attempt.console.say("Finishing the step and saving. Ctrl-C again leaves at once.")
@@ -123,10 +148,19 @@ class Supervisor:
             case _ if isinstance(order, orders.ClusterOrder):
                 self._cluster.carry_out(order)
 
+    def _log_step(self, metrics: dict[str, Any]) -> None:
+        if metrics["step"] <= self._attempt.last_step and (raised := self._tracker.step(metrics)) is not None:
+            self._raised = raised
+            if isinstance(raised, Stop):
+                self._attempt.finish_at(metrics["step"], str(raised) or "stopped by on_step")
+
     def _next_job(self, order: orders.StartGroup) -> Job:
         attempt, self._group_id = self._attempt, secrets.token_hex(4)
+        train = replace(
+            attempt.config.train, stop_after_step=attempt.last_step
+        )  # `on_step` may have moved it
         return Job(
-            config=attempt.config,
+            config=replace(attempt.config, train=train),
             run_uri=attempt.folder.uri,
             steps_per_epoch=attempt.record.resolved.steps_per_epoch,
             longest=attempt.data.longest,

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Protocol
 
 from rayft.config.sections import Config
@@ -11,11 +10,11 @@ from rayft.storage.folder import Folder
 from rayft.tracking.boards.board import Target, chosen_boards
 from rayft.tracking.boards.mirror import BoardMirror
 from rayft.tracking.console.display import TrainingDisplay
-from rayft.tracking.console.quiet import users_code
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import End, Event
 from rayft.tracking.log.runlog import LogLine, RunLog
 from rayft.tracking.mlflow.mirror import MlflowMirror
+from rayft.tracking.on_step import Callback, OnStep
 
 
 class Mirror(Protocol):
@@ -41,11 +40,11 @@ class Tracker:
         parameters: dict[str, str],
         total_steps: int,
         console: Console,
-        on_step: Callable[[LogLine], None] | None = None,
+        on_step: Callback | None = None,
     ) -> None:
         self.log = RunLog(folder)
         self.log.take_over()
-        self._console, self._on_step = console, on_step
+        self._console, self.on_step = console, OnStep(on_step)
         self._display = TrainingDisplay(console, folder, total_steps)
         self._mlflow = MlflowMirror(
             config, folder, self.log, run_id=run_id, parameters=parameters, console=console
@@ -58,7 +57,8 @@ class Tracker:
         self._first_step_began: float | None = None
         self._standing_steps: list[tuple[int, float]] = []  # with the seconds that each took
 
-    def step(self, metrics: LogLine) -> None:
+    def step(self, metrics: LogLine) -> BaseException | None:
+        """Returns what `on_step` raised at this step."""
         step, seconds = metrics["step"], metrics.get("step_s", 0.0)
         if self._first_step_began is None:
             self._first_step_began = time.monotonic() - seconds
@@ -68,9 +68,9 @@ class Tracker:
         for mirror in self._mirrors:
             mirror.step(stored)
         self._display.step(stored)
-        if self._on_step:
-            with users_code():
-                self._on_step(dict(metrics))
+        had_raised = self.on_step.raised is not None
+        self.on_step.call(metrics)
+        return None if had_raised else self.on_step.raised
 
     def event(self, event: Event) -> None:
         event = self.log.add_event(event)

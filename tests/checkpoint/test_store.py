@@ -146,7 +146,7 @@ def test_the_safetensors_library_reads_a_shard(store):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(store):
     store.commit(write_shards(store, 1))
     manifest = json.loads(store.folder(1).read("manifest.json"))
-    store.folder(1).write("manifest.json", json.dumps({**manifest, "format_version": 2}).encode())
+    store.folder(1).write("manifest.json", json.dumps({**manifest, "format_version": 99}).encode())
     with pytest.raises(SetupError, match="Upgrade rayft"):
         store.prune(CheckpointConfig(), 9)
     assert store.steps() == [1]

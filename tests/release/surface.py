@@ -31,7 +31,7 @@ def public(is_wanted):
 
 
 def is_error(item):
-    return isinstance(item, type) and issubclass(item, Exception)
+    return isinstance(item, type) and issubclass(item, rayft.RayftError)
 
 
 def shown(value):

@@ -5,12 +5,13 @@ import dataclasses
 import errno
 import socket
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import cast
 
+from rayft.checkpoint.manifest import Progress
 from rayft.config.sections import Config, Precision
 from rayft.data.store.prepared import PreparedData
-from rayft.engine.job import reaches_target, total_steps
+from rayft.engine.job import reaches_target, reason_to_finish_early, total_steps
 from rayft.errors import InputError, RayftError, SetupError, StorageOutageError
 from rayft.redaction import without_secrets
 from rayft.run.lease import Lease
@@ -20,23 +21,26 @@ from rayft.run.record import RECORD, RunRecord
 from rayft.storage.folder import Folder
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import End, EndState, Notice, Start
+from rayft.tracking.on_step import Callback
 from rayft.tracking.tracker import Tracker
 
 
 class Attempt:
+    _declared_cause: str | None = None  # why it is to finish at `last_step`, whatever the config says
+
     def __init__(
         self,
         folder: Folder,
         lease: Lease,
         record: RunRecord,
-        data: PreparedData,
+        data: PreparedData | None,
         console: Console,
-        on_step: Callable[[dict[str, Any]], None] | None,
+        on_step: Callback | None,
     ) -> None:
         self.folder = folder
         self.lease = lease
         self.record = record
-        self.data = data
+        self._data = data
         self.console = console
         self.total_steps = total_steps(record.config, record.resolved.steps_per_epoch)
         self.last_step = min(record.config.train.stop_after_step or self.total_steps, self.total_steps)
@@ -58,6 +62,11 @@ class Attempt:
     def config(self) -> Config:
         return self.record.config
 
+    @property
+    def data(self) -> PreparedData:
+        assert self._data is not None, "an attempt without data takes no step"
+        return self._data
+
     def begin(self, notices: Iterable[str] = ()) -> None:
         self.lease.check()
         self.record.write(self.folder)
@@ -77,12 +86,23 @@ class Attempt:
         for notice in notices:
             self.tracker.event(Notice(cause=notice))
 
-    def is_complete(self, step: int, eval_loss: float | None) -> bool:
-        return step >= self.total_steps or reaches_target(self.config, eval_loss)
+    @property
+    def progress(self) -> Progress:
+        """Of the last checkpoint."""
+        return self.ledger.latest.progress if self.ledger.latest else Progress()
+
+    def finish_at(self, step: int, cause: str) -> None:
+        self.last_step, self._declared_cause = step, cause
+
+    def reason_to_finish(self, progress: Progress) -> str | None:
+        """None if there is none. It is empty at the last step, which needs no words."""
+        if progress.step >= self.total_steps:
+            return ""
+        declared = self._declared_cause if progress.step >= self.last_step else None
+        return reason_to_finish_early(self.config, progress) or declared
 
     def has_finished(self) -> bool:
-        latest = self.ledger.latest
-        return latest is not None and self.is_complete(latest.step, latest.progress.eval_loss)
+        return self.reason_to_finish(self.progress) is not None
 
     def has_arrived(self) -> bool:
         return self.has_finished() or self.ledger.step >= self.last_step
@@ -123,8 +143,8 @@ class Attempt:
 
     def end(self, state: EndState, cause: str, final: str | None = None) -> None:
         self.lease.check()
-        latest, to_target_s = self.ledger.latest, None
-        if final and latest and reaches_target(self.config, latest.progress.eval_loss):
+        to_target_s = None
+        if final and reaches_target(self.config, self.progress.eval_loss):
             steps = self.tracker.log.steps()
             to_target_s = steps[-1]["time"] - steps[0]["time"] + steps[0]["step_s"]
         self.tracker.event(
@@ -135,6 +155,7 @@ class Attempt:
                 goodput=self.tracker.goodput(),
                 final=final,
                 time_to_target_s=to_target_s,
+                declared=bool(final) and cause == self._declared_cause,
             )
         )
 

@@ -136,11 +136,14 @@ class End(Event):
     goodput: float | None = None
     final: str | None = None
     time_to_target_s: float | None = None
+    declared: bool = False  # finished by `rayft.Stop` or `rayft finish`, and not by the config
 
     def as_line(self) -> dict[str, Any]:
         line = super().as_line()
         if self.time_to_target_s is None:
             del line["time_to_target_s"]
+        if not self.declared:
+            del line["declared"]
         return line
 
 
