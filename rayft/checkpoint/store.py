@@ -4,7 +4,9 @@ The manifest is written last and removed first, so stopping anywhere leaves each
 """
 
 import contextlib
+import shutil
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from rayft.checkpoint.manifest import Manifest
 from rayft.checkpoint.pins import pinned_steps
@@ -13,6 +15,8 @@ from rayft.config.sections import CheckpointConfig
 from rayft.errors import DamagedCheckpointError, Piece, SetupError
 from rayft.storage.checkpoint_paths import MANIFEST, begun_steps, checkpoint_name, committed_steps
 from rayft.storage.folder import Folder
+
+_COPIES_AT_ONCE, _BYTES_AT_ONCE = 8, 16 << 20
 
 
 class UnseenShardError(SetupError):
@@ -66,6 +70,12 @@ class CheckpointStore:
         for name in folder.files().keys() - {MANIFEST, *(file.name for file in manifest.files)}:
             folder.delete(name)  # left by a group that died while saving this step
 
+    def copy_shards(self, source: Folder, manifest: Manifest) -> None:
+        """Of another run's checkpoint. It remains to be committed."""
+        target = self.folder(manifest.step)
+        with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
+            list(threads.map(lambda file: _copy(source, target, file.name), manifest.files))
+
     def remove(self, step: int) -> None:
         self.folder(step).delete(MANIFEST)
         # A network disk may refuse while a killed worker's file is open. Retention tries again.
@@ -113,6 +123,17 @@ def best_step(eval_losses: Mapping[int, float | None]) -> int | None:
 def steps_to_keep(eval_losses: Mapping[int, float | None], settings: CheckpointConfig) -> set[int]:
     best = best_step(eval_losses) if settings.keep_best else None
     return set(sorted(eval_losses)[-settings.keep :]) | (set() if best is None else {best})
+
+
+def _copy(source: Folder, target: Folder, name: str) -> None:
+    """No shard is ever changed, so on one disk a hard link will do."""
+    if source.local_path and target.local_path:
+        with contextlib.suppress(OSError):
+            target.local_path.mkdir(parents=True, exist_ok=True)
+            (target.local_path / name).hardlink_to(source.local_path / name)
+            return
+    with source.open_read(name) as reader, target.open_write(name) as writer:
+        shutil.copyfileobj(reader, writer, _BYTES_AT_ONCE)
 
 
 def _faults(folder: Folder, manifest: Manifest) -> dict[int, str]:

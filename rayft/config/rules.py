@@ -36,8 +36,9 @@ def _faults(config: Config) -> Iterator[str]:
     for key, text in (("storage", config.storage), ("model.name", config.model.name)):
         if not text.strip():
             yield f"{key} is empty. Give it a value."
-    if "://" in config.storage and not config.storage.startswith(("s3://", "file://")):
-        yield f"storage begins with {config.storage.partition('://')[0]}://. Use a folder or an s3:// URI."
+    for key, place in (("storage", config.storage), ("train.branch_from", config.train.branch_from or "")):
+        if "://" in place and not place.startswith(("s3://", "file://")):
+            yield f"{key} begins with {place.partition('://')[0]}://. Use a folder or an s3:// URI."
     if not config.model.pretrained and config.lora is not None:
         yield "model.pretrained=false with LoRA would leave random weights frozen. Add lora=null."
     if config.lora is not None and not config.lora.targets:

@@ -81,6 +81,9 @@ class TrainConfig:
     """Finish after this many evaluations in a row without a new lowest loss."""
     stop_after_step: OptionalCount = None
     """Save and pause here. The schedule is untouched."""
+    branch_from: str | None = None
+    """A checkpoint folder of another run. This run begins at that step, with its weights, its optimizer state
+    and, if the data is the same, its place in the data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,3 +197,7 @@ class Config:
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, to `tensorboard/` in the run's folder. Needs that package."""
     k8s: K8sConfig = K8sConfig()
+
+
+def total_steps(config: Config, steps_per_epoch: int, steps_on_other_data: int = 0) -> int:
+    return config.train.max_steps or steps_on_other_data + config.train.epochs * steps_per_epoch

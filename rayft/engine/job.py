@@ -2,12 +2,14 @@
 
 import queue
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from rayft.batch import Feed, Share
 from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.parts import ShardWritten
-from rayft.config.sections import Config
+from rayft.config.sections import Config, total_steps
 from rayft.edition import EDITION
 from rayft.words import counted
 
@@ -29,19 +31,23 @@ class Job:
     weight_cache: str | None = None  # names the folder in which a node keeps weights that were slow to make
     contents: str = ""  # stands for what the model's, the adapter's and the data's files hold
     end_ids: tuple[int, ...] = ()  # the tokens that end the trained answers
+    steps_on_other_data: int = 0  # before a branch: the data's first step is the one after them
 
     @property
     def total_steps(self) -> int:
-        return total_steps(self.config, self.steps_per_epoch)
+        return total_steps(self.config, self.steps_per_epoch, self.steps_on_other_data)
 
     @property
     def last_step(self) -> int:
         pause = self.config.train.stop_after_step
         return self.total_steps if pause is None else min(pause, self.total_steps)
 
+    def epoch(self, step: int) -> int:
+        return (step - self.steps_on_other_data - 1) // self.steps_per_epoch + 1
 
-def total_steps(config: Config, steps_per_epoch: int) -> int:
-    return config.train.max_steps or config.train.epochs * steps_per_epoch
+    def shares_from(self, step: int, feed: Feed) -> Iterator[Share]:
+        """Up to the last step."""
+        return feed.train_shares(step - self.steps_on_other_data, self.last_step - self.steps_on_other_data)
 
 
 def reaches_target(config: Config, eval_loss: float | None) -> bool:

@@ -30,7 +30,7 @@ _STEPS_BEFORE_RAISING_SCALE = 1000
 
 def run(job: Job, feed: Feed, reporter: Reporter) -> Outcome:
     """Train on this rank from `job.resume_step`. The default process group must exist."""
-    shares = feed.train_shares(job.resume_step + 1, job.last_step)  # fetches while the model loads
+    shares = job.shares_from(job.resume_step + 1, feed)  # fetches while the model loads
     try:
         ranks = Ranks()
         if (started := start(job, feed, reporter, ranks)) is None:
@@ -81,7 +81,7 @@ class _Loop:
             reporter.advance(step, "data")
             work, data_wait_s = upcoming.take()
             measured, grad_norm, progress, votes = self._gradient(work, step, upcoming, data_wait_s)
-            lr = learning_rate(job.config.optimizer, step, job.total_steps, job.steps_per_epoch)
+            lr = learning_rate(job.config.optimizer, step, job.total_steps, job.epoch(step))
             evaluates = self._evaluates(step)
             with saver.changing(slowly=evaluates):
                 self._update(lr, grad_norm, progress)
@@ -172,7 +172,7 @@ class _Loop:
             "tokens_per_s": work.tokens / train_s,
             "workers": self._ranks.count,
             "batch_digest": work.digest,
-            "epoch": (step - 1) // self._job.steps_per_epoch + 1,
+            "epoch": self._job.epoch(step),
         }
         return counts | ({"loss_scale": self._saver.progress.loss_scale} if self._scales_loss else {})
 

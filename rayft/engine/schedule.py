@@ -5,7 +5,7 @@ import math
 from rayft.config.sections import OptimizerConfig
 
 
-def learning_rate(settings: OptimizerConfig, step: int, total_steps: int, steps_per_epoch: int) -> float:
+def learning_rate(settings: OptimizerConfig, step: int, total_steps: int, epoch: int) -> float:
     """As transformers' schedulers give it: step 1 sees none done, so a warm-up begins at zero."""
     done, warmup = step - 1, settings.warmup_steps
     if settings.warmup_fraction:
@@ -22,4 +22,4 @@ def learning_rate(settings: OptimizerConfig, step: int, total_steps: int, steps_
         case "cosine":
             return settings.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
         case "step":
-            return settings.lr * max(floor, settings.step_decay ** (done // steps_per_epoch))
+            return settings.lr * max(floor, settings.step_decay ** (epoch - 1))

@@ -21,14 +21,14 @@ def start(job: Job, feed: Feed, reporter: Reporter, ranks: Ranks) -> tuple[Assem
     """None if the group was told to stop meanwhile."""
     uses_reference = objective_of(job.config).uses_reference
     stored = Reference.of(job, job.config.model.precision) if uses_reference and job.resume_step else None
-    # A run that has grown, or was paused, needs its first weights once more.
+    # A run that has grown, was paused or is a branch needs the weights of step 0 once more.
     goes_back = stored is not None and not ranks.all(stored.next_step > job.last_step)
     loaded = dataclasses.replace(job, resume_step=0, end_ids=()) if goes_back else job
     assembly, progress, ready = assemble(loaded, ranks, reporter.send)
     reference = (stored or Reference.of(job, ready.precision)) if uses_reference else Reference()
     first = int(ranks.gather(reference.next_step).min()) if uses_reference else job.last_step + 1
     if first <= job.last_step:
-        steps = f"steps {max(first, 1):,} to {job.last_step:,}"
+        steps = f"steps {max(first, job.resume_step + 1):,} to {job.last_step:,}"
         ready.notices.append(f"The model first scores the answers of {steps} as it began, for a reference.")
     if ranks.rank == 0:
         reporter.send(ready)
@@ -45,10 +45,13 @@ def _fill(
     reference.next_step, stored_at = first, time.monotonic()
     for share in feed.eval_shares() if first == 0 and job.has_eval else ():
         passes.add_to_reference(share, advance)
+    if first == 0 and job.resume_step:  # a file names the steps that it has, and the next ones are left out
+        reference.share(ranks, 0)
+    first = max(first, job.resume_step + 1)
     with contextlib.ExitStack() as stack:
-        shares = feed.train_shares(max(first, 1), job.last_step)
+        shares = job.shares_from(first, feed)
         stack.callback(getattr(shares, "close", lambda: None))
-        for step, share in enumerate(shares, max(first, 1)):
+        for step, share in enumerate(shares, first):
             advance()
             passes.add_to_reference(share, advance)
             votes = ranks.gather(reporter.stop.is_set(), time.monotonic() - stored_at > _STORED_EVERY_S)

@@ -9,7 +9,6 @@ import yaml
 from torch import nn
 
 from rayft.config.sections import Config
-from rayft.engine.job import total_steps
 from rayft.export.adapter import auto_suffix
 from rayft.models.classes import empty_model, renaming
 from rayft.models.names import is_transposed, shortest_names
@@ -108,7 +107,7 @@ def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
     return {
         "Base revision": config.model.revision and _code(config.model.revision),
         "Objective": config.objective.name.upper() if config.objective.name != "sft" else None,
-        "Step": f"{snapshot.step} of {total_steps(config, resolved.steps_per_epoch)}",
+        "Step": f"{snapshot.step} of {record.total_steps}",
         "Evaluation loss": None if snapshot.eval_loss is None else f"{snapshot.eval_loss:.4f}",
         "Data": f"{resolved.data_format} rows, digest {_code(str(resolved.contents.get('data.train')))}",
         "Batch": f"{config.train.batch_size} examples of up to {config.data.max_length} tokens",

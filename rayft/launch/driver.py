@@ -56,6 +56,9 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None 
         lease = stack.enter_context(Lease(opening.folder))
         refuse_a_broken_folder(opening.folder)
         stack.enter_context(outside_rays_working_copy())
+        until_copied = stack.enter_context(contextlib.ExitStack())
+        if opening.parent:
+            until_copied.enter_context(opening.parent.held())
         if opening.needs_cluster():
             cluster.open()
         data = opening.prepare_data(console)
@@ -66,7 +69,8 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None 
         if result := already_finished(attempt):
             return result
         with failure_recorded(attempt):
-            attempt.begin(notices)
+            attempt.begin(notices, opening.parent)
+            until_copied.close()
             spread = functools.partial(_spread, attempt, cluster)
             while (result := conclusion(attempt, opening.model, signals, spread)) is None:
                 cluster.open()

@@ -33,10 +33,10 @@ def already_finished(attempt: Attempt) -> Result | None:
     """By the logs, so that deleting a finished run's checkpoints does not start it again."""
     steps, events = attempt.tracker.log.steps(), attempt.tracker.log.events()
     start, end, final = history.last_event(events, Start), history.ending(events), attempt.folder / "final"
-    if not (steps and end and end.state == "finished" and is_whole(final)):
+    if not (end and end.state == "finished" and is_whole(final)):
         return None
     stays_finished = end.declared and start and start.total_steps == attempt.total_steps
-    if not stays_finished and attempt.reason_to_finish(_logged_progress(steps)) is None:
+    if not stays_finished and attempt.reason_to_finish(_logged_progress(end.step, steps)) is None:
         if attempt.ledger.store.steps():
             return None
         raise ConfigError(
@@ -44,19 +44,17 @@ def already_finished(attempt: Attempt) -> Result | None:
             f"under another name from {final}, with lora.init_from or model.name."
         )
     attempt.console.say(
-        f"{attempt.folder} is already finished, at step {steps[-1]['step']}: there is nothing to train.\n"
+        f"{attempt.folder} is already finished, at step {end.step}: there is nothing to train.\n"
         f"The result is in {final}. To go on, {_how_to_go_on(end.cause)}; for a new run, set name."
     )
-    return Result(
-        state="finished", step=steps[-1]["step"], run=attempt.folder.uri, final=final.uri, metrics=steps[-1]
-    )
+    metrics = steps[-1] if steps else {}  # a branch may have taken no step
+    return Result(state="finished", step=end.step, run=attempt.folder.uri, final=final.uri, metrics=metrics)
 
 
-def _logged_progress(steps: list[LogLine]) -> Progress:
+def _logged_progress(step: int, steps: list[LogLine]) -> Progress:
     evaluated = next((line for line in reversed(steps) if "eval_loss" in line), {})
-    return Progress(
-        steps[-1]["step"], steps[-1].get("eval_loss"), evals_since_best=evaluated.get("evals_since_best", 0)
-    )
+    eval_loss = evaluated["eval_loss"] if evaluated.get("step") == step else None
+    return Progress(step, eval_loss, evals_since_best=evaluated.get("evals_since_best", 0))
 
 
 def _how_to_go_on(cause: str) -> str:

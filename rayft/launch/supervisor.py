@@ -5,7 +5,7 @@ import secrets
 import signal
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from rayft.checkpoint.store import UnseenShardError
 from rayft.data.feeding.feed import source_rows
@@ -109,17 +109,18 @@ class Supervisor:
         self._patiently(self._attempt.lease.check)
         match order:
             case orders.LogStep(metrics):
-                self._log_step(metrics)
+                if (raised := self._attempt.log_step(metrics)) is not None:
+                    self._raised = raised
             case Stopping() if not self._signals.received:
-                pass
-            case orders.Commit(parts) if parts[0].progress.step > self._attempt.last_step:
-                pass
+                pass  # for `on_step`, which does not interrupt the run
             case Stopping():
                 self._tracker.event(order)
                 self._attempt.console.say("Finishing the step and saving. Ctrl-C again leaves at once.")
                 self._patiently(self._tracker.flush)  # SIGKILL may follow before there is an end to record
             case Event():
                 self._tracker.event(order)
+            case orders.Commit(parts) if parts[0].progress.step > self._attempt.last_step:
+                pass  # of a step after a Stop
             case orders.Commit(parts):
                 try:
                     self._patiently(lambda: self._ledger.commit(parts))
@@ -144,36 +145,11 @@ class Supervisor:
                 )
                 raise cause.as_error(self._rows_at_fault(cause.first), reason, where)
             case orders.StartGroup():
-                self._cluster.start(order, self._next_job(order))
+                self._group_id = secrets.token_hex(4)
+                job = self._attempt.job(self._group_id, order.memory_backoffs, self._cluster.weight_cache)
+                self._cluster.start(order, job)
             case _ if isinstance(order, orders.ClusterOrder):
                 self._cluster.carry_out(order)
-
-    def _log_step(self, metrics: dict[str, Any]) -> None:
-        if metrics["step"] <= self._attempt.last_step and (raised := self._tracker.step(metrics)) is not None:
-            self._raised = raised
-            if isinstance(raised, Stop):
-                self._attempt.finish_at(metrics["step"], str(raised) or "stopped by on_step")
-
-    def _next_job(self, order: orders.StartGroup) -> Job:
-        attempt, self._group_id = self._attempt, secrets.token_hex(4)
-        train = replace(
-            attempt.config.train, stop_after_step=attempt.last_step
-        )  # `on_step` may have moved it
-        return Job(
-            config=replace(attempt.config, train=train),
-            run_uri=attempt.folder.uri,
-            steps_per_epoch=attempt.record.resolved.steps_per_epoch,
-            longest=attempt.data.longest,
-            has_eval=bool(attempt.data.eval_examples),
-            resume_step=self._ledger.step,
-            group_id=self._group_id,
-            node_sizes=(),  # known once Ray Train has given out the ranks
-            memory_backoffs=order.memory_backoffs,
-            edition=attempt.record.resolved.edition,
-            contents=repr(sorted(attempt.record.resolved.contents.items())),
-            end_ids=tuple(attempt.record.resolved.end_of_turn_ids),
-            weight_cache=self._cluster.weight_cache,
-        )
 
     def _meets_too(self, failure: Failure) -> bool:
         if failure.kind == "disk":
@@ -198,5 +174,6 @@ class Supervisor:
     def _rows_at_fault(self, failure: Failure) -> str:
         if failure.kind != "not finite":
             return ""
-        rows = source_rows(self._attempt.data, self._attempt.config, failure.step)
+        step = failure.step - self._attempt.record.resolved.steps_on_other_data
+        rows = source_rows(self._attempt.data, self._attempt.config, step)
         return f"The step's rows: {', '.join(rows[:64])}{f' and {len(rows) - 64} more' if rows[64:] else ''}."

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rayft.config.sections import Config, LoraConfig
-from rayft.engine.job import total_steps
+from rayft.config.sections import Config, LoraConfig, total_steps
 from rayft.errors import ModelError
 from rayft.memory.estimate import checkpoint_bytes
 from rayft.memory.sharing import workers_for_an_example

@@ -23,11 +23,23 @@ def with_absolute_paths(config: Config) -> Config:
         mlflow = dataclasses.replace(
             mlflow, uri=f"sqlite:///{lasting_path(mlflow.uri.removeprefix('sqlite:///'))}"
         )
-    storage = config.storage if "://" in config.storage else lasting_path(config.storage)
+    train = config.train
+    if train.branch_from:  # it need not be there any more
+        train = dataclasses.replace(train, branch_from=_folder_uri(train.branch_from))
     data = with_absolute_sources(config.data, _located)
     return dataclasses.replace(
-        config, storage=open_folder(storage).uri, model=model, lora=lora, data=data, mlflow=mlflow
+        config,
+        storage=_folder_uri(config.storage),
+        model=model,
+        lora=lora,
+        data=data,
+        train=train,
+        mlflow=mlflow,
     )
+
+
+def _folder_uri(location: str) -> str:
+    return open_folder(location if "://" in location else lasting_path(location)).uri
 
 
 def _located(name: str) -> str:

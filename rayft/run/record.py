@@ -7,14 +7,14 @@ from typing import Any
 import yaml
 
 from rayft.config.loading import RECORD_KEY
-from rayft.config.sections import Config
+from rayft.config.sections import Config, total_steps
 from rayft.config.validation import flattened, plain, validated
 from rayft.edition import EDITION, FIRST_EDITION
 from rayft.errors import ConfigError, SetupError
 from rayft.redaction import without_secrets
 from rayft.storage.folder import Folder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "config.yaml"
 
 
@@ -29,12 +29,18 @@ class Resolved:
     end_of_turn_ids: list[int]
     packages: dict[str, str] = field(default_factory=dict)
     edition: int = EDITION
+    # From version 3 on.
+    steps_on_other_data: int = 0  # of the runs that it branched from: its own data begins after them
 
 
 @dataclass(frozen=True)
 class RunRecord:
     config: Config
     resolved: Resolved
+
+    @property
+    def total_steps(self) -> int:
+        return total_steps(self.config, self.resolved.steps_per_epoch, self.resolved.steps_on_other_data)
 
     def values(self) -> dict[str, Any]:
         values = plain(self.config)
@@ -64,7 +70,9 @@ def read_record(run: Folder) -> RunRecord | None:
             )
         if resolved["format_version"] == 1:
             resolved["edition"] = FIRST_EDITION
-        known = {item.name: resolved[item.name] for item in dataclasses.fields(Resolved)}
+        known = {
+            item.name: resolved[item.name] for item in dataclasses.fields(Resolved) if item.name in resolved
+        }
         return RunRecord(validated(values), Resolved(**known))
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -21,14 +21,14 @@ def test_the_rates_are_those_of_transformers(schedule, theirs, options):
     scheduler = transformers.get_scheduler(theirs, optimizer, 3, STEPS, options)  # 2.3, rounded up
     settings = OptimizerConfig(lr=0.5, schedule=schedule, warmup_fraction=0.1, min_lr_fraction=0.2)
     for step in range(1, STEPS + 1):
-        assert learning_rate(settings, step, STEPS, 5) == pytest.approx(scheduler.get_last_lr()[0], rel=1e-12)
+        assert learning_rate(settings, step, STEPS, 1) == pytest.approx(scheduler.get_last_lr()[0], rel=1e-12)
         optimizer.step()
         scheduler.step()
 
 
 def test_a_stepped_rate_stops_at_the_floor():
     settings = OptimizerConfig(lr=1, schedule="step", step_decay=0.5, min_lr_fraction=0.2)
-    assert [learning_rate(settings, step, 5, 1) for step in range(1, 6)] == [1, 0.5, 0.25, 0.2, 0.2]
+    assert [learning_rate(settings, step, 5, epoch=step) for step in range(1, 6)] == [1, 0.5, 0.25, 0.2, 0.2]
 
 
 @pytest.mark.parametrize(

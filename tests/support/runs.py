@@ -15,7 +15,7 @@ from rayft.cli.app import app
 from rayft.config.loading import load_config
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
-from rayft.engine.job import Ready, total_steps
+from rayft.engine.job import Ready
 from rayft.export.final import write_final
 from rayft.models.opened import OpenedModel
 from rayft.run.live.opening import Opening
@@ -84,7 +84,7 @@ def make_run(folder, model, *overrides, rows=None, eval_rows=None, workers=1, la
     with contextlib.closing(RunLog(place)) as log:
         for metrics in run.steps:
             log.add_step(metrics)
-        if (last := run.steps[-1]["step"]) == total_steps(config, record.resolved.steps_per_epoch):
+        if (last := run.steps[-1]["step"]) == record.total_steps:
             write_final(record, opening.model, run.store, run.store.checked(last), place / "final")
             log.add_event(End(state="finished", step=last))
     return Run(place.uri, model, run.steps, held_out, run.ready)

@@ -25,11 +25,11 @@ FOLDER = "reference"
 class Reference:
     """Every rank has all of them. The evaluation data counts as step 0."""
 
-    def __init__(self, folder: Folder | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder | None = None, resume_step: int = 0) -> None:
+        self._folder, self._resume_step = folder, resume_step
         self._keys, self._logps = np.empty(0, np.int64), np.empty(0, np.float64)
         self._unshared: dict[int, float] = {}
-        self.next_step = 0  # all before it are known
+        self.next_step = 0  # all before it are known, or have been trained on
         self._take(self._stored(folder) if folder else [])
 
     @classmethod
@@ -39,7 +39,8 @@ class Reference:
         model = dataclasses.replace(config.model, precision=precision)  # type: ignore[arg-type]
         order = config.seed, config.data.shuffle, config.data.max_length, config.train.batch_size
         basis = FORMAT_VERSION, job.edition, job.contents, model, config.lora, config.objective.name, order
-        return cls(open_folder(job.run_uri) / FOLDER / hashlib.sha256(repr(basis).encode()).hexdigest()[:16])
+        name = hashlib.sha256(repr(basis).encode()).hexdigest()[:16]
+        return cls(open_folder(job.run_uri) / FOLDER / name, job.resume_step)
 
     def __contains__(self, sequence: Example) -> bool:
         return (key := _key(sequence)) in self._unshared or self._place(key) is not None
@@ -63,7 +64,10 @@ class Reference:
             write_tensors(content, {"keys_and_bits": table}, about)
             self._folder.write(f"{steps}.safetensors", content.getvalue())
         self._take([table])
-        self._unshared, self.next_step = {}, last_step + 1
+        self._unshared, self.next_step = {}, self._step_after(last_step)
+
+    def _step_after(self, step: int) -> int:
+        return max(step, self._resume_step) + 1
 
     def _stored(self, folder: Folder) -> Iterable[torch.Tensor]:
         """From a missing or damaged file on, they are computed again."""
@@ -78,7 +82,7 @@ class Reference:
             except (ValueError, KeyError):
                 continue
             if header.metadata.get("sha256") == _digest(table):
-                self.next_step = int(last) + 1
+                self.next_step = self._step_after(int(last))
                 yield table
 
     def _take(self, tables: Iterable[torch.Tensor]) -> None:

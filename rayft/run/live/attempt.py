@@ -11,16 +11,19 @@ from typing import cast
 from rayft.checkpoint.manifest import Progress
 from rayft.config.sections import Config, Precision
 from rayft.data.store.prepared import PreparedData
-from rayft.engine.job import reaches_target, reason_to_finish_early, total_steps
-from rayft.errors import InputError, RayftError, SetupError, StorageOutageError
+from rayft.engine.job import Job, reaches_target, reason_to_finish_early
+from rayft.errors import InputError, RayftError, SetupError, Stop, StorageOutageError
 from rayft.redaction import without_secrets
 from rayft.run.lease import Lease
+from rayft.run.live.branching import Parent
 from rayft.run.live.ledger import Ledger
 from rayft.run.model_checks import check_unchanged
 from rayft.run.record import RECORD, RunRecord
+from rayft.storage.faults import storage_errors
 from rayft.storage.folder import Folder
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import End, EndState, Notice, Start
+from rayft.tracking.log.runlog import LogLine
 from rayft.tracking.on_step import Callback
 from rayft.tracking.tracker import Tracker
 
@@ -42,7 +45,7 @@ class Attempt:
         self.record = record
         self._data = data
         self.console = console
-        self.total_steps = total_steps(record.config, record.resolved.steps_per_epoch)
+        self.total_steps = record.total_steps
         self.last_step = min(record.config.train.stop_after_step or self.total_steps, self.total_steps)
         lease.check()  # tokenizing came first, and may have taken hours
         if not folder.exists(RECORD):  # before any log, or the folder would look like somebody else's
@@ -67,13 +70,17 @@ class Attempt:
         assert self._data is not None, "an attempt without data takes no step"
         return self._data
 
-    def begin(self, notices: Iterable[str] = ()) -> None:
+    def begin(self, notices: Iterable[str] = (), parent: Parent | None = None) -> None:
         self.lease.check()
         self.record.write(self.folder)
-        logged = len(self.tracker.log.steps())
+        logged = max((line["step"] for line in self.tracker.log.steps()[-1:]), default=0)
         self.ledger.rewind()
+        cause = "resume" if self.ledger.step or logged else "new run"
+        if parent:
+            self.tracker.event(Notice(cause=f"Branching from {parent.checkpoint}."))
+            with storage_errors(f"copy {parent.checkpoint}"):
+                self.ledger.adopt(parent.checkpoint, parent.first_manifest)
         step = self.ledger.step
-        cause = "resume" if step or logged else "new run"
         self.tracker.event(
             Start(
                 step=step,
@@ -91,6 +98,13 @@ class Attempt:
         """Of the last checkpoint."""
         return self.ledger.latest.progress if self.ledger.latest else Progress()
 
+    def log_step(self, metrics: LogLine) -> BaseException | None:
+        """Returns what `on_step` raised. The steps after a Stop are dropped."""
+        raised = self.tracker.step(metrics) if metrics["step"] <= self.last_step else None
+        if isinstance(raised, Stop):
+            self.finish_at(metrics["step"], str(raised) or "stopped by on_step")
+        return raised
+
     def finish_at(self, step: int, cause: str) -> None:
         self.last_step, self._declared_cause = step, cause
 
@@ -106,6 +120,27 @@ class Attempt:
 
     def has_arrived(self) -> bool:
         return self.has_finished() or self.ledger.step >= self.last_step
+
+    def job(self, group_id: str, memory_backoffs: int, weight_cache: str | None) -> Job:
+        """For the next group of workers."""
+        resolved = self.record.resolved
+        train = dataclasses.replace(self.config.train, stop_after_step=self.last_step)  # `finish_at` moves it
+        return Job(
+            config=dataclasses.replace(self.config, train=train),
+            run_uri=self.folder.uri,
+            steps_per_epoch=resolved.steps_per_epoch,
+            longest=self.data.longest,
+            has_eval=bool(self.data.eval_examples),
+            resume_step=self.ledger.step,
+            group_id=group_id,
+            node_sizes=(),  # known once Ray Train has given out the ranks
+            memory_backoffs=memory_backoffs,
+            edition=resolved.edition,
+            weight_cache=weight_cache,
+            contents=repr(sorted(resolved.contents.items())),
+            end_ids=tuple(resolved.end_of_turn_ids),
+            steps_on_other_data=resolved.steps_on_other_data,
+        )
 
     def keep_precision(self, precision: str) -> None:
         if self.config.model.precision == "auto":

@@ -3,17 +3,16 @@
 import dataclasses
 import json
 
-from rayft.config.sections import Config
+from rayft.config.sections import Config, total_steps
 from rayft.config.validation import flattened, plain
 from rayft.data.preparing import first_edition
 from rayft.data.store.prepared import LOCATION_KEYS
 from rayft.edition import FIRST_EDITION
-from rayft.engine.job import total_steps
 from rayft.errors import ConfigError, SetupError
 from rayft.run.record import RunRecord
 
-_FREE = ["name", "storage", "parallel", "checkpoint", "mlflow", "wandb", "tensorboard", "k8s"]
-_FREE += ["train.eval_every", "train.target_eval_loss", "train.patience", "train.stop_after_step"]
+EXECUTION = ["name", "storage", "parallel", "checkpoint", "mlflow", "wandb", "tensorboard", "k8s"]
+_FREE = [*EXECUTION, "train.eval_every", "train.target_eval_loss", "train.patience", "train.stop_after_step"]
 _JUDGED_BY_TOTAL = ("train.epochs", "train.max_steps")
 _JUDGED_BY_CONTENT = (*LOCATION_KEYS, "model.chat_template", "lora.init_from")
 
@@ -32,26 +31,37 @@ def inheriting(config: Config, stored: RunRecord) -> Config:
 
 
 def check_settings(config: Config, stored: RunRecord, place: str) -> None:
-    before, now = flattened(plain(stored.config)), flattened(plain(config))
     skipped = [*_FREE, *_JUDGED_BY_TOTAL, *_JUDGED_BY_CONTENT]
-    if all(one.model.name.startswith(("/", "s3://")) for one in (config, stored.config)):
-        skipped.append("model.name")  # a folder may move
-    if (config.lora is None) != (stored.config.lora is None):
-        _refuse(place, [f"lora: {'null -> on' if config.lora else 'on -> null'}"])
-    differences = [
+    if _checkpoint_of(config) == _checkpoint_of(stored.config):
+        skipped.append("train.branch_from")
+    differences = changed_settings(config, stored.config, skipped)
+    total = total_steps(config, stored.resolved.steps_per_epoch, stored.resolved.steps_on_other_data)
+    if total < stored.total_steps:
+        differences += [
+            f"{line} (from {stored.total_steps} steps to {total}; a run may only grow)"
+            for line in changed_settings(config, stored.config, [])
+            if line.startswith(_JUDGED_BY_TOTAL)
+        ]
+    _refuse(place, differences)
+
+
+def changed_settings(config: Config, earlier: Config, skipped: list[str]) -> list[str]:
+    """A line for each, but for those keys and the ones below them."""
+    if (config.lora is None) != (earlier.lora is None):
+        return [f"lora: {'null -> on' if config.lora else 'on -> null'}"]
+    if all(one.model.name.startswith(("/", "s3://")) for one in (config, earlier)):
+        skipped = [*skipped, "model.name"]  # a folder may move
+    before, now = flattened(plain(earlier)), flattened(plain(config))
+    return [
         f"{key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}"
         for key in {**before, **now}
         if before.get(key) != now.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in skipped)
     ]
-    per_epoch = stored.resolved.steps_per_epoch
-    if (total := total_steps(config, per_epoch)) < (earlier := total_steps(stored.config, per_epoch)):
-        differences += [
-            f"{key}: {json.dumps(before[key])} -> {json.dumps(now[key])} "
-            f"(from {earlier} steps to {total}; a run may only grow)"
-            for key in _JUDGED_BY_TOTAL
-            if before[key] != now[key]
-        ]
-    _refuse(place, differences)
+
+
+def _checkpoint_of(config: Config) -> list[str]:
+    """The run and the step that it branched from, wherever their storage is now."""
+    return (config.train.branch_from or "").split("/")[-3:]
 
 
 def check_contents(record: RunRecord, stored: RunRecord, place: str) -> None:
@@ -74,8 +84,7 @@ def check_contents(record: RunRecord, stored: RunRecord, place: str) -> None:
 
 
 def growth_notice(record: RunRecord, stored: RunRecord) -> str | None:
-    per_epoch = stored.resolved.steps_per_epoch
-    earlier, total = total_steps(stored.config, per_epoch), total_steps(record.config, per_epoch)
+    earlier, total = stored.total_steps, record.total_steps
     schedule, warmup = record.config.optimizer.schedule, record.config.optimizer.warmup_fraction
     if total == earlier or not (schedule in ("linear", "cosine") or warmup):
         return None

@@ -64,7 +64,17 @@ class Ledger:
         self._found_damaged[step] = cause
 
     def commit(self, parts: list[ShardWritten]) -> None:
-        manifest = manifest_of(parts)
+        seconds = max(part.blocked_s + part.write_s for part in parts)
+        self._commit(manifest_of(parts), parts[0].cause, seconds, max(part.blocked_s for part in parts))
+
+    def adopt(self, source: Folder, manifest: Manifest) -> None:
+        """Make another run's checkpoint this one's first."""
+        self._tracker.flush()  # shards without any log would look like a half-copied run
+        self._check()
+        CheckpointStore(self._run).copy_shards(source, manifest)
+        self._commit(manifest, "branch", None, None)
+
+    def _commit(self, manifest: Manifest, cause: str, seconds: float | None, blocked_s: float | None) -> None:
         self._tracker.flush()  # a checkpoint must never be ahead of the metrics
         self.store.commit(manifest)
         self._check()
@@ -75,10 +85,10 @@ class Ledger:
             Saved(
                 step=manifest.step,
                 uri=self.store.folder(manifest.step).uri,
-                seconds=max(part.blocked_s + part.write_s for part in parts),
-                blocked_s=max(part.blocked_s for part in parts),
+                seconds=seconds,
+                blocked_s=blocked_s,
                 bytes=sum(file.size for file in manifest.files),
-                cause=parts[0].cause,
+                cause=cause,
             )
         )
         with contextlib.suppress(OSError, StorageOutageError):  # the next commit tries again

@@ -15,12 +15,13 @@ from rayft.models.forward.limits import check_length, check_sharing
 from rayft.models.opened import OpenedModel
 from rayft.models.tokenizer import chat_template_text
 from rayft.objectives.choice import objective_notices
+from rayft.run.live.branching import Parent, open_parent
 from rayft.run.live.continuation import check_contents, check_settings, growth_notice, inheriting
 from rayft.run.model_checks import check_model
 from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
 from rayft.run.vocabulary import vocabulary_for
-from rayft.storage.checkpoint_paths import begun_steps
+from rayft.storage.checkpoint_paths import begun_steps, committed_steps
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.tracking.console.terminal import Console
@@ -32,7 +33,9 @@ def earlier_record(folder: Folder) -> RunRecord | None:
     record = read_record(folder)
     if record is None and set(folder.children()) & {"checkpoints", "final", "metrics.jsonl", "events.jsonl"}:
         raise ConfigError(f"{folder} holds results but no config.yaml. Move it away, or use another name.")
-    return record if record and (begun_steps(folder) or RunLog(folder).steps()) else None
+    # A branch whose first checkpoint is only half copied begins again.
+    saved = committed_steps(folder) if record and record.config.train.branch_from else begun_steps(folder)
+    return record if record and (saved or RunLog(folder).steps()) else None
 
 
 class Opening:
@@ -43,6 +46,11 @@ class Opening:
         if stored := earlier_record(folder):
             config = inheriting(config, stored)
             check_settings(config, stored, folder.uri)
+        self.parent: Parent | None = None  # until its checkpoint is this run's
+        if config.train.branch_from and not stored:
+            self.parent = open_parent(config.train.branch_from, folder)
+            config = inheriting(config, stored := self.parent.record)
+            self.parent.check_settings(config)
         # Pinned to a commit and to the template's text, the record outlives a moved branch or file.
         template = config.model.chat_template and chat_template_text(config.model.chat_template)
         model = dataclasses.replace(config.model, revision=hub_commit(config.model), chat_template=template)
@@ -85,12 +93,18 @@ class Opening:
             edition=self.model.edition,
         )
         stored = earlier_record(self.folder)  # again: another driver may have been at it meanwhile
+        if stored is None and self.parent:
+            return self.parent.branch(RunRecord(self.config, resolved))
+        self.parent = None
         if stored is None:
             return RunRecord(self.config, resolved), self._checked.skeleton.notices + objective_notices(
                 self.config
             )
-        kept = {"run_id": stored.resolved.run_id, "requested_revision": stored.resolved.requested_revision}
-        record = RunRecord(inheriting(self.config, stored), dataclasses.replace(resolved, **kept))  # type: ignore[arg-type]
+        kept = {
+            key: getattr(stored.resolved, key)
+            for key in ("run_id", "requested_revision", "steps_on_other_data")
+        }
+        record = RunRecord(inheriting(self.config, stored), dataclasses.replace(resolved, **kept))
         check_settings(record.config, stored, self.folder.uri)
         check_contents(record, stored, self.folder.uri)
         before = stored.resolved.packages

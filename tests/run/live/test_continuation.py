@@ -81,7 +81,7 @@ def test_credentials_reach_neither_the_record_nor_mlflows_parameters(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     STORED.write(LocalFolder(tmp_path))
     path = tmp_path / "config.yaml"
-    path.write_text(path.read_text().replace("format_version: 2", "format_version: 99"))
+    path.write_text(path.read_text().replace("format_version: 3", "format_version: 99"))
     with pytest.raises(SetupError, match="Upgrade rayft"):
         read_record(LocalFolder(tmp_path))
 

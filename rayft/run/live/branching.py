@@ -1,0 +1,123 @@
+"""`train.branch_from`: the checkpoint that a new run begins at, and how the run may differ from its parent.
+
+The checkpoint is copied. From then on the branch is a run like any other, and needs no parent.
+"""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+
+from rayft.checkpoint.manifest import Manifest, Progress
+from rayft.checkpoint.pins import pinned
+from rayft.checkpoint.store import CheckpointStore
+from rayft.config.sections import Config
+from rayft.errors import ConfigError, DamagedCheckpointError
+from rayft.run.lease import live_driver
+from rayft.run.live.continuation import EXECUTION, changed_settings
+from rayft.run.record import RunRecord, read_record
+from rayft.storage.faults import storage_errors
+from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
+
+# All but the weights' meaning, and the model of step 0, which is the reference in preference tuning.
+_FREE = [*EXECUTION, "data", "train", "optimizer", "objective", "lora.dropout", "lora.init_from"]
+_FREE += ["model.precision", "model.chat_template", "model.template_arguments"]
+
+
+@dataclass(frozen=True)
+class Parent:
+    run: Folder
+    record: RunRecord
+    checkpoint: Folder
+    manifest: Manifest
+
+    @property
+    def first_manifest(self) -> Manifest:
+        """A branch finds its own best evaluation, and counts its own patience."""
+        saved = self.manifest.progress
+        progress = Progress(
+            saved.step, loss_scale=saved.loss_scale, steps_at_this_scale=saved.steps_at_this_scale
+        )
+        return dataclasses.replace(self.manifest, progress=progress)
+
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        """A parent that is still training does not remove the checkpoint meanwhile."""
+        return pinned(self.run, self.manifest.step) if live_driver(self.run) else contextlib.nullcontext()
+
+    def check_settings(self, config: Config) -> None:
+        differences, earlier = changed_settings(config, self.record.config, _FREE), self.record.config
+        if config.objective.name != earlier.objective.name:
+            differences.append(f'objective.name: "{earlier.objective.name}" -> "{config.objective.name}"')
+        self._refuse(differences)
+
+    def branch(self, record: RunRecord) -> tuple[RunRecord, list[str]]:
+        """The record with its place in the data, and notices about that."""
+        before, now, step = self.record.resolved, record.resolved, self.manifest.step
+        changed = [
+            key
+            for key in ("model.name", "lora.init_from")
+            if before.contents.get(key) != now.contents.get(key)
+        ]
+        self._refuse([f"{key}: it holds other weights" for key in changed])
+        is_same = _order(record) == _order(self.record)
+        skipped = before.steps_on_other_data if is_same else step
+        record = RunRecord(record.config, dataclasses.replace(now, steps_on_other_data=skipped))
+        for key, last in (
+            ("stop_after_step", record.config.train.stop_after_step),
+            ("max_steps", record.total_steps),
+        ):
+            if last and last <= step:
+                remedy = f"train.{key}" if getattr(record.config.train, key) else "train.epochs"
+                raise ConfigError(
+                    f"train.branch_from is at step {step}, and this run would end at step {last}. "
+                    f"Steps count on from the parent's, so raise {remedy}."
+                )
+        notice = (
+            f"The data, its order or the batch size is not the parent's, so step {step + 1} begins the first "
+            f"epoch. The run ends at step {record.total_steps}."
+        )
+        return record, [] if is_same else [notice]
+
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            listed = "".join(f"  {line}\n" for line in differences)
+            raise ConfigError(
+                f"train.branch_from: a branch keeps the model, adapter, objective and seed of {self.run}:\n"
+                f"{listed}Undo that. Or export the checkpoint, and start from its weights with "
+                "lora.init_from or model.name."
+            )
+
+
+def open_parent(checkpoint: str, own: Folder) -> Parent:
+    """`checkpoint` is absolute."""
+    run = open_folder(checkpoint.rpartition("/checkpoints/")[0] or checkpoint)
+    with storage_errors(f"read {run}"):
+        record, store = read_record(run), CheckpointStore(run)
+        if run.uri == own.uri:
+            raise ConfigError(
+                f"train.branch_from is in {own}, this run's own folder. Give the branch another name."
+            )
+        if record is None:
+            raise ConfigError(
+                f"train.branch_from: there is no run at {run}. Give a checkpoint inside its run's folder, "
+                "such as runs/default/checkpoints/step-000100."
+            )
+        kept = {store.folder(step).uri: step for step in store.steps()}
+        choices = "".join(f"\n  {uri}" for uri in list(kept)[-10:]) or " none."
+        if checkpoint not in kept:
+            raise ConfigError(f"train.branch_from: {checkpoint} is not a checkpoint. That run has:{choices}")
+        try:
+            return Parent(run, record, open_folder(checkpoint), store.checked(kept[checkpoint]))
+        except DamagedCheckpointError as error:
+            raise ConfigError(f"train.branch_from is damaged: {error}. That run has:{choices}") from None
+
+
+def _order(record: RunRecord) -> tuple[object, ...]:
+    """With the seed, all that decides which examples a step has."""
+    config, resolved = record.config, record.resolved
+    return (
+        resolved.contents["data.train"],
+        resolved.order_version,
+        config.data.shuffle,
+        config.train.batch_size,
+    )
