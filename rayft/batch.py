@@ -49,6 +49,7 @@ class Share:
     examples: list[Example]
     positions: list[int]  # each example's place in the global batch
     batch_size: int  # examples in the global batch
+    set_name: str | None = None  # of the evaluation set that the whole batch is from
 
 
 class Feed(Protocol):

@@ -53,6 +53,8 @@ class Source:
     """A file, folder, glob, `s3://` URI or hub dataset. In Python, also a dataset or a list of rows."""
     weight: Annotated[float | None, POSITIVE] = None
     """This source's share of the examples. Where only some sources have a weight, the rest have 1."""
+    name: str | None = None
+    """In `data.eval`: also log this source's own loss, as `eval_loss/NAME`. Sources may share a name."""
     config: str | None = None
     """A hub dataset's configuration."""
     split: str | None = None

@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
+from rayft.config.data import listed
 from rayft.config.objective import ObjectiveConfig
 from rayft.config.sections import Config
 from rayft.errors import ConfigError
 
 _RUN_NAME = re.compile(r"\w[\w .+@=,()-]{0,99}(?<![ .])")
+_SET_NAME = re.compile(r"[\w-]{1,64}")
 _PREFERENCES = ("dpo", "ipo", "simpo", "orpo", "kto")
 _USED_BY = {
     "beta": _PREFERENCES,
@@ -46,8 +48,7 @@ def _faults(config: Config) -> Iterator[str]:
     if config.lora is not None and config.lora.quantize_base and config.model.precision == "fp8":
         yield "lora.quantize_base does not go with model.precision=fp8. Use bf16, or lora.quantize_base=null."
     yield from _idle_objective_settings(config.objective)
-    if config.train.patience and not config.train.eval_every:
-        yield "train.patience counts evaluations, and only the last step has one. Set train.eval_every."
+    yield from _evaluation_faults(config)
     if config.optimizer.warmup_steps and config.optimizer.warmup_fraction:
         yield "optimizer.warmup_steps and optimizer.warmup_fraction are both set. Keep one of them."
     if config.optimizer.min_lr_fraction and config.optimizer.schedule == "constant":
@@ -74,6 +75,25 @@ def _faults(config: Config) -> Iterator[str]:
             f"parallel.sequence is {degree}, and parallel.workers={list(workers)} holds no multiple of it: "
             "workers share passes in groups of equal size. Change one of them, or set parallel.sequence=auto."
         )
+
+
+def _evaluation_faults(config: Config) -> Iterator[str]:
+    train = config.train
+    if train.eval_every and train.evals_per_epoch:
+        yield "train.eval_every and train.evals_per_epoch are both set. Set one of them to null."
+    if train.patience and not (train.eval_every or train.evals_per_epoch):
+        yield (
+            "train.patience counts evaluations, and only the last step has one. "
+            "Set train.eval_every or train.evals_per_epoch."
+        )
+    if any(source.name is not None for source in listed(config.data.train)):
+        yield "data.train has a name, which only evaluation data takes. For a hub dataset's subset, use config."
+    for source in listed(config.data.eval):
+        if source.name is not None and not _SET_NAME.fullmatch(source.name):
+            yield (
+                f"data.eval has the name {source.name!r}, which cannot be part of a metric's. "
+                "Use up to 64 letters, digits, _ and -."
+            )
 
 
 def _idle_objective_settings(objective: ObjectiveConfig) -> Iterator[str]:

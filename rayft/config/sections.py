@@ -75,6 +75,8 @@ class TrainConfig:
     """When set, it wins over `epochs` and wraps around the data."""
     eval_every: OptionalCount = None
     """Steps between evaluations. With evaluation data the last step is always evaluated."""
+    evals_per_epoch: OptionalCount = None
+    """In place of `eval_every`: evaluate this often in each epoch, the last time at its end."""
     target_eval_loss: Annotated[float | None, NOT_NEGATIVE] = None
     """Finish at the first evaluation whose loss is this or lower."""
     patience: OptionalCount = None

@@ -45,6 +45,14 @@ class Job:
     def epoch(self, step: int) -> int:
         return (step - self.steps_on_other_data - 1) // self.steps_per_epoch + 1
 
+    def evaluates(self, step: int) -> bool:
+        train, done = self.config.train, step - self.steps_on_other_data
+        if train.evals_per_epoch:  # when the step completes another part of the epoch
+            is_due = done * train.evals_per_epoch % self.steps_per_epoch < train.evals_per_epoch
+        else:
+            is_due = train.eval_every is not None and step % train.eval_every == 0
+        return self.has_eval and (is_due or step == self.total_steps)
+
     def shares_from(self, step: int, feed: Feed) -> Iterator[Share]:
         """Up to the last step."""
         return feed.train_shares(step - self.steps_on_other_data, self.last_step - self.steps_on_other_data)

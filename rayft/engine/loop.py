@@ -82,7 +82,7 @@ class _Loop:
             work, data_wait_s = upcoming.take()
             measured, grad_norm, progress, votes = self._gradient(work, step, upcoming, data_wait_s)
             lr = learning_rate(job.config.optimizer, step, job.total_steps, job.epoch(step))
-            evaluates = self._evaluates(step)
+            evaluates = job.evaluates(step)
             with saver.changing(slowly=evaluates):
                 self._update(lr, grad_norm, progress)
                 train_s = time.monotonic() - began
@@ -124,7 +124,7 @@ class _Loop:
             advance()  # the device may still have all of the passes to run
             table = self._ranks.gather_from_device(sums, *own_votes)
             squares, *totals = table[: len(sums)].sum(dim=1).tolist()
-            measured, grad_norm = self._passes.judge.metrics(totals, work.counts), math.sqrt(squares)
+            measured, grad_norm = self._passes.metrics(totals, work.counts), math.sqrt(squares)
             if not math.isfinite(measured["loss"]):
                 raise NotFiniteError("loss", step)
             if math.isfinite(grad_norm):
@@ -149,12 +149,6 @@ class _Loop:
         limit = self._job.config.optimizer.max_grad_norm
         factor = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0  # as torch's clip_grad_norm_
         self._assembly.backend.update(lr, factor / progress.loss_scale if self._scales_loss else factor)
-
-    def _evaluates(self, step: int) -> bool:
-        every = self._job.config.train.eval_every
-        return self._job.has_eval and (
-            step == self._job.total_steps or (every is not None and step % every == 0)
-        )
 
     def _evaluation(self, progress: Progress) -> tuple[Progress, dict[str, Any]]:
         advance = functools.partial(self._reporter.advance, progress.step, "evaluation")

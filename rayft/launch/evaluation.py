@@ -33,7 +33,7 @@ class Scores:
     exact_match: float | None
     """The share of answers that equal the expected one, if answers were asked for."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """A preference objective's, such as `rewards/accuracies`. Perplexity is then the chosen answers'."""
+    """`token_accuracy`, or a preference objective's, under which perplexity is the chosen answers'."""
 
 
 @dataclass(frozen=True, kw_only=True)

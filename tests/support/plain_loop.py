@@ -29,7 +29,7 @@ def with_adapter(model, folder, **settings):
     return adapted
 
 
-def summed_loss(model, row):
+def logits_and_targets(model, row):
     ids, labels = torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])
     if model.config.is_encoder_decoder:
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", lambda _: None)  # as collators do
@@ -39,6 +39,11 @@ def summed_loss(model, row):
         targets = labels[0]
     else:
         logits, targets = model(input_ids=ids, use_cache=False).logits[0, :-1], labels[0, 1:]
+    return logits, targets
+
+
+def summed_loss(model, row):
+    logits, targets = logits_and_targets(model, row)
     return torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum"), int(
         (targets != -100).sum()
     )
@@ -48,6 +53,13 @@ def summed_loss(model, row):
 def mean_loss(model, rows):
     sums, counts = zip(*(summed_loss(model.eval(), row) for row in rows), strict=True)
     return float(sum(sums)) / sum(counts)
+
+
+@torch.no_grad()
+def token_accuracy(model, rows):
+    pairs = [logits_and_targets(model.eval(), row) for row in rows]
+    hits = torch.cat([(logits.argmax(dim=1) == targets)[targets != -100] for logits, targets in pairs])
+    return hits.double().mean().item()
 
 
 def train_plainly(model, rows, config, groups=None):

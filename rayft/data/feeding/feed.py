@@ -1,5 +1,6 @@
 """One rank's share of each step, read straight from the shards."""
 
+import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -66,6 +67,15 @@ def eval_schedule(prepared: PreparedData, config: Config, rank: int, world_size:
     return Schedule(prepared.eval, sizes, batch_size, None, prepared.framing, rank, world_size)
 
 
+def eval_schedules(prepared: PreparedData, config: Config, rank: int, world_size: int) -> list[Schedule]:
+    """One for each named set, and one for the rest."""
+    by_title: dict[str | None, tuple[ShardSet, ...]] = {}
+    for shards in prepared.eval:
+        by_title[shards.title] = (*by_title.get(shards.title, ()), shards)
+    parts = (dataclasses.replace(prepared, eval=sets) for sets in by_title.values())
+    return [eval_schedule(part, config, rank, world_size) for part in parts]
+
+
 class ShareReader:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._order = schedule, schedule.order()
@@ -89,6 +99,7 @@ class ShareReader:
         return [
             {
                 "batch_size": len(batch),
+                "set_name": schedule.sets[0].title,
                 "rows": np.array(
                     [(index, batch[index][1].inputs, batch[index][1].labels) for index in mine], TOKEN
                 ).tobytes(),
@@ -115,7 +126,7 @@ def as_share(flat: dict[str, Any]) -> Share:
         examples.append(as_example(tokens[start : start + inputs + labels], inputs))
         positions.append(position)
         start += inputs + labels
-    return Share(examples, positions, flat["batch_size"])
+    return Share(examples, positions, flat["batch_size"], flat["set_name"])
 
 
 class LocalFeed:
@@ -123,13 +134,14 @@ class LocalFeed:
 
     def __init__(self, prepared: PreparedData, config: Config, rank: int, world_size: int) -> None:
         self._train = train_schedule(prepared, config, rank, world_size)
-        self._eval = eval_schedule(prepared, config, rank, world_size)
+        self._eval = eval_schedules(prepared, config, rank, world_size)
 
     def train_shares(self, first_step: int, last_step: int) -> Generator[Share, None, None]:
         return _shares(self._train, first_step, last_step)
 
     def eval_shares(self) -> Generator[Share, None, None]:
-        return _shares(self._eval, 1, self._eval.order().steps_per_epoch)
+        for schedule in self._eval:
+            yield from _shares(schedule, 1, schedule.order().steps_per_epoch)
 
 
 def _shares(schedule: Schedule, first_step: int, last_step: int) -> Generator[Share, None, None]:

@@ -22,7 +22,7 @@ import ray
 
 from rayft.batch import Share
 from rayft.config.sections import Config
-from rayft.data.feeding.feed import Schedule, ShareReader, as_share, eval_schedule, train_schedule
+from rayft.data.feeding.feed import Schedule, ShareReader, as_share, eval_schedules, train_schedule
 from rayft.data.ray_data import stream_rows
 from rayft.data.store.prepared import PreparedData
 
@@ -38,22 +38,23 @@ class RayFeed:
 
     def __init__(self, prepared: PreparedData, config: Config, rank: int, world_size: int) -> None:
         self._train = train_schedule(prepared, config, rank, world_size)
-        self._eval = eval_schedule(prepared, config, rank, world_size)
-        self._kept_eval: list[dict[str, Any]] | None = None
+        self._eval = eval_schedules(prepared, config, rank, world_size)
+        self._kept_eval: dict[int, list[dict[str, Any]]] = {}
 
     def train_shares(self, first_step: int, last_step: int) -> "ShareStream":
         return ShareStream(self._train, first_step, last_step)
 
     def eval_shares(self) -> Generator[Share, None, None]:
-        steps = self._eval.order().steps_per_epoch
-        if len(list(itertools.islice(_stretches(self._eval, 1, steps), 2))) > 1:
-            with contextlib.closing(ShareStream(self._eval, 1, steps)) as stream:
-                yield from stream
-            return
-        if self._kept_eval is None:  # small enough to keep for the next evaluation
-            fetches = (_fetch(self._eval, reads) for reads in _stretches(self._eval, 1, steps))
-            self._kept_eval = [flat for rows in fetches for row in rows for flat in row["shares"]]
-        yield from map(as_share, self._kept_eval)
+        for number, schedule in enumerate(self._eval):
+            steps = schedule.order().steps_per_epoch
+            if len(list(itertools.islice(_stretches(schedule, 1, steps), 2))) > 1:
+                with contextlib.closing(ShareStream(schedule, 1, steps)) as stream:
+                    yield from stream
+                continue
+            if number not in self._kept_eval:  # small enough to keep for the next evaluation
+                fetches = (_fetch(schedule, reads) for reads in _stretches(schedule, 1, steps))
+                self._kept_eval[number] = [flat for rows in fetches for row in rows for flat in row["shares"]]
+            yield from map(as_share, self._kept_eval[number])
 
 
 class ShareStream(Iterator[Share]):

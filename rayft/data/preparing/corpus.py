@@ -50,7 +50,7 @@ class Corpus:
 
 
 def find_corpora(config: Config) -> list[Corpus]:
-    """One for the training data, or for each of its sources if they have weights; then the evaluation's."""
+    """One for the training data, or for each of its sources if they have weights; then evaluation sets."""
     data = config.data
     train, evaluation = listed(data.train), listed(data.eval)
     if not train:
@@ -73,7 +73,9 @@ def find_corpora(config: Config) -> list[Corpus]:
 
     groups = [[source] for source in train] if any(source.weight for source in train) else [train]
     corpora = [corpus("data.train", group) for group in groups]
-    return [*corpora, corpus("data.eval", evaluation)] if evaluation else corpora
+    for name in dict.fromkeys(source.name for source in evaluation):
+        corpora.append(corpus("data.eval", [source for source in evaluation if source.name == name]))
+    return corpora
 
 
 def pieces_of(files: Piece, size: int) -> Iterator[Piece]:

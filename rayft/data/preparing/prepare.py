@@ -144,7 +144,14 @@ def _prepared(cached: list[_Cached], recipe: Recipe) -> PreparedData:
             if written.examples:
                 trains = corpus.key == "data.train" and name == KEPT
                 sets[trains].append(
-                    ShardSet(folder.uri, name, written.examples, written.tokens, (*corpus.names,))
+                    ShardSet(
+                        folder.uri,
+                        name,
+                        written.examples,
+                        written.tokens,
+                        (*corpus.names,),
+                        corpus.sources[0].name,
+                    )
                 )
                 digests[trains].append(written.digest)
     training = [(corpus, manifest) for corpus, _, manifest in cached if corpus.key == "data.train"]

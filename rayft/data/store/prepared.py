@@ -19,6 +19,7 @@ class ShardSet:
     examples: int
     tokens: int
     files: tuple[str, ...]  # the source files, as they are named now
+    title: str | None = None  # an evaluation set's name in the config
 
 
 @dataclass(frozen=True)

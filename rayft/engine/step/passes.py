@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,17 +81,18 @@ class Passes:
     def accumulate(self, work: Work, loss_scale: float, advance: Advance, seed: str) -> torch.Tensor:
         """Accumulate the scaled gradient of the step's loss, without waiting for the device.
 
-        Returns this rank's parts of the true gradient's squared norm, and of the judge's sums.
+        Returns this rank's parts of the true gradient's squared norm, and of the sums that `metrics` takes.
         """
         backend, judge, baseline = self._assembly.backend, self.judge, self._baseline(work.share, advance)
         weight = loss_scale * self._ranks.count  # the backends average over ranks
         weight /= work.target_tokens if judge.objective.is_per_target else 1
+        hits: list[torch.Tensor] = []
 
         def batch(group: list[int]) -> MicroBatch:
             seeds = [f"{seed}/{work.share.positions[at]}" for at in group for _ in work.cut.examples[at]]
             plain = self._batch(sides := work.cut.sides(group), seeds)
             if judge.objective.is_per_target:
-                return plain
+                return dataclasses.replace(plain, on_hits=hits.append)
             slopes = functools.partial(judge.slopes, judge.facts(sides), baseline, work.counts)
             return dataclasses.replace(plain, slopes=slopes)
 
@@ -103,24 +104,34 @@ class Passes:
             losses += [own] * real
             del loss, own  # the spent graph would split the heap that the next pass needs
             advance()
-        sums = judge.sums(judge.scores(torch.cat(losses), judge.facts(work.cut.sides()), baseline))
+        sums = self._sums(judge.scores(torch.cat(losses), judge.facts(work.cut.sides()), baseline), hits)
         counted = self._assembly.placement.in_first_replica
         squares = squared_norm(backend.gradients()) if counted else sums.new_zeros(())
-        return torch.cat(
-            [
-                squares.to(self._device, non_blocking=True)[None] / loss_scale**2,
-                sums * self._speaks_for_its_group,
-            ]
-        )
+        return torch.cat([squares.to(self._device, non_blocking=True)[None] / loss_scale**2, sums])
+
+    def metrics(self, sums: Sequence[float], counts: Mapping[Count, int]) -> dict[str, float]:
+        """From sums and counts that are added up over all ranks."""
+        metrics = self.judge.metrics(sums[:-1], counts)
+        if self.judge.objective.is_per_target and counts["chosen_targets"]:
+            metrics["token_accuracy"] = sums[-1] / counts["chosen_targets"]
+        return metrics
 
     def evaluate(self, shares: Iterable[Share], advance: Advance) -> dict[str, float]:
-        judge, counts = self.judge, Counter[Count]()
-        sums = torch.zeros(len(judge.objective.counts), dtype=torch.float64, device=self._device)
-        for work in map(self.divide, shares):
-            counts.update(work.counts)
-            sums += judge.sums(self._scored(work.cut, advance, self._baseline(work.share, advance)))
-        sums *= self._speaks_for_its_group
-        return judge.metrics(self._ranks.gather(*sums.tolist()).sum(dim=1).tolist(), counts)
+        """The metrics of all the shares, and those of each named set as `METRIC/NAME`."""
+        zeros = torch.zeros(len(self.judge.objective.counts) + 1, dtype=torch.float64, device=self._device)
+        sums: dict[str | None, torch.Tensor] = defaultdict(zeros.clone)
+        counts: dict[str | None, Counter[Count]] = defaultdict(Counter)
+        for share in shares:
+            work, hits = self.divide(share), list[torch.Tensor]()
+            scores = self._scored(work.cut, advance, self._baseline(work.share, advance), on_hits=hits.append)
+            for name in dict.fromkeys([None, share.set_name]):
+                sums[name] += self._sums(scores, hits)
+                counts[name].update(work.counts)
+        metrics: dict[str, float] = {}
+        for name, own in sums.items():
+            found = self.metrics(self._ranks.gather(*own.tolist()).sum(dim=1).tolist(), counts[name])
+            metrics |= {f"{key}/{name}" if name else key: value for key, value in found.items()}
+        return metrics
 
     def add_to_reference(self, share: Share, advance: Advance) -> None:
         """Scores, with the weights as they are, all that the share will ask the reference for."""
@@ -131,6 +142,11 @@ class Passes:
         logps = self._scored(agreed, advance, with_reference=False).logps.tolist()
         for (_, sequence), logp in zip(agreed.sides(), logps, strict=True):
             self._reference.add(sequence, logp)
+
+    def _sums(self, scores: Scores, hits: list[torch.Tensor]) -> torch.Tensor:
+        """Workers that share a pass all have its scores, but each only its own hits."""
+        sums = self.judge.sums(scores) * self._speaks_for_its_group
+        return torch.cat([sums, torch.stack(hits).sum(dtype=sums.dtype)[None] if hits else sums.new_zeros(1)])
 
     def _of_the_group(self, share: Share) -> Share:
         """Workers that share their passes need the same examples, so the step is dealt out again."""
@@ -158,13 +174,19 @@ class Passes:
 
     @torch.no_grad()
     def _scored(
-        self, agreed: _Cut, advance: Advance, baseline: float = 0.0, with_reference: bool = True
+        self,
+        agreed: _Cut,
+        advance: Advance,
+        baseline: float = 0.0,
+        with_reference: bool = True,
+        on_hits: Callable[[torch.Tensor], None] | None = None,
     ) -> Scores:
+        def batch(group: list[int]) -> MicroBatch:
+            return dataclasses.replace(self._batch(agreed.sides(group), []), on_hits=on_hits)
+
         self._set_training(False)
         losses = [torch.zeros(0, device=self._device)]
-        for fed, real in self._batches(
-            agreed, lambda group: self._batch(agreed.sides(group), []), advance, []
-        ):
+        for fed, real in self._batches(agreed, batch, advance, []):
             losses += [self._assembly.backend.forward(fed)[1]] * real
             advance()
         return self.judge.scores(

@@ -34,6 +34,8 @@ class MicroBatch:
     # From each target's loss to its weight, where that depends on the others. By default each weighs 1.
     slopes: Callable[[torch.Tensor], torch.Tensor] | None = None
     part: Part | None = None
+    # Is given, on the device, how many of the targets are the model's likeliest token.
+    on_hits: Callable[[torch.Tensor], None] | None = None
 
 
 def collate(

@@ -41,10 +41,12 @@ def head_loss(
     transform: LogitTransform,
     weight: float,
     slopes: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    on_hits: Callable[[torch.Tensor], None] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`weight` times the summed loss, and each target's own loss (without a gradient).
 
     In the gradient, each target is also weighed by what `slopes` makes of all their losses.
+    `on_hits` is given the number of targets that are the likeliest token.
     """
     token_rows, token_ids = getattr(head, "token_rows", None), getattr(head, "token_ids", None)
     result: tuple[torch.Tensor, torch.Tensor] = _HeadLoss.apply(
@@ -57,6 +59,7 @@ def head_loss(
         transform,
         weight,
         slopes,
+        on_hits,
         torch.is_grad_enabled(),
     )
     return result
@@ -69,8 +72,8 @@ def _losses_and_gradient(
     transform: LogitTransform,
     factor: torch.Tensor | None,
     vocabulary: int,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Columns from `vocabulary` on are padding."""
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Between them, whether each target is the likeliest token. Columns from `vocabulary` on are padding."""
     logits = transform(raw.float())
     own = logits.gather(1, target)
     slope = None if transform.cap is None else 1 - (logits / transform.cap).square()
@@ -82,12 +85,12 @@ def _losses_and_gradient(
     weights = logits.sub_(highest).exp_()
     others = weights.sum(dim=1, keepdim=True)
     odds_against = highest - own + others.log()
-    losses = functional.softplus(odds_against)[:, 0]
+    losses, hits = functional.softplus(odds_against)[:, 0], (own > highest)[:, 0]
     if factor is None:
-        return losses, None
+        return losses, hits, None
     # The factor goes in before the cast, since it carries fp16's loss scale.
     grad = _with_targets(weights, target, -others).mul_(factor * odds_against.sigmoid() / others)
-    return losses, (grad if slope is None else grad.mul_(slope)).to(raw.dtype)
+    return losses, hits, (grad if slope is None else grad.mul_(slope)).to(raw.dtype)
 
 
 def _with_targets(rows: torch.Tensor, target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -160,6 +163,7 @@ class _HeadLoss(torch.autograd.Function):
         transform: LogitTransform,
         weight: float,
         slopes: Callable[[torch.Tensor], torch.Tensor] | None,
+        on_hits: Callable[[torch.Tensor], None] | None,
         training: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         wanted = [training and needed for needed in ctx.needs_input_grad[:4]]
@@ -172,13 +176,14 @@ class _HeadLoss(torch.autograd.Function):
         bias_grad = hidden.new_zeros(head.size, dtype=torch.float32) if wanted[2] else None
         token_grad = torch.zeros_like(token_rows, dtype=torch.float32) if token_rows is not None else None
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        hits = torch.empty_like(losses, dtype=torch.bool)
         rows_per_chunk = max(1, logits_per_chunk(hidden.is_cpu) // vocabulary)
         if not hidden.is_cpu and rows_per_chunk > _TILE:
             rows_per_chunk -= rows_per_chunk % _TILE
         chunks = [slice(start, start + rows_per_chunk) for start in range(0, len(hidden), rows_per_chunk)]
 
         def through(rows: slice, factor: torch.Tensor | None) -> torch.Tensor | None:
-            losses[rows], narrow = _losses_and_gradient(
+            losses[rows], hits[rows], narrow = _losses_and_gradient(
                 head.logits(hidden[rows]), targets[rows, None], transform, factor, vocabulary
             )
             return narrow
@@ -211,10 +216,12 @@ class _HeadLoss(torch.autograd.Function):
             token_grad,
         ]
         ctx.grads = [None if grad is None else grad.to(dtype) for grad in grads]
+        if on_hits:
+            on_hits(hits.sum())
         ctx.mark_non_differentiable(losses)
         return losses.sum() * weight, losses
 
     @staticmethod
     def backward(ctx: Any, outer: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(None if grad is None else grad.mul_(outer) for grad in grads), *[None] * 6
+        return *(None if grad is None else grad.mul_(outer) for grad in grads), *[None] * 7

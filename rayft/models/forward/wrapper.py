@@ -120,6 +120,8 @@ class ModelWrapper(nn.Module):
         if self.path.head is None:
             logits = self.model(**batch.inputs).logits.flatten(0, -2)[batch.positions]
             losses = functional.cross_entropy(logits.float(), batch.targets, reduction="none")
+            if batch.on_hits:
+                batch.on_hits((logits.detach().argmax(dim=1) == batch.targets).sum())
             weighed = losses * batch.slopes(losses) if batch.slopes else losses
             return weighed.sum() * weight, losses.detach()
         no_logits = torch.zeros(1, 1, head.out_features, device=batch.targets.device)
@@ -139,7 +141,7 @@ class ModelWrapper(nn.Module):
         # Unlike indexing, this sums the gradients of a shared position in a fixed order.
         at_targets = functional.embedding(batch.positions, hidden.flatten(0, -2))
         head = self.model.get_output_embeddings()
-        return head_loss(at_targets, head, batch.targets, self.path.head, weight, batch.slopes)
+        return head_loss(at_targets, head, batch.targets, self.path.head, weight, batch.slopes, batch.on_hits)
 
 
 @contextlib.contextmanager

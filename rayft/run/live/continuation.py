@@ -12,7 +12,14 @@ from rayft.errors import ConfigError, SetupError
 from rayft.run.record import RunRecord
 
 EXECUTION = ["name", "storage", "parallel", "checkpoint", "mlflow", "wandb", "tensorboard", "k8s"]
-_FREE = [*EXECUTION, "train.eval_every", "train.target_eval_loss", "train.patience", "train.stop_after_step"]
+_FREE = [
+    *EXECUTION,
+    "train.eval_every",
+    "train.evals_per_epoch",
+    "train.target_eval_loss",
+    "train.patience",
+    "train.stop_after_step",
+]
 _JUDGED_BY_TOTAL = ("train.epochs", "train.max_steps")
 _JUDGED_BY_CONTENT = (*LOCATION_KEYS, "model.chat_template", "lora.init_from")
 

@@ -122,7 +122,7 @@ class Opening:
 
 def _check_evaluation(config: Config) -> None:
     if config.data.eval is None and config.data.eval_fraction is None:
-        for key in ("target_eval_loss", "patience", "eval_every"):
+        for key in ("target_eval_loss", "patience", "eval_every", "evals_per_epoch"):
             if getattr(config.train, key) is not None:
                 raise ConfigError(
                     f"train.{key} is set, but there is no evaluation data. "

@@ -72,7 +72,8 @@ class TrainingDisplay:
         self._step_unshown, self._step_shown_at = False, time.monotonic()
         metrics = self._recent[-1]
         label = f"step {metrics['step']}/{self._total_steps}"
-        parts = [f"{key} {wording.loss(metrics[key])}" for key in ("loss", "eval_loss") if key in metrics]
+        losses = [key for key in metrics if key == "loss" or key.partition("/")[0] == "eval_loss"]
+        parts = [f"{key} {wording.loss(metrics[key])}" for key in losses]
         parts += [f"{key} {metrics[key]:.2f}" for key in metrics if key.endswith("rewards/accuracies")]
         if speed := history.tokens_per_s(self._recent):
             parts.append(f"{speed:,.0f} tokens/s")
