@@ -24,6 +24,15 @@ class Progress:
     steps_at_this_scale: int = 0
     # From version 2 on.
     evals_since_best: int = 0
+    eval_data: str = ""  # a digest of what the losses were measured on; empty for what the run began with
+
+    def on(self, eval_data: str) -> "Progress":
+        """Losses on other data cannot be compared, so the best one and the patience begin afresh."""
+        if eval_data == self.eval_data:
+            return self
+        return dataclasses.replace(
+            self, eval_loss=None, best_eval_loss=None, evals_since_best=0, eval_data=eval_data
+        )
 
     def evaluated(self, loss: float) -> "Progress":
         """A gain that rounding could make does not renew the patience, or a resize might."""

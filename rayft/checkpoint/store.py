@@ -94,7 +94,9 @@ class CheckpointStore:
                 whole[step] = self.checked(step).progress
         if latest not in whole:
             return []
-        eval_losses = {step: progress.eval_loss for step, progress in whole.items()}
+        eval_losses = {
+            step: progress.on(whole[latest].eval_data).eval_loss for step, progress in whole.items()
+        }
         best = whole[latest].best_eval_loss
         best_is_missing = settings.keep_best and best is not None and best not in eval_losses.values()
         kept = steps_to_keep(eval_losses, settings) | pinned_steps(self._run)

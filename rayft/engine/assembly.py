@@ -96,7 +96,7 @@ def assemble(
     )
     names = parameter_names(skeleton.model)
     trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
-    progress = _restore(job, skeleton, trained) if job.resume_step else Progress()
+    progress = _restore(job, skeleton, trained) if job.resume_step else Progress(eval_data=job.eval_data)
     source = cached(initial, job.weight_cache, max(job.node_sizes))
     for parameter, part in (backend.frozen if job.resume_step else backend.frozen | backend.trained).items():
         part.value.copy_(source.read(names[parameter][0], part.start, part.stop))
@@ -231,4 +231,4 @@ def _restore(job: Job, skeleton: Skeleton, trained: dict[str, Slice]) -> Progres
             for name, part in trained.items()
             for kind, tensor in part.tensors.items()
         )
-    return manifest.progress
+    return manifest.progress.on(job.eval_data)

@@ -32,6 +32,7 @@ class Job:
     contents: str = ""  # stands for what the model's, the adapter's and the data's files hold
     end_ids: tuple[int, ...] = ()  # the tokens that end the trained answers
     steps_on_other_data: int = 0  # before a branch: the data's first step is the one after them
+    eval_data: str = ""  # as in Progress
 
     @property
     def total_steps(self) -> int:

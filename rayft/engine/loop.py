@@ -156,7 +156,8 @@ class _Loop:
         measured = self._passes.evaluate(self._feed.eval_shares(), advance)
         progress = progress.evaluated(measured["loss"])
         metrics: dict[str, Any] = {f"eval_{name}": value for name, value in measured.items()}
-        return progress, metrics | {"evals_since_best": progress.evals_since_best}
+        metrics["evals_since_best"] = progress.evals_since_best
+        return progress, metrics | ({"eval_data": progress.eval_data} if progress.eval_data else {})
 
     def _counts(self, work: Work, step: int, train_s: float) -> dict[str, Any]:
         counts = {

@@ -21,7 +21,7 @@ def start(job: Job, feed: Feed, reporter: Reporter, ranks: Ranks) -> tuple[Assem
     """None if the group was told to stop meanwhile."""
     uses_reference = objective_of(job.config).uses_reference
     stored = Reference.of(job, job.config.model.precision) if uses_reference and job.resume_step else None
-    # A run that has grown, was paused or is a branch needs the weights of step 0 once more.
+    # A branch, or a run that has grown, was paused or has other evaluation data, needs step 0 once more.
     goes_back = stored is not None and not ranks.all(stored.next_step > job.last_step)
     loaded = dataclasses.replace(job, resume_step=0, end_ids=()) if goes_back else job
     assembly, progress, ready = assemble(loaded, ranks, reporter.send)

@@ -35,8 +35,9 @@ def already_finished(attempt: Attempt) -> Result | None:
     start, end, final = history.last_event(events, Start), history.ending(events), attempt.folder / "final"
     if not (end and end.state == "finished" and is_whole(final)):
         return None
+    progress = _logged_progress(end.step, steps).on(attempt.record.resolved.eval_data)
     stays_finished = end.declared and start and start.total_steps == attempt.total_steps
-    if not stays_finished and attempt.reason_to_finish(_logged_progress(end.step, steps)) is None:
+    if not stays_finished and attempt.reason_to_finish(progress) is None:
         if attempt.ledger.store.steps():
             return None
         raise ConfigError(
@@ -54,7 +55,11 @@ def already_finished(attempt: Attempt) -> Result | None:
 def _logged_progress(step: int, steps: list[LogLine]) -> Progress:
     evaluated = next((line for line in reversed(steps) if "eval_loss" in line), {})
     eval_loss = evaluated["eval_loss"] if evaluated.get("step") == step else None
-    return Progress(step, eval_loss, evals_since_best=evaluated.get("evals_since_best", 0))
+    return Progress(
+        step,
+        eval_loss,
+        **{key: evaluated[key] for key in evaluated.keys() & {"evals_since_best", "eval_data"}},
+    )
 
 
 def _how_to_go_on(cause: str) -> str:

@@ -16,6 +16,7 @@ from rayft.storage.folder import Folder
 
 FORMAT_VERSION = 3
 RECORD = "config.yaml"
+NO_DATA = "none"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Resolved:
     edition: int = EDITION
     # From version 3 on.
     steps_on_other_data: int = 0  # of the runs that it branched from: its own data begins after them
+    first_eval: str | None = None  # the digest that `data.eval` had, once it has changed
+
+    @property
+    def eval_data(self) -> str:
+        """As checkpoints and the log name the present evaluation data."""
+        now = self.contents.get("data.eval") or NO_DATA
+        return "" if self.first_eval in (None, now) else now
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,11 @@ import pytest
 
 import rayft
 from rayft.engine.job import Job
+from rayft.run.stored.listing import runs_in
+from rayft.run.stored.stored_run import open_run
+from tests.objectives.plain import pair_rows, prefer_plainly
 from tests.support.bare_driver import train_without_ray
-from tests.support.plain_loop import load_model, mean_loss, token_accuracy, train_plainly
+from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, token_accuracy, train_plainly
 from tests.support.ranks import train_bare
 from tests.support.tiny import save_model, tiny_config, tiny_settings, token_rows, write_rows
 
@@ -64,3 +67,47 @@ def test_each_named_set_has_its_own_loss_beside_the_pooled_one(llama, tmp_path):
 def test_settings_at_odds_are_refused(setting, message):
     with pytest.raises(rayft.InputError, match=message):
         tiny_config("model", "runs", setting)
+
+
+def test_on_other_evaluation_data_the_best_step_and_the_patience_begin_afresh(llama, tmp_path, capsys):
+    """The first data is learned, so its losses are the lower. On the second the model only gets worse."""
+    train, unseen = (
+        write_rows(tmp_path / "a.jsonl", token_rows(4)),
+        write_rows(tmp_path / "b.jsonl", token_rows(9, 1)),
+    )
+    settings = [
+        *tiny_settings(llama, tmp_path, train),
+        "lora=null",
+        "checkpoint.keep=1",
+        "train.max_steps=30",
+    ]
+    settings += ["train.eval_every=1", "train.patience=2"]
+    train_without_ray(*settings, f"data.eval={train}", "train.stop_after_step=8")
+    result, steps = train_without_ray(*settings, f"data.eval={unseen}")
+    best = min(steps[8:], key=lambda step: step["eval_loss"])
+    assert best["eval_loss"] > steps[7]["eval_loss"]
+    assert "The evaluation data has changed" in capsys.readouterr().out
+    assert result.step == best["step"] + 2
+    assert [one.step for one in rayft.status(result.run).checkpoints] == [best["step"], result.step]
+    assert (
+        runs_in(str(tmp_path))[0].best_step
+        == open_run(result.run).snapshot("best", print).step
+        == best["step"]
+    )
+    assert train_without_ray(*settings, f"data.eval={unseen}")[0].step == result.step
+
+
+def test_evaluation_data_that_a_preference_run_gets_later_is_scored_against_step_0(llama, tmp_path):
+    model, rows, held_out = load_model(llama), pair_rows(8), pair_rows(3, seed=1)
+    settings = [*tiny_settings(llama, tmp_path, write_rows(tmp_path / "a.jsonl", rows)), "data.shuffle=false"]
+    settings += [
+        "objective.name=dpo",
+        "lora=null",
+        "optimizer={lr: 3e-4, schedule: constant}",
+        "train.max_steps=4",
+    ]
+    train_without_ray(*settings, "train.stop_after_step=2")
+    steps = train_without_ray(*settings, f"data.eval={write_rows(tmp_path / 'b.jsonl', held_out)}")[1]
+    expected = prefer_plainly(model, rows, rayft.load_config(None, settings), held_out)
+    assert_same_steps(steps, expected)
+    assert steps[-1]["eval_loss"] == pytest.approx(expected[-1]["eval_loss"], rel=1e-4)

@@ -96,7 +96,8 @@ class Attempt:
     @property
     def progress(self) -> Progress:
         """Of the last checkpoint."""
-        return self.ledger.latest.progress if self.ledger.latest else Progress()
+        latest = self.ledger.latest
+        return (latest.progress if latest else Progress()).on(self.record.resolved.eval_data)
 
     def log_step(self, metrics: LogLine) -> BaseException | None:
         """Returns what `on_step` raised. The steps after a Stop are dropped."""
@@ -140,6 +141,7 @@ class Attempt:
             contents=repr(sorted(resolved.contents.items())),
             end_ids=tuple(resolved.end_of_turn_ids),
             steps_on_other_data=resolved.steps_on_other_data,
+            eval_data=resolved.eval_data,
         )
 
     def keep_precision(self, precision: str) -> None:

@@ -9,7 +9,7 @@ from rayft.data.preparing import first_edition
 from rayft.data.store.prepared import LOCATION_KEYS
 from rayft.edition import FIRST_EDITION
 from rayft.errors import ConfigError, SetupError
-from rayft.run.record import RunRecord
+from rayft.run.record import NO_DATA, Resolved, RunRecord
 
 EXECUTION = ["name", "storage", "parallel", "checkpoint", "mlflow", "wandb", "tensorboard", "k8s"]
 _FREE = [
@@ -35,6 +35,19 @@ def inheriting(config: Config, stored: RunRecord) -> Config:
     if lora and lora.init_from and lora.experts == "auto" and before and before.experts is False:
         lora = dataclasses.replace(lora, experts=False)
     return dataclasses.replace(config, model=model, lora=lora)
+
+
+def carried_on(resolved: Resolved, stored: Resolved) -> Resolved:
+    """With what only the run's past can tell."""
+    before = stored.contents.get("data.eval")
+    has_changed = before != resolved.contents.get("data.eval")
+    return dataclasses.replace(
+        resolved,
+        run_id=stored.run_id,
+        requested_revision=stored.requested_revision,
+        steps_on_other_data=stored.steps_on_other_data,
+        first_eval=stored.first_eval or ((before or NO_DATA) if has_changed else None),
+    )
 
 
 def check_settings(config: Config, stored: RunRecord, place: str) -> None:
@@ -78,8 +91,8 @@ def check_contents(record: RunRecord, stored: RunRecord, place: str) -> None:
             f"knows version {record.resolved.order_version}. Upgrade rayft."
         )
     before, now = stored.resolved.contents, record.resolved.contents
-    changed = [key for key in before if before[key] != now.get(key)]
-    relabelled = stored.resolved.edition == FIRST_EDITION and {"data.train", "data.eval"} & set(changed)
+    changed = [key for key in before if before[key] != now.get(key) and key != "data.eval"]
+    relabelled = stored.resolved.edition == FIRST_EDITION and "data.train" in changed
     _refuse(
         place,
         [
@@ -98,6 +111,15 @@ def growth_notice(record: RunRecord, stored: RunRecord) -> str | None:
     return (
         f"The run grows from {earlier} to {total} steps. That reshapes the {schedule} schedule from here on, "
         f"so the result differs from a run planned for {total} steps from the start."
+    )
+
+
+def evaluation_notice(record: RunRecord, stored: RunRecord) -> str | None:
+    if record.resolved.eval_data == stored.resolved.eval_data:
+        return None
+    return (
+        "The evaluation data has changed. Earlier losses cannot be compared with the coming ones, "
+        "so the best checkpoint and train.patience count from here on."
     )
 
 

@@ -16,7 +16,14 @@ from rayft.models.opened import OpenedModel
 from rayft.models.tokenizer import chat_template_text
 from rayft.objectives.choice import objective_notices
 from rayft.run.live.branching import Parent, open_parent
-from rayft.run.live.continuation import check_contents, check_settings, growth_notice, inheriting
+from rayft.run.live.continuation import (
+    carried_on,
+    check_contents,
+    check_settings,
+    evaluation_notice,
+    growth_notice,
+    inheriting,
+)
 from rayft.run.model_checks import check_model
 from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
@@ -100,11 +107,7 @@ class Opening:
             return RunRecord(self.config, resolved), self._checked.skeleton.notices + objective_notices(
                 self.config
             )
-        kept = {
-            key: getattr(stored.resolved, key)
-            for key in ("run_id", "requested_revision", "steps_on_other_data")
-        }
-        record = RunRecord(inheriting(self.config, stored), dataclasses.replace(resolved, **kept))
+        record = RunRecord(inheriting(self.config, stored), carried_on(resolved, stored.resolved))
         check_settings(record.config, stored, self.folder.uri)
         check_contents(record, stored, self.folder.uri)
         before = stored.resolved.packages
@@ -115,6 +118,7 @@ class Opening:
         ]
         notices = [
             growth_notice(record, stored),
+            evaluation_notice(record, stored),
             changed and f"Package versions have changed: {', '.join(changed)}.",
         ]
         return record, [notice for notice in notices if notice]

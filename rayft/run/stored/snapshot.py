@@ -22,10 +22,12 @@ class Snapshot:
     step: int
     eval_loss: float | None
     manifest: Manifest | None  # None for `final/`
+    eval_data: str = ""  # as in Progress
 
 
 def checkpoint_snapshot(store: CheckpointStore, manifest: Manifest) -> Snapshot:
-    return Snapshot(store.folder(manifest.step).uri, manifest.step, manifest.progress.eval_loss, manifest)
+    step, progress = manifest.step, manifest.progress
+    return Snapshot(store.folder(step).uri, step, progress.eval_loss, manifest, progress.eval_data)
 
 
 def is_whole(out: Folder) -> bool:
@@ -37,8 +39,8 @@ def final_snapshot(run: Folder) -> Snapshot | None:
     ends = [event.step for event in log.events() if isinstance(event, End) and event.state == "finished"]
     if not (ends and is_whole(run / "final")):
         return None
-    eval_loss = next((line.get("eval_loss") for line in log.steps() if line["step"] == ends[-1]), None)
-    return Snapshot((run / "final").uri, ends[-1], eval_loss, None)
+    line = next((line for line in log.steps() if line["step"] == ends[-1]), {})
+    return Snapshot((run / "final").uri, ends[-1], line.get("eval_loss"), None, line.get("eval_data", ""))
 
 
 def choose_snapshot(run: Folder, step: StepChoice, notice: Callable[[str], None]) -> Snapshot:
@@ -62,7 +64,8 @@ def choose_snapshot(run: Folder, step: StepChoice, notice: Callable[[str], None]
         return kept[step]
     if step not in (None, "best"):
         raise ConfigError(f"The step is {step!r}, but must be a number or best. {choices}")
-    chosen = max(kept) if step is None else best_step({at: one.eval_loss for at, one in kept.items()})
+    comparable = {at: one.eval_loss for at, one in kept.items() if one.eval_data == kept[max(kept)].eval_data}
+    chosen = max(kept) if step is None else best_step(comparable)
     if chosen is None:
         raise ConfigError(f"No kept step of {run} was evaluated, so none is the best. {choices}")
     for number, fault in damaged.items():

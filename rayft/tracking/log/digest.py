@@ -15,7 +15,7 @@ from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, Even
 
 DIGEST = "digest.json"
 RECENT_STEPS = 50
-_FORMAT = 1
+_FORMAT = 2
 _MOST_POINTS = 1024
 
 LogLine = dict[str, Any]
@@ -41,6 +41,7 @@ class StepTotals:
     eval_loss: float | None = None
     best_eval_loss: float | None = None
     best_step: int | None = None
+    eval_data: str = ""  # that those two are of
     spans: list[list[int]] = field(default_factory=list)  # first step, last step, workers
     points: list[list[float]] = field(default_factory=list)  # first step, sum of losses, their count
     steps_per_point: int = 1
@@ -55,6 +56,8 @@ class StepTotals:
             self.recent.append(step)
             del self.recent[:-RECENT_STEPS]
             self.eval_loss = step.get("eval_loss", self.eval_loss)
+            if "eval_loss" in step and step.get("eval_data", "") != self.eval_data:
+                self.eval_data, self.best_eval_loss, self.best_step = step.get("eval_data", ""), None, None
             if (loss := step.get("eval_loss")) is not None and (
                 self.best_eval_loss is None or loss < self.best_eval_loss
             ):
