@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None = None) -> Result:
     """Train, or continue the run of that name. `on_step` gets each line of metrics as it is written.
 
-    If `on_step` raises Stop, the run finishes at that step. Any other exception comes out after a save.
+    If `on_step` returns a dictionary of numbers, they are added to the line. If it raises Stop, the run
+    finishes at that step. Any other exception comes out after a save.
 
     Raises InputError for a fault in config, data or environment, TrainingError when training cannot go
     on, and Interrupted, after saving, on Ctrl-C, SIGTERM or SIGHUP.

@@ -44,7 +44,7 @@ class Tracker:
     ) -> None:
         self.log = RunLog(folder)
         self.log.take_over()
-        self._console, self.on_step = console, OnStep(on_step)
+        self._console, self.on_step = console, OnStep(on_step, console.warn)
         self._display = TrainingDisplay(console, folder, total_steps)
         self._mlflow = MlflowMirror(
             config, folder, self.log, run_id=run_id, parameters=parameters, console=console
@@ -64,12 +64,14 @@ class Tracker:
             self._first_step_began = time.monotonic() - seconds
         self._forget_steps_after(step - 1)
         self._standing_steps.append((step, seconds))
-        stored = self.log.add_step(metrics)
+        # `on_step` finds its line in the log, unless it adds to lines: replacing one rewrites the file.
+        stored = None if self.on_step.own else self.log.add_step(metrics)
+        had_raised = self.on_step.raised is not None
+        if (own := self.on_step.call(metrics)) or stored is None:
+            stored = self.log.add_step(metrics | own)
         for mirror in self._mirrors:
             mirror.step(stored)
         self._display.step(stored)
-        had_raised = self.on_step.raised is not None
-        self.on_step.call(metrics)
         return None if had_raised else self.on_step.raised
 
     def event(self, event: Event) -> None:

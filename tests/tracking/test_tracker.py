@@ -6,6 +6,7 @@ import os
 import shlex
 import time
 
+import numpy as np
 import pytest
 
 from rayft.errors import ConfigError, SetupError
@@ -48,6 +49,18 @@ def test_object_storage_without_a_server_says_that_mlflow_is_off_and_keeps_the_l
     assert "set mlflow.uri" in capsys.readouterr().err
     assert sorted(store.objects) == ["events.jsonl", "metrics.jsonl"]
     assert seen == [line] == [json.loads(store.objects["metrics.jsonl"])]
+
+
+def test_numbers_that_on_step_returns_are_logged_and_the_rest_gets_one_warning(tracker, store, capsys):
+    unusable = {"loss": 0.0, "eval_loss": 0.0, "a[0]": 1, "text": "1"}
+    driver = tracker(on_step=lambda line: {**line, "own/score": np.float32(line["step"] / 4), **unusable})
+    start(driver)
+    for line in (lines := [metrics(1), metrics(2)]):
+        driver.step(line)
+    driver.close()
+    logged = list(map(json.loads, store.objects["metrics.jsonl"].splitlines()))
+    assert logged == [lines[0] | {"own/score": 0.25}, lines[1] | {"own/score": 0.5}]
+    assert capsys.readouterr().err.count("from on_step is not logged") == len(unusable)
 
 
 @pytest.mark.parametrize("uri", ["mlruns", "file:///mlruns", "localhost:5000"])
