@@ -9,6 +9,7 @@ import numpy as np
 IGNORED = -100
 # An example of preference data holds one or two sequences. Each follows one of these, in place of an id.
 CHOSEN, REJECTED = -1, -2
+_SPARE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,19 @@ class Share:
     positions: list[int]  # each example's place in the global batch
     batch_size: int  # examples in the global batch
     set_name: str | None = None  # of the evaluation set that the whole batch is from
+
+
+@dataclass(frozen=True)
+class Question:
+    """An example's last answer, and all that prompts it."""
+
+    prompt: list[int]
+    expected: list[int]
+
+    @property
+    def limit(self) -> int:
+        """Longer than the expected answer, so that a wrong one can be read too."""
+        return 2 * len(self.expected) + _SPARE_TOKENS
 
 
 class Feed(Protocol):

@@ -1,11 +1,12 @@
 """The two ways in which a model takes an example, and all that follows from that alone."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from rayft.batch import IGNORED, Example
+from rayft.batch import CHOSEN, IGNORED, Example, Question
 
 _Count = TypeVar("_Count", int, np.ndarray)
 
@@ -34,6 +35,15 @@ class Framing:
         start = np.flatnonzero(example.labels[:end] == IGNORED).max(initial=-1) + 1
         return example.input_ids[:start], example.labels[start:end]
 
+    def questions(self, examples: Iterable[Example]) -> Iterator[Question]:
+        """Of those that have a prompt and a good answer."""
+        chosen = (side for example in examples if (side := example.sides().get(CHOSEN)))
+        asked = (Question(*(part.tolist() for part in self.last_exchange(one))) for one in chosen)
+        return (question for question in asked if question.prompt)
+
+    def exchange(self, prompt: list[int], answer: list[int]) -> Example:
+        return Example(np.array(prompt + answer), np.array([IGNORED] * len(prompt) + answer))
+
 
 @dataclass(frozen=True)
 class EncoderDecoder(Framing):
@@ -54,6 +64,9 @@ class EncoderDecoder(Framing):
 
     def last_exchange(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
         return example.input_ids, self.targets(example.labels)
+
+    def exchange(self, prompt: list[int], answer: list[int]) -> Example:
+        return Example(np.array(prompt), np.array(answer))
 
 
 def framing_of(architecture: Any) -> Framing:

@@ -87,7 +87,7 @@ def _evaluation_faults(config: Config) -> Iterator[str]:
             "Set train.eval_every or train.evals_per_epoch."
         )
     if any(source.name is not None for source in listed(config.data.train)):
-        yield "data.train has a name, which only evaluation data takes. For a hub dataset's subset, use config."
+        yield "data.train has a name, which only evaluation data takes. A hub dataset's subset is `config`."
     for source in listed(config.data.eval):
         if source.name is not None and not _SET_NAME.fullmatch(source.name):
             yield (

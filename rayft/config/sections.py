@@ -77,6 +77,8 @@ class TrainConfig:
     """Steps between evaluations. With evaluation data the last step is always evaluated."""
     evals_per_epoch: OptionalCount = None
     """In place of `eval_every`: evaluate this often in each epoch, the last time at its end."""
+    eval_samples: Annotated[int, NOT_NEGATIVE] = 0
+    """At each evaluation, answer the first so many prompts of each set, for a table in MLflow."""
     target_eval_loss: Annotated[float | None, NOT_NEGATIVE] = None
     """Finish at the first evaluation whose loss is this or lower."""
     patience: OptionalCount = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from rayft.batch import Feed, Share
+from rayft.batch import Feed, Question, Share
 from rayft.checkpoint.manifest import Progress
 from rayft.checkpoint.parts import ShardWritten
 from rayft.config.sections import Config, total_steps
@@ -33,6 +33,7 @@ class Job:
     end_ids: tuple[int, ...] = ()  # the tokens that end the trained answers
     steps_on_other_data: int = 0  # before a branch: the data's first step is the one after them
     eval_data: str = ""  # as in Progress
+    questions: tuple[Question, ...] = ()  # to answer at each evaluation
 
     @property
     def total_steps(self) -> int:

@@ -22,6 +22,7 @@ from rayft.engine.state.saving import Saver
 from rayft.engine.step.lookahead import Lookahead
 from rayft.engine.step.pace import Pace
 from rayft.engine.step.passes import Passes, Work
+from rayft.engine.step.samples import answers
 from rayft.errors import NotFiniteError
 from rayft.models.weights.initial import derived_seed
 
@@ -156,6 +157,8 @@ class _Loop:
         measured = self._passes.evaluate(self._feed.eval_shares(), advance)
         progress = progress.evaluated(measured["loss"])
         metrics: dict[str, Any] = {f"eval_{name}": value for name, value in measured.items()}
+        if self._job.questions:
+            metrics["samples"] = answers(self._job, self._assembly, self._passes, self._ranks, advance)
         metrics["evals_since_best"] = progress.evals_since_best
         return progress, metrics | ({"eval_data": progress.eval_data} if progress.eval_data else {})
 

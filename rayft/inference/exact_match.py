@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rayft.batch import CHOSEN, Example
+from rayft.batch import Example, Question
 from rayft.errors import DataError
 from rayft.framing import Framing
 from rayft.inference.generation import room_to_answer
@@ -15,18 +15,6 @@ from rayft.run.stored.snapshot import Snapshot
 from rayft.run.stored.stored_run import StoredRun
 
 _BATCH = 16
-_SPARE_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Question:
-    prompt: list[int]
-    expected: list[int]
-
-    @property
-    def limit(self) -> int:
-        """Longer than the expected answer, so that a wrong one can be read too."""
-        return 2 * len(self.expected) + _SPARE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -40,9 +28,7 @@ class Answered:
 
 
 def questions_in(examples: Iterable[Example], framing: Framing, most: int) -> list[Question]:
-    chosen = (side for example in examples if (side := example.sides().get(CHOSEN)))
-    asked = (Question(*(part.tolist() for part in framing.last_exchange(one))) for one in chosen)
-    if found := list(itertools.islice((question for question in asked if question.prompt), most)):
+    if found := list(itertools.islice(framing.questions(examples), most)):
         return found
     raise DataError(
         "--answers needs prompts, but in this data every token is a target. "

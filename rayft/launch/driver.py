@@ -65,7 +65,7 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None 
         data = opening.prepare_data(console)
         record, notices = opening.record(data, environment())
 
-        attempt = Attempt(opening.folder, lease, record, data, console, on_step)
+        attempt = Attempt(opening.folder, lease, record, data, console, on_step, opening.samples(data))
         stack.callback(lambda: attempt.close(at_once=signals.impatient))
         if result := already_finished(attempt):
             return result

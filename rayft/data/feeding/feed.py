@@ -137,14 +137,14 @@ class LocalFeed:
         self._eval = eval_schedules(prepared, config, rank, world_size)
 
     def train_shares(self, first_step: int, last_step: int) -> Generator[Share, None, None]:
-        return _shares(self._train, first_step, last_step)
+        return shares_of(self._train, first_step, last_step)
 
     def eval_shares(self) -> Generator[Share, None, None]:
         for schedule in self._eval:
-            yield from _shares(schedule, 1, schedule.order().steps_per_epoch)
+            yield from shares_of(schedule, 1, schedule.order().steps_per_epoch)
 
 
-def _shares(schedule: Schedule, first_step: int, last_step: int) -> Generator[Share, None, None]:
+def shares_of(schedule: Schedule, first_step: int, last_step: int) -> Generator[Share, None, None]:
     reader = ShareReader(schedule)
     for steps in schedule.reads(first_step, last_step):
         yield from map(as_share, reader.read(steps))

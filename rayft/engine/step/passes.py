@@ -133,6 +133,27 @@ class Passes:
             metrics |= {f"{key}/{name}" if name else key: value for key, value in found.items()}
         return metrics
 
+    @torch.no_grad()
+    def likeliest(self, examples: list[Example], advance: Advance) -> list[list[int]]:
+        """The model's choice for each of their targets. Workers that share passes give the same examples."""
+        agreed, found = self._agreed([[(CHOSEN, one)] for one in examples]), dict[int, list[int]]()
+
+        def batch(group: list[int]) -> MicroBatch:
+            plain = self._batch(agreed.sides(group), [])
+            counts = [len(self._framing.targets(examples[at].labels)) for at in group]
+
+            def take(ids: torch.Tensor) -> None:
+                parts = (plain.part.whole(ids) if plain.part else ids).split(counts)
+                found.update(zip(group, (part.tolist() for part in parts), strict=True))
+
+            return dataclasses.replace(plain, on_likeliest=take)
+
+        self._set_training(False)
+        for fed, _ in self._batches(agreed, batch, advance, []):
+            self._assembly.backend.forward(fed)
+            advance()
+        return [found[at] for at in range(len(examples))]
+
     def add_to_reference(self, share: Share, advance: Advance) -> None:
         """Scores, with the weights as they are, all that the share will ask the reference for."""
         share = self._of_the_group(share)

@@ -36,6 +36,7 @@ class MicroBatch:
     part: Part | None = None
     # Is given, on the device, how many of the targets are the model's likeliest token.
     on_hits: Callable[[torch.Tensor], None] | None = None
+    on_likeliest: Callable[[torch.Tensor], None] | None = None  # is given that token, for each target
 
 
 def collate(

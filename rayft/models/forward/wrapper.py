@@ -15,7 +15,7 @@ from rayft.models.forward import attention, compiled
 from rayft.models.forward.collate import Arrangement, MicroBatch, collate
 from rayft.models.forward.dropout import place_dropout
 from rayft.models.forward.fused.block import fused_forward
-from rayft.models.forward.head import LogitTransform, head_loss
+from rayft.models.forward.head import LogitTransform, head_loss, likeliest
 from rayft.models.forward.lanes import Lanes, side_by_side
 from rayft.models.forward.long.pieces import Sharing, own_part, with_own_slopes
 from rayft.models.forward.long.recomputing import in_tiles, recomputed
@@ -120,6 +120,8 @@ class ModelWrapper(nn.Module):
         if self.path.head is None:
             logits = self.model(**batch.inputs).logits.flatten(0, -2)[batch.positions]
             losses = functional.cross_entropy(logits.float(), batch.targets, reduction="none")
+            if batch.on_likeliest:
+                batch.on_likeliest(logits.argmax(dim=1))
             if batch.on_hits:
                 batch.on_hits((logits.detach().argmax(dim=1) == batch.targets).sum())
             weighed = losses * batch.slopes(losses) if batch.slopes else losses
@@ -141,6 +143,8 @@ class ModelWrapper(nn.Module):
         # Unlike indexing, this sums the gradients of a shared position in a fixed order.
         at_targets = functional.embedding(batch.positions, hidden.flatten(0, -2))
         head = self.model.get_output_embeddings()
+        if batch.on_likeliest:
+            batch.on_likeliest(likeliest(at_targets, head))
         return head_loss(at_targets, head, batch.targets, self.path.head, weight, batch.slopes, batch.on_hits)
 
 

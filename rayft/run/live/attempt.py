@@ -17,6 +17,7 @@ from rayft.redaction import without_secrets
 from rayft.run.lease import Lease
 from rayft.run.live.branching import Parent
 from rayft.run.live.ledger import Ledger
+from rayft.run.live.samples import Samples
 from rayft.run.model_checks import check_unchanged
 from rayft.run.record import RECORD, RunRecord
 from rayft.storage.faults import storage_errors
@@ -30,6 +31,7 @@ from rayft.tracking.tracker import Tracker
 
 class Attempt:
     _declared_cause: str | None = None  # why it is to finish at `last_step`, whatever the config says
+    samples: Samples | None = None
 
     def __init__(
         self,
@@ -39,11 +41,13 @@ class Attempt:
         data: PreparedData | None,
         console: Console,
         on_step: Callback | None,
+        samples: Samples | None = None,
     ) -> None:
         self.folder = folder
         self.lease = lease
         self.record = record
         self._data = data
+        self.samples = samples
         self.console = console
         self.total_steps = record.total_steps
         self.last_step = min(record.config.train.stop_after_step or self.total_steps, self.total_steps)
@@ -101,6 +105,8 @@ class Attempt:
 
     def log_step(self, metrics: LogLine) -> BaseException | None:
         """Returns what `on_step` raised. The steps after a Stop are dropped."""
+        if self.samples and "samples" in metrics:
+            metrics = metrics | {"samples": self.samples.rows(metrics["samples"])}
         raised = self.tracker.step(metrics) if metrics["step"] <= self.last_step else None
         if isinstance(raised, Stop):
             self.finish_at(metrics["step"], str(raised) or "stopped by on_step")
@@ -142,6 +148,7 @@ class Attempt:
             end_ids=tuple(resolved.end_of_turn_ids),
             steps_on_other_data=resolved.steps_on_other_data,
             eval_data=resolved.eval_data,
+            questions=tuple(self.samples.questions) if self.samples else (),
         )
 
     def keep_precision(self, precision: str) -> None:

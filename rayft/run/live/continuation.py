@@ -16,6 +16,7 @@ _FREE = [
     *EXECUTION,
     "train.eval_every",
     "train.evals_per_epoch",
+    "train.eval_samples",
     "train.target_eval_loss",
     "train.patience",
     "train.stop_after_step",

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import json
 import secrets
 
 from rayft.config.data import storable
-from rayft.config.sections import Config
+from rayft.config.sections import Config, TrainConfig
 from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
 from rayft.data.store.prepared import PreparedData
 from rayft.edition import EDITION
@@ -24,6 +25,7 @@ from rayft.run.live.continuation import (
     growth_notice,
     inheriting,
 )
+from rayft.run.live.samples import Samples
 from rayft.run.model_checks import check_model
 from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
@@ -82,6 +84,9 @@ class Opening:
         check_sharing(self._checked.skeleton.model, data.longest, self.config.parallel.sequence)
         return data
 
+    def samples(self, data: PreparedData) -> Samples | None:
+        return Samples(self.config, data, self.model.tokenizer) if self.config.train.eval_samples else None
+
     def record(self, data: PreparedData, packages: dict[str, str]) -> tuple[RunRecord, list[str]]:
         """The run's record, and notices about how it differs from the stored one. Hold the lease."""
         resolved = Resolved(
@@ -126,9 +131,9 @@ class Opening:
 
 def _check_evaluation(config: Config) -> None:
     if config.data.eval is None and config.data.eval_fraction is None:
-        for key in ("target_eval_loss", "patience", "eval_every", "evals_per_epoch"):
-            if getattr(config.train, key) is not None:
+        for key in ("target_eval_loss", "patience", "eval_every", "evals_per_epoch", "eval_samples"):
+            if getattr(config.train, key) != (off := getattr(TrainConfig, key)):
                 raise ConfigError(
                     f"train.{key} is set, but there is no evaluation data. "
-                    f"Give data.eval or data.eval_fraction, or set train.{key}=null."
+                    f"Give data.eval or data.eval_fraction, or set train.{key}={json.dumps(off)}."
                 )

@@ -24,7 +24,7 @@ class Target:
 
 @dataclass
 class Backlog:
-    """Steps, manifests and changes stay until they are delivered. Events stay for good."""
+    """Steps, manifests and changes stay until they are delivered. Events and samples stay for good."""
 
     steps: list[LogLine] = field(default_factory=list)
     manifests: dict[int, str] = field(default_factory=dict)
@@ -33,6 +33,7 @@ class Backlog:
     """By step, when a checkpoint was last saved, removed or found damaged."""
     events: list[Event] = field(default_factory=list)
     standing: StandingEvents = field(default_factory=StandingEvents)
+    samples: list[LogLine] = field(default_factory=list)
     config_text: str | None = None
     training: bool = False
     """Whether this driver has begun an attempt, and is not only delivering what is missing."""
@@ -41,9 +42,12 @@ class Backlog:
     def add(self, message: LogLine) -> None:
         if "cut_back" in message:
             self.steps = [step for step in self.steps if step["step"] <= message["cut_back"]]
+            self.samples = [row for row in self.samples if row["step"] <= message["cut_back"]]
         if manifest := message.get("manifest"):
             self.manifests[manifest["step"]] = manifest["text"]
         self.steps += message.get("steps", [])
+        for step in message.get("steps", []):
+            self.samples += [{"step": step["step"], **row} for row in step.get("samples", [])]
         events = [event_from(line) for line in message.get("events", [])]
         for event in events:
             if changed := checkpoint_after(event, self.checkpoints):

@@ -11,7 +11,7 @@ from mlflow.entities import Param, RunTag
 from rayft.tracking.console import wording
 from rayft.tracking.log import history
 from rayft.tracking.log.events import CheckpointRemoved, End, Event, Failed, Saved, Workers
-from rayft.tracking.log.runlog import EVENTS
+from rayft.tracking.log.runlog import EVENTS, LogLine
 from rayft.tracking.mlflow.backlog import Backlog, Target
 from rayft.tracking.mlflow.checkpoints import CheckpointFolders
 from rayft.tracking.mlflow.datasets import dataset_inputs
@@ -22,6 +22,7 @@ from rayft.tracking.mlflow.store import find_or_create_run, open_client
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "paused": "KILLED"}
 _DELIVERED_TAG = "rayft.events_until"
 _FEW_EVENTS, _GROWTH = 1000, 1.25
+_SAMPLES = "samples.json"
 _LONGEST_KEY, _LONGEST_VALUE = 200, 5000
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "ENDPOINT_NOT_FOUND")  # the last: MLflow 2
 
@@ -41,6 +42,7 @@ class MlflowRun:
         self._config_text: str | None = None
         self._folders: CheckpointFolders | None = None
         self._events_sent = 0
+        self._samples: list[LogLine] = []
         self._linked: End | None = None
         self._refused: set[str] = set()
 
@@ -63,6 +65,7 @@ class MlflowRun:
                 self._config_text = backlog.config_text
             self._write_checkpoints(backlog)
             self._write_events(backlog)
+            self._write_samples(backlog.samples)
         if not self._described and (datasets := dataset_inputs(self._target.parameters)):
             with self._unless_refused("the run's datasets"):
                 self._client.log_inputs(self.run_id, datasets)  # MLflow skips those that it has
@@ -130,6 +133,14 @@ class MlflowRun:
             self._client.log_text(self.run_id, text, EVENTS)
             self._write_tags({_DELIVERED_TAG: repr(latest.time)})
             self._events_sent = count
+
+    def _write_samples(self, rows: list[LogLine]) -> None:
+        """As `log_table` would. But that only appends, and so could not be repeated."""
+        if rows and rows != self._samples:
+            table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
+            self._client.log_text(self.run_id, json.dumps(table), _SAMPLES)
+            self._write_tags({"mlflow.loggedArtifacts": json.dumps([{"path": _SAMPLES, "type": "table"}])})
+            self._samples = list(rows)
 
     def _write_model(self, uri: str, step: int) -> None:
         model_id = None
