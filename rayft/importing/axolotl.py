@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from rayft.config.sections import OptimizerConfig
 from rayft.importing import training_arguments as common
 from rayft.importing.sources import set_sources, sources_of
 from rayft.importing.translation import Keys, Translation
@@ -62,7 +63,11 @@ def translate(work: Translation) -> None:
             work.set("optimizer.schedule", "constant", "a cosine that never falls")
         elif floor:
             work.set("optimizer.min_lr_fraction", floor)
+    common.lora_plus(work)
+    _embedding_rate(work)
     common.intervals(work)
+    common.patience(work, "early_stopping_patience")
+    common.samples(work, "eval_table_size")
     work.carry("wandb_project", "wandb.project")
     work.carry("wandb_entity", "wandb.entity")
     work.carry("use_tensorboard", "tensorboard", bool)
@@ -120,6 +125,17 @@ def _adapter(work: Translation) -> None:
         work.carry("lora_model_dir", "lora.init_from")
     common.quantization(work, "load_in_4bit", 4 if keys.take("load_in_4bit", bool) else None)
     common.quantization(work, "load_in_8bit", 8 if keys.take("load_in_8bit", bool) else None)
+
+
+def _embedding_rate(work: Translation) -> None:
+    """Where the embeddings are not trained, the keys are left."""
+    settings, keys = work.settings, work.keys
+    named = any(name.endswith(("embed_tokens", "lm_head")) for name in settings.get("lora.train_modules", ()))
+    if settings.get("lora", True) is None or named or "model.add_tokens" in settings:
+        rate, factor = keys.take("embedding_lr", float), keys.take("embedding_lr_scale", float)
+        if rate and not factor:
+            factor = float(f"{rate / (settings.get('optimizer.lr') or OptimizerConfig.lr):.12g}")
+        work.set("optimizer.embedding_lr_factor", factor or None)
 
 
 def _objective(work: Translation) -> None:

@@ -21,13 +21,13 @@ _NOT_NEEDED = {
     ),
     "rayft logs every step; see docs/guides/tracking.md": (
         r"logging_\w+|log_level|(use_)?(wandb|swanlab|comet|tensorboard|mlflow|otel)\w*|report_to|run_name"
-        r"|plot_loss|debug|strict|include_\w*tokens\w*"
+        r"|plot_loss|compute_accuracy|debug|strict|include_\w*tokens\w*"
     ),
     "rayft saves by itself, and the same command continues a run": (
         r"saves_per_epoch|save_(steps|strategy|only_model|safetensors|first_step)|overwrite_output_dir"
         r"|auto_resume_from_checkpoints"
     ),
-    "rayft evaluates at the end, and every train.eval_every steps": (
+    "rayft evaluates at the end, and as train.eval_every or train.evals_per_epoch says": (
         r"evals_per_epoch|eval(uation)?_(strategy|steps)"
     ),
     "rayft finds these from the model's files, and runs none of its code": (

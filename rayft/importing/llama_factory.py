@@ -1,6 +1,7 @@
 """LLaMA-Factory's config, with the datasets that it names in dataset_info.json."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,9 @@ def translate(work: Translation) -> None:
     common.duration(work, "num_train_epochs", 3)
     common.optimizer(work, "optim", 5e-5)
     common.schedule(work, "lr_scheduler_type", "linear")
+    common.lora_plus(work)
     common.intervals(work)
+    common.patience(work, "early_stopping_steps")
     common.reporting(work, "llamafactory")
 
 
@@ -105,9 +108,13 @@ def _data(work: Translation, stage: str) -> None:
         keys.take_list("interleave_probs") if keys.take("mix_strategy", str, "concat") != "concat" else []
     )
     for key, setting in (("dataset", "data.train"), ("eval_dataset", "data.eval")):
-        sources = [_source(work, folder, name, stage, most) for name in keys.take_list(key)]
+        names = keys.take_list(key)
+        sources = [_source(work, folder, name, stage, most) for name in names]
         for source, weight in zip(sources, weights if key == "dataset" else [], strict=False):
             source["weight"] = weight
+        if key == "eval_dataset" and keys.take("eval_on_each_dataset", bool):
+            for source, name in zip(sources, names, strict=True):
+                source["name"] = re.sub(r"[^\w-]", "_", name)[-64:]
         set_sources(work, setting, sources)
     common.held_out(work, "val_size")
     work.carry("cutoff_len", "data.max_length", int, 2048)

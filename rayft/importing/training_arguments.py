@@ -62,13 +62,41 @@ def duration(work: Translation, epochs_key: str, usual_epochs: int) -> None:
         work.differs(epochs_key, epochs, "Rounded up. For part of an epoch, set train.max_steps.")
 
 
+def _evaluates(work: Translation) -> bool:
+    return bool(work.settings.keys() & {"data.eval", "data.eval_fraction"})
+
+
 def intervals(work: Translation) -> None:
     """A number below 1 is a share of the run. It is left for the comments."""
-    evaluates = work.settings.keys() & {"data.eval", "data.eval_fraction"}
+    keys, evaluates = work.keys, _evaluates(work)
+    by_epoch = "epoch" in (keys.left.get("eval_strategy"), keys.left.get("evaluation_strategy"))
+    if evaluates and (count := keys.take("evals_per_epoch", int, int(by_epoch))):
+        work.set("train.evals_per_epoch", count)
+        evaluates = False  # by no count of steps
     for key, setting in (("eval_steps", "train.eval_every"), ("save_steps", "checkpoint.every_steps")):
         if str(work.keys.left.get(key)).isdecimal() and (evaluates or key == "save_steps"):
             work.set(setting, work.keys.take(key, int) or None)
     work.set("checkpoint.keep", work.keys.take("save_total_limit", int) or None)
+
+
+def patience(work: Translation, key: str) -> None:
+    """After `intervals`."""
+    if not (count := work.keys.take(key, int)):
+        return
+    if not work.settings.keys() & {"train.eval_every", "train.evals_per_epoch"}:
+        work.differs(key, count, "It needs evaluation data and train.eval_every. Then set train.patience.")
+        return
+    work.set("train.patience", count, "final/ is the last step; `rayft export --step best` gives the best")
+
+
+def samples(work: Translation, key: str) -> None:
+    if _evaluates(work) and not work.settings.get("data.join_text"):
+        work.set("train.eval_samples", work.keys.take(key, int) or None)
+
+
+def lora_plus(work: Translation) -> None:
+    if work.settings.get("lora", True) is not None:
+        work.carry("loraplus_lr_ratio", "optimizer.lora_b_lr_factor", float)
 
 
 def reporting(work: Translation, usual_project: str) -> None:
@@ -104,7 +132,7 @@ def optimizer(work: Translation, name_key: str, usual_rate: float | None) -> Non
     if decay := keys.take("weight_decay", float):
         work.set("optimizer.weight_decay", decay)
         if work.settings.get("lora", True) is None or "lora.train_modules" in work.settings:
-            work.differs("weight_decay", decay, "rayft also decays norms and biases.")
+            work.set("optimizer.decay_norms_and_biases", False, "as in transformers' Trainer")
 
 
 def schedule(work: Translation, key: str, usual: str, usual_warmup: float = 0.0) -> None:

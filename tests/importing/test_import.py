@@ -153,6 +153,23 @@ def test_trl(imported):
     assert imported(TRL, "--trl-command", "kto")[0].objective.name == "kto"
 
 
+def test_rates_of_their_own_decay_evaluations_and_patience(imported):
+    more = "loraplus_lr_ratio: 16\nembedding_lr: 7e-6\nweight_decay: 0.1\nearly_stopping_patience: 3\n"
+    config, changes, _ = imported(AXOLOTL + more)  # which trains no embeddings, and evaluates only once
+    assert (config.optimizer.lora_b_lr_factor, config.optimizer.embedding_lr_factor) == (16, 1)
+    assert "embedding_lr" in changes and "early_stopping_patience" in changes
+
+    more += "lora_modules_to_save: [lm_head]\nevals_per_epoch: 4\neval_table_size: 2\n"
+    config = imported(AXOLOTL + more)[0]
+    assert (config.optimizer.embedding_lr_factor, config.optimizer.decay_norms_and_biases) == (0.1, False)
+    assert (config.train.evals_per_epoch, config.train.patience, config.train.eval_samples) == (4, 3, 2)
+
+    more = "eval_dataset: mine,theirs\neval_on_each_dataset: true\neval_strategy: epoch\neval_steps: 5\n"
+    config = imported(LLAMA_FACTORY + more + "early_stopping_steps: 2")[0]
+    assert [source.name for source in config.data.eval] == ["mine", "theirs"]
+    assert (config.train.evals_per_epoch, config.train.eval_every, config.train.patience) == (1, None, 2)
+
+
 def test_the_files_own_text_stays_text_and_its_secrets_stay_behind(imported, tmp_path):
     template = "{{ a }}\n  # b \n\n"
     odd = {"chat_template_jinja": template, "x\nseed: 7\u2028seed: 8": "y\nseed: 9", "my_api_key": "sesame"}
