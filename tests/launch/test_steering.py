@@ -1,0 +1,102 @@
+"""Steering runs from `on_step` on a real cluster: by hand, and by the Ray Tune sweep in examples/."""
+
+import runpy
+import time
+from pathlib import Path
+
+import pytest
+import ray
+from mlflow import MlflowClient
+from ray import tune
+
+import rayft
+from tests.launch.conftest import undisturbed_steps
+from tests.support.clusters import Nodes, read_lines, wait_until
+from tests.support.plain_loop import assert_same_steps, mean_loss
+from tests.support.runs import load_stock
+from tests.support.tiny import tiny_settings
+from tests.tracking.drivers import history, only_run
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def mlflow_uri(tmp_path_factory):
+    """This process joins a cluster of two CPUs, whose runs share one store."""
+    with Nodes(1, cpus=2) as nodes:
+        ray.init(nodes.environment["RAY_ADDRESS"], log_to_driver=False, runtime_env=nodes.import_once())
+        yield f"sqlite:///{tmp_path_factory.mktemp('steering')}/mlflow.db"
+        ray.shutdown()
+
+
+@pytest.fixture
+def settings(mlflow_uri, inputs, tmp_path):
+    own = [f"mlflow.uri={mlflow_uri}", f"data.eval={{path: {inputs.eval}, name: chat}}", "parallel.workers=1"]
+    return [*tiny_settings(inputs.model, tmp_path, inputs.train), *own, "optimizer.schedule=constant"]
+
+
+def test_an_error_in_on_step_saves_first_and_stop_finishes_at_the_very_step(
+    settings, mlflow_uri, inputs, tmp_path
+):
+    settings += ["train.max_steps=1000000", "checkpoint.every_steps=1000000", "checkpoint.keep_best=false"]
+    settings += ["train.eval_every=3"]
+    config, run = rayft.load_config(None, [*settings, "train.eval_samples=1"]), tmp_path / "tiny"
+
+    def failing(metrics):
+        if metrics["step"] == 2:
+            raise FileNotFoundError("my own file")
+
+    with pytest.raises(FileNotFoundError, match="my own file"):
+        rayft.train(config, on_step=failing)
+    status, end = rayft.status(run), read_lines(run / "events.jsonl")[-1]
+    assert (status.state, status.cause) == ("failed", "on_step raised FileNotFoundError: my own file")
+    assert end["step"] == status.checkpoints[-1].step == status.step >= 2
+    last, seen = status.step // 3 * 3 + 6, []
+
+    def stopping(metrics):
+        seen.append(metrics["step"])
+        if metrics["step"] == last:
+            wait_until(lambda: time.time() > metrics["time"] + 2, "the workers to run ahead")
+            raise rayft.Stop("good enough")
+        return {"own/half": metrics["step"] / 2}
+
+    result = rayft.train(config, on_step=stopping)
+    assert (result.state, result.step, rayft.status(run).cause) == ("finished", last, "good enough")
+    assert seen == list(range(status.step + 1, last + 1))
+    assert any("redo steps" in event["cause"] for event in read_lines(run / "events.jsonl"))
+    steps = read_lines(run / "metrics.jsonl")
+    assert_same_steps(steps, undisturbed_steps(settings, inputs, tmp_path / "plain", 1, last))
+    assert [step["own/half"] for step in steps[status.step : -1]] == [step / 2 for step in seen[:-1]]
+    loss = mean_loss(load_stock(result.final), inputs.eval_rows)
+    assert loss == pytest.approx(result.metrics["eval_loss/chat"], rel=1e-5)
+
+    tracked = only_run(client := MlflowClient(mlflow_uri), "tiny")
+    assert tracked.info.status == "FINISHED"
+    assert history(client, tracked, "own/half") == [(step, step / 2) for step in seen[:-1]]
+    table = client.load_table(tracked.info.experiment_id, "samples.json", [tracked.info.run_id])
+    assert table["step"].tolist() == list(range(3, last + 1, 3))
+    assert (table["set"].iloc[-1], table["answer"].iloc[-1]) == ("chat", steps[-1]["samples"][0]["answer"])
+
+
+def test_a_sweep_ends_each_trial_truly_and_holds_nothing_afterwards(settings, inputs, tmp_path):
+    """As many trials at once as there are CPUs. The third begins after another, and learns nothing."""
+    sweep = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sweep.py"))["sweep"]
+    settings += [f"data.train={{path: {inputs.train}, transform: 'copy:copy'}}"]  # so that tasks tokenize it
+    config = rayft.load_config(None, [*settings, f"data.eval={inputs.train}", "train.evals_per_epoch=2"])
+    results = sweep(config, {"optimizer.lr": tune.grid_search([3e-3, 3e-3, 0.0])}, trials=1, at_once=2)
+
+    assert not results.errors
+    ends = []
+    for result in results:
+        status = rayft.status(tmp_path / f"tiny-{result.metrics['trial_id']}")
+        assert (status.state, status.step) == ("finished", result.metrics["step"])
+        assert mean_loss(load_stock(status.final), inputs.rows) == pytest.approx(status.eval_loss, rel=1e-5)
+        ends.append((status.step, status.cause))
+    assert (6, None) in ends
+    assert ends[2] == (3, "stopped by Ray Tune")
+
+    def held():
+        groups = [one for one in ray.util.placement_group_table().values() if one["state"] != "REMOVED"]
+        return groups or ray.available_resources().get("CPU") != 2
+
+    wait_until(lambda: not held(), lambda: f"the release of {held()}", patience_s=30)
