@@ -7,18 +7,12 @@ from pathlib import Path
 
 ROWS = {"train.jsonl": 400, "eval.jsonl": 32}
 SYSTEM = "File the ticket as JSON."
-PRODUCTS = [
-    "kettle",
-    "router",
-    "monitor",
-    "printer",
-    "blender",
-    "camera",
-    "keyboard",
-    "lamp",
-    "tablet",
-    "heater",
-]
+# No product is in both files, so a model must read the held-out tickets and cannot recall them.
+PRODUCTS = {
+    "train.jsonl": "kettle router monitor printer blender camera keyboard lamp tablet heater speaker toaster "
+    "charger drill watch laptop microwave scanner fan phone earbuds scales trainers curtains",
+    "eval.jsonl": "projector mixer webcam radio console vacuum shaver binoculars",
+}
 COMPLAINTS = {
     "billing": [
         "I was charged twice for the {}.",
@@ -26,6 +20,9 @@ COMPLAINTS = {
         "You billed me too much for a {}.",
         "My discount is missing from the bill for the {}.",
         "Why is there an extra fee on my {} invoice?",
+        "My card was debited again for the {}.",
+        "The receipt for the {} has the wrong tax on it.",
+        "I paid more for the {} than the listed price.",
     ],
     "shipping": [
         "My {} still has not arrived.",
@@ -33,6 +30,9 @@ COMPLAINTS = {
         "Tracking for my {} has not moved in a week.",
         "Where is the {} I ordered?",
         "The courier seems to have lost my {}.",
+        "The parcel with my {} is ten days late.",
+        "When will you dispatch my {}?",
+        "Nobody came to deliver the {}.",
     ],
     "defect": [
         "The {} will not turn on.",
@@ -40,6 +40,9 @@ COMPLAINTS = {
         "The new {} makes a loud buzzing noise.",
         "There is a crack in my {}.",
         "The {} keeps switching itself off.",
+        "My {} arrived broken.",
+        "The {} came with a big dent.",
+        "The {} arrived scratched and does not work.",
     ],
     "return": [
         "I want to send the {} back.",
@@ -47,6 +50,9 @@ COMPLAINTS = {
         "I changed my mind about the {}.",
         "Please email me a return label for the {}.",
         "I no longer need the {}, can you take it back?",
+        "The {} arrived, but I would like to return it.",
+        "Can I exchange the {} for another colour?",
+        "I ordered the {} by mistake and want to give it back.",
     ],
 }
 URGENCY = {
@@ -58,9 +64,9 @@ GREETINGS = ["", "", "Hi,", "Hello.", "Good morning.", "Dear support,"]
 ORDER_MENTIONS = ["Order {}.", "My order number is {}.", "This is about order #{}.", "(order {})"]
 
 
-def ticket(rng: random.Random, order: int) -> dict:
+def ticket(rng: random.Random, products: list[str], order: int) -> dict:
     category, priority = rng.choice(list(COMPLAINTS)), rng.choice(list(URGENCY))
-    product, has_order = rng.choice(PRODUCTS), rng.random() < 0.85
+    product, has_order = rng.choice(products), rng.random() < 0.85
     body = [
         rng.choice(COMPLAINTS[category]).format(product),
         rng.choice(ORDER_MENTIONS).format(order) * has_order,
@@ -98,7 +104,7 @@ def main(folder: Path) -> None:
     for name, count in ROWS.items():
         lines: list[str] = []
         while len(lines) < count:
-            line = json.dumps(ticket(rng, order=rng.randrange(1000, 10000))) + "\n"
+            line = json.dumps(ticket(rng, PRODUCTS[name].split(), order=rng.randrange(1000, 10000))) + "\n"
             if line not in seen:
                 seen.add(line)
                 lines.append(line)
