@@ -87,6 +87,13 @@ def test_a_wrong_data_path_ends_the_job_before_any_node_is_started(cluster, inpu
     assert workers_nodes(alive=False) == 0
 
 
+def test_more_workers_than_the_autoscaler_may_bring_are_refused_without_a_node(cluster, inputs, tmp_path):
+    settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), f"parallel.workers={MOST_NODES + 1}"]
+    with rayft_train(tmp_path / "tiny", settings, cluster) as driver:
+        assert (driver.exit_code(), f"{MOST_NODES} CPUs at most" in driver.output()) == (2, True)
+    assert workers_nodes(alive=False) == 0
+
+
 def test_a_run_grows_to_what_can_be_had_beside_other_jobs_and_lets_its_nodes_go(cluster, inputs, tmp_path):
     def train(name, workers):
         settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "train.max_steps=10000000"]

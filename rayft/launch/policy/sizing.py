@@ -46,7 +46,7 @@ class Supply:
     """What the cluster can give a run."""
 
     resource: str  # each worker takes one
-    limit: int | None = None  # the most that its autoscaler will bring, if it has one
+    limit: int | None = None  # its autoscaler, if it has one, will bring no more; perhaps far fewer
     node_size: int = 1  # of that autoscaler's nodes
     is_one_machine: bool = False  # rayft started it, and no node can join
     has_trained_on: int | None = None  # so many workers are enough, whatever the estimate says

@@ -7,17 +7,28 @@ is cut to what the others leave, inside the coordinator, where no other can chan
 import contextlib
 import secrets
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import ray
 
-_RENEWAL_S = 5.0
+from rayft.launch.policy.nodes.ceiling import Ceiling
+
+_RENEWAL_S, _LISTENING_S = 5.0, 1.0
 _EXPIRY_S = 180.0  # a killed driver's request lasts this long, as Ray Train's does
-_CANCEL_S = 5.0
+_CALL_S = 5
+_ANSWER_S = 60.0  # the autoscaler looks every five seconds
+
+
+def has_autoscaler() -> bool:
+    """Of the second version, which knows each node by its cloud instance."""
+    status = _status()
+    knows_nodes = any(node.instance_id for node in status.cluster_resource_state.node_states)
+    return knows_nodes and status.autoscaling_state.last_seen_cluster_resource_state_version > 0
 
 
 def autoscaler_node_size(resource: str) -> int:
-    """How much of it the largest node has that the autoscaler may bring."""
+    """How much of it the largest node has that the autoscaler may bring, if it publishes that."""
     from ray._private.state import state
 
     config = state.get_cluster_config()
@@ -25,41 +36,90 @@ def autoscaler_node_size(resource: str) -> int:
     return max([1, *(int(group.resources.get(resource, 0)) for group in groups)])
 
 
+def autoscaler_brings(resource: str, count: int) -> bool | None:
+    """Asks for it, so the nodes do come. None if there is no answer, or other jobs' requests blur it."""
+    request, answers = NodeRequest(resource, count), _Answers(resource)
+    deadline = time.monotonic() + _ANSWER_S
+    try:
+        while time.monotonic() < deadline:
+            request.renew(count, 0)
+            if (answer := answers.latest()) and answer[0] >= count:
+                return True if answer[1] else False if answer[0] == count else None
+            time.sleep(0.2)
+        return None
+    finally:
+        request.cancel()
+
+
 class NodeRequest:
-    def __init__(self, resource: str, limit: int | None) -> None:
+    def __init__(self, resource: str, least: int, *, listens: bool = False) -> None:
+        """Fewer than `least` are of no use. If it `listens`, it lowers a request that is refused."""
         from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator as module
 
         self._coordinator = module.get_or_create_autoscaling_coordinator()
         self._priority = module.ResourceRequestPriority.HIGH
-        self._resource, self._limit = resource, limit
+        self._resource, self._least = resource, least
+        self._answers, self._ceiling = _Answers(resource) if listens else None, Ceiling()
         self._name = f"rayft-{secrets.token_hex(8)}"
-        self._sent: tuple[int, int] | None = None
-        self._sent_at = 0.0
+        self._sent: tuple[float, ...] = ()
+        self._sent_at = self._listened_at = 0.0
 
     def renew(self, wanted: int, held_by_others: int) -> None:
-        """Call it often. It never waits."""
-        if self._sent == (wanted, held_by_others) and time.monotonic() - self._sent_at < _RENEWAL_S:
+        """Call it often. It does not wait for the coordinator."""
+        now = time.monotonic()
+        if self._answers and now - self._listened_at > _LISTENING_S:
+            self._listened_at = now
+            if answer := self._answers.latest():
+                self._ceiling.hear(*answer, now)
+        most, instead = self._ceiling.totals(now)
+        if self._sent == (wanted, held_by_others, most, instead) and now - self._sent_at < _RENEWAL_S:
             return
-        self._sent, self._sent_at = (wanted, held_by_others), time.monotonic()
-        name, resource, limit, priority, expiry_s = (
-            self._name,
-            self._resource,
-            self._limit,
-            self._priority,
-            _EXPIRY_S,
-        )
+        self._sent, self._sent_at = (wanted, held_by_others, most, instead), now
+        name, resource, least = self._name, self._resource, min(self._least, wanted)
+        priority, expiry_s = self._priority, _EXPIRY_S
 
         def request(coordinator: Any) -> None:  # sent by value: the coordinator may not have rayft
             with coordinator._lock:
                 coordinator._purge_expired_requests()
                 others = [one for key, one in coordinator._ongoing_reqs.items() if key != name]
                 asked = sum(one.requested_resources_sum().get(resource, 0) for one in others)
-                total = wanted + max(asked, held_by_others)  # what others hold may be what they asked for
-                count = int(min(total, limit or total) - asked)
+                taken = max(asked, held_by_others)  # what others hold may be what they asked for
+                total = taken + wanted if taken + wanted <= most else max(instead, taken + least)
+                count = int(total - asked) if total <= most else 0
                 coordinator.request_resources(name, [{resource: 1}] * count, expiry_s, priority=priority)
 
         self._coordinator.__ray_call__.remote(request)
 
     def cancel(self) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(self._coordinator.cancel_request.remote(self._name), timeout=_CANCEL_S)
+            ray.get(self._coordinator.cancel_request.remote(self._name), timeout=_CALL_S)
+
+
+class _Answers:
+    def __init__(self, resource: str) -> None:
+        self._resource, self._total, self._since = resource, -1, 0
+
+    def latest(self) -> tuple[int, bool] | None:
+        """All jobs' requests together, and whether they will be met. None until the autoscaler has looked."""
+        try:
+            status = _status()
+        except ray.exceptions.RpcError:
+            return None
+        cluster, autoscaler = status.cluster_resource_state, status.autoscaling_state
+        if (total := self._sum(cluster.cluster_resource_constraints)) != self._total:
+            self._total, self._since = total, cluster.cluster_resource_state_version
+        if autoscaler.last_seen_cluster_resource_state_version <= self._since:
+            return None
+        refused = autoscaler.infeasible_cluster_resource_constraints
+        return (self._sum(refused), False) if refused else (total, True)
+
+    def _sum(self, constraints: Iterable[Any]) -> int:
+        requests = (one for constraint in constraints for one in constraint.resource_requests)
+        return int(sum(one.count * one.request.resources_bundle.get(self._resource, 0) for one in requests))
+
+
+def _status() -> Any:
+    from ray._private.worker import global_worker
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    return GetClusterStatusReply.FromString(global_worker.gcs_client.get_cluster_status(timeout_s=_CALL_S))

@@ -21,7 +21,7 @@ def available_by_node() -> dict[str, dict[str, float]]:
 
 
 def autoscaler_limits() -> dict[str, float]:
-    """So that a run waits for the nodes that may come, and for no others."""
+    """So that a run waits only for nodes that may come. Empty unless the autoscaler publishes them."""
     from ray._private.state import state
 
     return dict(state.get_max_resources_from_cluster_config() or {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from types import TracebackType
 
@@ -15,7 +16,12 @@ from rayft.launch.messages import Ended, GroupOrder, Requests
 from rayft.launch.policy import orders
 from rayft.launch.policy.observations import ClusterSeen
 from rayft.launch.policy.sizing import Supply, check_supply, worker_range, worker_resource
-from rayft.launch.private_ray.autoscaling import NodeRequest, autoscaler_node_size
+from rayft.launch.private_ray.autoscaling import (
+    NodeRequest,
+    autoscaler_brings,
+    autoscaler_node_size,
+    has_autoscaler,
+)
 from rayft.launch.private_ray.core import autoscaler_limits
 from rayft.launch.train.trainer import TrainRun
 
@@ -25,6 +31,11 @@ def supply_for(config: Config, *, is_one_machine: bool, used_before: str = "") -
     offered = {name: max(present.get(name, 0), limits.get(name, 0)) for name in {*present, *limits}}
     resource = worker_resource(config.parallel.device, offered, used_before)
     limit = int(offered[resource]) if limits.get(resource) else None
+    if not (limits or is_one_machine) and has_autoscaler():  # Ray's own publishes no limits, so it is asked
+        if config.parallel.device == "auto" and resource == "CPU" and autoscaler_brings("GPU", 1):
+            resource = "GPU"
+        least, has = worker_range(config).least, int(present.get(resource, 0))
+        limit = least - 1 if least > has and autoscaler_brings(resource, least) is False else sys.maxsize
     supply = Supply(resource, limit, autoscaler_node_size(resource), is_one_machine)
     check_supply(config, supply, int(present.get(resource, 0)))
     return supply
@@ -45,7 +56,9 @@ class RayCluster:
         self._task, self._is_impatient = task, is_impatient
         self._agents = Agents(config, supply.resource, shared_file)
         self.weight_cache = self._agents.weight_cache
-        self._request = NodeRequest(supply.resource, supply.limit)
+        self._request = NodeRequest(
+            supply.resource, worker_range(config).least, listens=supply.limit is not None
+        )
         self._demand: orders.Demand | None = None
         self._new_run = functools.partial(
             TrainRun, name, supply.resource, worker_range(config, supply.for_an_example).most
