@@ -88,7 +88,13 @@ def _lines(plan: "Plan") -> Iterator[str]:
             *([part, *(shown_size(getattr(layout.memory, part)) for layout in layouts)] for part in _PARTS),
             ["extra host memory", *(shown_size(layout.memory.host) for layout in layouts)],
             ["available", *(shown_size(layout.available_bytes) for layout in layouts)],
-            ["fits", *("yes" if layout.fits else "NO" for layout in layouts)],
+            [
+                "fits",
+                *(
+                    "yes" if layout.fits else "NO" if layout.fits_the_host else "NO (host)"
+                    for layout in layouts
+                ),
+            ],
         ]
     )
     if workers := [layout.workers for layout in layouts if not layout.fits]:

@@ -13,7 +13,7 @@ from rayft.config.sections import ZERO_BUCKET_ELEMENTS
 from rayft.memory.sizes import ModelSizes
 from rayft.models.forward.head import logits_per_chunk
 from rayft.models.forward.long.gathering import rounds_for
-from rayft.models.forward.long.recomputing import TILES
+from rayft.models.forward.long.recomputing import PINNED_PIECE_BYTES, TILES
 
 _FP32 = 4
 
@@ -99,8 +99,8 @@ def sequence_traffic_bytes(sizes: ModelSizes, run: Execution) -> int:
 
 
 def _offloaded_bytes(sizes: ModelSizes, run: Execution) -> int:
-    """Pinned memory comes in powers of two."""
-    return run.offloaded_blocks << (run.tokens * sizes.hidden * run.itemsize - 1).bit_length()
+    pieces = -(-run.tokens * sizes.hidden * run.itemsize // PINNED_PIECE_BYTES)
+    return run.offloaded_blocks * pieces * PINNED_PIECE_BYTES
 
 
 def needed_bytes(sizes: ModelSizes, run: Execution) -> int:
@@ -134,7 +134,8 @@ def _activations(sizes: ModelSizes, run: Execution) -> tuple[float, float, float
         widest = (widest + blocks[0].in_mlp) / TILES + sizes.hidden
     flowing, again = run.tokens * (widest * itemsize + 2 * stream), run.tokens * max(kept)
     if run.sequence > 1:  # a recomputed block keeps what it gathered, and its output in pieces
-        gathered = run.tokens * run.sequence * sizes.gathered
+        repeats_heads = not run.on_cpu and (itemsize == _FP32 or not run.has_flash)
+        gathered = run.tokens * run.sequence * (sizes.gathered + 2 * sizes.hidden * repeats_heads)
         again += (gathered * itemsize * (1 + 0.5 / run.sequence) + run.tokens * stream) * (
             run.recomputed_blocks > 0
         )

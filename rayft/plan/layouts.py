@@ -29,6 +29,7 @@ class Layout:
     sequence_traffic_bytes: int = 0  # that each worker receives in a pass
     mlp_in_tiles: bool = False
     offloaded_blocks: int = 0
+    fits_the_host: bool = True
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Scenario:
         )
         fits = needed_bytes(self.sizes, run) <= free * FITTING_SHARE
         memory = peak_memory(self.sizes, run)
+        fits_the_host = memory.host <= run.host_bytes
         return Layout(
             self.workers,
             precision,
@@ -87,9 +89,10 @@ class Scenario:
             budget.reshard,
             memory,
             free,
-            fits,
+            fits and fits_the_host,
             budget.sequence,
             sequence_traffic_bytes(self.sizes, run),
             budget.mlp_in_tiles,
             budget.offloaded_blocks,
+            fits_the_host,
         )

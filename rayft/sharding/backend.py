@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 
@@ -84,7 +86,11 @@ class Backend(Protocol):
 def mesh_of(placement: Placement) -> DeviceMesh:
     replicas = placement.world_size // placement.shard_count
     layout = ({"replicate": replicas} if replicas > 1 else {}) | {"shard": placement.shard_count}
-    return init_device_mesh(placement.device.type, tuple(layout.values()), mesh_dim_names=tuple(layout))
+    mesh = init_device_mesh(placement.device.type, tuple(layout.values()), mesh_dim_names=tuple(layout))
+    if replicas > 1 and dist.get_backend() == "nccl":  # a replica's passes may outlast its ten minutes
+        for group in mesh.get_all_groups():
+            group.set_timeout(default_pg_timeout)
+    return mesh
 
 
 def allocate(

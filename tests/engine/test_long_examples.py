@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rayft.engine import fitting
 from rayft.errors import ConfigError
-from rayft.models.forward.long import gathering
+from rayft.models.forward.long import gathering, recomputing
 from rayft.models.forward.long.pieces import Pieces
 from tests.engine.test_dropout import RATE, drop_as_defined
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
@@ -57,7 +57,7 @@ def test_a_run_goes_from_one_worker_to_three_that_share_to_two_pairs_unchanged(t
 
 def with_every_saving(send, job, feed):
     """`auto` would choose them only for examples that are too long for a test."""
-    choose = fitting.choose_budget
+    choose, recomputing.PINNED_PIECE_BYTES = fitting.choose_budget, 400
     more = {"recomputed_blocks": 2, "mlp_in_tiles": True, "offloaded_blocks": 1}
     fitting.choose_budget = lambda *all: (dataclasses.replace(choose(*all)[0], **more), False)
     return run_engine(send, job, feed)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -158,8 +159,11 @@ class Passes:
         """Scores, with the weights as they are, all that the share will ask the reference for."""
         share = self._of_the_group(share)
         wanted = [*(list(one.sides().items()) for one in share.examples), *self._for_baseline(share)]
-        missing = [sides for sides in wanted if not all(one in self._reference for _, one in sides)]
-        agreed = self._agreed(missing)
+        lacks = torch.tensor([not all(one in self._reference for _, one in sides) for sides in wanted])
+        if self._degree > 1:  # a group runs one pass, even if a member could not read what another could
+            first = self._ranks.rank - self._ranks.rank % self._degree
+            lacks = torch.stack(self._ranks.each(lacks)[first : first + self._degree]).any(dim=0)
+        agreed = self._agreed(list(itertools.compress(wanted, lacks.tolist())))
         logps = self._scored(agreed, advance, with_reference=False).logps.tolist()
         for (_, sequence), logp in zip(agreed.sides(), logps, strict=True):
             self._reference.add(sequence, logp)

@@ -29,6 +29,7 @@ _IRRELEVANT = {
 _IRRELEVANT |= {"return_dict", "cache_position", "logits_to_keep", "sliding_window"}
 _NO_WINDOW, _UNKNOWN_MASK = 0, 1
 _ROUND_LENGTH = 512
+_BAND = 2048  # queries at a time under a window, where no kernel knows windows
 _SHORT = 512  # up to here a CPU attends faster in fp32, even one whose bf16 products are fast
 
 
@@ -233,13 +234,15 @@ def _attend_one(
     """The queries are those of the last keys."""
     length, needs_scores = key.shape[2], softcap or sinks is not None
     earlier = length - query.shape[2]
+    if 0 < window < length - _BAND and query.shape[2] > _BAND and not (needs_scores or dropout):
+        return _attend_in_bands(query, key, value, scale, window)
     if earlier and query.is_cpu and not needs_scores:
         return _attend_backwards(query, key, value, scale, window, dropout)
     if query.is_cuda and not _has_kernel_for_all_at_once(query, value):
         # The kernel that is left takes no grouped heads, and the one after it keeps all the scores.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     if not needs_scores and not 0 < window < length:
-        mask = causal_lower_right(query.shape[2], length) if earlier else None
+        mask = _causal_at_the_end(query.shape[2], length) if earlier else None
         return functional.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=not earlier, scale=scale, enable_gqa=True
         )
@@ -254,6 +257,24 @@ def _attend_one(
         scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
     weights = scores.softmax(dim=-1, dtype=torch.float32)[..., :length].to(query.dtype)
     return functional.dropout(weights, dropout) @ value
+
+
+def _attend_in_bands(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int
+) -> torch.Tensor:
+    """Each band of queries meets only the keys in its window, so no mask grows with the length squared."""
+    outputs, start = [], key.shape[2] - query.shape[2]
+    for band in query.split(_BAND, dim=2):
+        seen = slice(max(0, start + 1 - window), start := start + band.shape[2])
+        outputs.append(_attend_one(band, key[:, :, seen], value[:, :, seen], scale, window, None, None, 0.0))
+    return torch.cat(outputs, dim=2)
+
+
+def _causal_at_the_end(queries: int, keys: int) -> torch.Tensor:
+    """Given the true sizes, PyTorch would reserve eight bytes of the host for each pair, and use none."""
+    bias = causal_lower_right(1, 1)
+    bias.seq_len_q, bias.seq_len_kv = queries, keys
+    return bias
 
 
 def _attend_backwards(

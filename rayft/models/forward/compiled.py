@@ -59,7 +59,7 @@ def compiled_when_large(function: Callable[_Arguments, _Result]) -> Callable[_Ar
         if fast is function or len(args[0]) < 2 or not is_worth_compiling(args[0]):
             return function(*args, **kwargs)
         fast = fast or torch.compile(function, dynamic=False)
-        usual = max(2, min(_expected_rows or len(args[0]), _LARGEST_HINT // math.prod(args[0].shape[1:])))
+        usual = _usual_rows([value for value in args if torch.is_tensor(value)])
         try:
             return fast(*(_with_varying_rows(value, usual) for value in args), **kwargs)
         except _compiler_failure() as error:
@@ -69,6 +69,14 @@ def compiled_when_large(function: Callable[_Arguments, _Result]) -> Callable[_Ar
             return function(*args, **kwargs)
 
     return call
+
+
+def _usual_rows(tensors: list[torch.Tensor]) -> int:
+    """The length to compile for, which also decides between 32-bit and 64-bit indices."""
+    rows, width = len(tensors[0]), max(math.prod(tensor.shape[1:]) for tensor in tensors)
+    if rows * width > _LARGEST_HINT:  # a kernel made for fewer rows may be unable to address these
+        return rows
+    return max(2, min(_expected_rows or rows, _LARGEST_HINT // width))
 
 
 def _first_line(error: Exception) -> str:

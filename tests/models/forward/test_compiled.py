@@ -70,3 +70,9 @@ def test_without_a_compiler_it_warns_once_and_goes_on(monkeypatch, caplog):
     doubled = compiled.compiled_when_large(lambda values: values * 2)
     assert [doubled(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2], [2, 2]]
     assert caplog.text.count("runs uncompiled") == 1
+
+
+@pytest.mark.parametrize(("rows", "hint"), [(100, 18_724), (150_000, 150_000)])
+def test_a_tensor_beyond_32_bit_indices_is_compiled_for_its_own_length(monkeypatch, rows, hint):
+    monkeypatch.setattr(compiled, "_expected_rows", 150_000)
+    assert compiled._usual_rows([torch.empty(rows, 14_336, device="meta")]) == hint

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
 
 from rayft.batch import IGNORED, Example
 from rayft.models.forward.attention import Documents
@@ -32,7 +33,8 @@ class Sharing:
     @classmethod
     def formed(cls, degree: int) -> "Sharing":
         """Every rank must call it."""
-        return cls(dist.new_subgroups(degree)[0], degree, dist.get_rank() % degree)
+        group, _ = dist.new_subgroups(degree, timeout=default_pg_timeout)  # NCCL's own is a third of it
+        return cls(group, degree, dist.get_rank() % degree)
 
 
 class Pieces:

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from rayft.models.forward.dropout import PassKeys
 
 TILES = 8
+# PyTorch rounds pinned memory up to a power of two, and keeps a pool of each size. So all have this one.
+PINNED_PIECE_BYTES = 1 << 26
 _in_a_recomputed_block = contextvars.ContextVar("in_a_recomputed_block", default=False)
 
 
@@ -37,14 +39,29 @@ def recomputed(forward: Callable[..., Any], on_the_host: bool, *args: Any, **kwa
         return checkpoint(marked, *args, use_reentrant=False)
 
 
-def _to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
+class _OnTheHost(NamedTuple):
+    pieces: list[torch.Tensor]
+    shape: torch.Size
+    device: torch.device
+
+
+def _to_host(tensor: torch.Tensor) -> _OnTheHost:
     """Both copies are on the training stream, which keeps them in order. The host waits for neither."""
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
-    return copy.copy_(tensor, non_blocking=True), tensor.device
+    size = PINNED_PIECE_BYTES // tensor.itemsize
+    pieces = [
+        torch.empty(size, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)[: len(part)].copy_(
+            part, non_blocking=True
+        )
+        for part in tensor.reshape(-1).split(size)
+    ]
+    return _OnTheHost(pieces, tensor.shape, tensor.device)
 
 
-def _to_device(kept: tuple[torch.Tensor, torch.device]) -> torch.Tensor:
-    return kept[0].to(kept[1], non_blocking=True)
+def _to_device(kept: _OnTheHost) -> torch.Tensor:
+    tensor = torch.empty(kept.shape, dtype=kept.pieces[0].dtype, device=kept.device)
+    for part, piece in zip(tensor.view(-1).split(list(map(len, kept.pieces))), kept.pieces, strict=True):
+        part.copy_(piece, non_blocking=True)
+    return tensor
 
 
 def in_tiles(
