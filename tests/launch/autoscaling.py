@@ -26,7 +26,7 @@ def cluster(tmp_path_factory):
     config = {
         "cluster_name": "local",
         "max_workers": MOST_NODES,
-        "idle_timeout_minutes": 0.15,
+        "idle_timeout_minutes": 0.3,
         "upscaling_speed": 1.0,
         "provider": {
             "type": "external",  # by its own name it needs a file that Ray's wheel leaves out

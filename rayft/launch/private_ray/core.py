@@ -33,6 +33,13 @@ def import_what_ray_data_defers() -> None:
         importlib.import_module(f"ray.data._internal.{name}")
 
 
+def keep_ray_datas_statistics_here() -> None:
+    """Their actor stays for good on the node that first reads, which can then never be scaled down."""
+    from ray.data._internal.stats import get_or_create_stats_actor
+
+    get_or_create_stats_actor()
+
+
 def has_dashboard() -> bool:
     from ray._private.worker import global_worker
 

@@ -22,7 +22,7 @@ from rayft.launch.private_ray.autoscaling import (
     autoscaler_node_size,
     has_autoscaler,
 )
-from rayft.launch.private_ray.core import autoscaler_limits
+from rayft.launch.private_ray.core import autoscaler_limits, keep_ray_datas_statistics_here
 from rayft.launch.train.trainer import TrainRun
 
 
@@ -54,6 +54,7 @@ class RayCluster:
         is_impatient: Callable[[], bool] = lambda: False,
     ) -> None:
         self._task, self._is_impatient = task, is_impatient
+        keep_ray_datas_statistics_here()
         self._agents = Agents(config, supply.resource, shared_file)
         self.weight_cache = self._agents.weight_cache
         self._request = NodeRequest(
