@@ -2,10 +2,10 @@
 
     python -m benchmarks.data [one-file] [small-files] [two-nodes] [--rows 100000] [--against CHECKOUT]
 
-one-file     prepares and streams one JSONL file on a local cluster, beside `datasets.map`. With --against,
-             the rayft in that checkout prepares it too.
+one-file     prepares and streams one JSONL file on a local cluster, beside `datasets.map`.
 small-files  prepares 10,000 files of one row each, and one file of the same rows.
 two-nodes    prepares text on two nodes, counts the bytes that pass through the driver, and starts again.
+--against    times `rayft data prepare` on that one file, here and in another checkout.
 
 Each measurement runs in a new process. Prints a Markdown table.
 """
@@ -28,6 +28,7 @@ from rayft.models.opened import OpenedModel
 from rayft.tracking.console.quiet import quiet_libraries
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THIS_CHECKOUT = Path(__file__).parents[1]
 WORKERS = 2
 BATCH_SIZE = 512
 STEP_S = 0.1  # a sleep stands in for an accelerator's step
@@ -143,13 +144,10 @@ def measure_rayft(folder, steps):
         with PeakMemory() as memory:
             prepared, prepare_s = timed_prepare(config, vocabulary)
         found = {"Tokens": f"{prepared.train_tokens:,}", "Preparing": f"{prepare_s:.1f} s"}
-        if not steps:
-            return found | {"Digest": prepared.train_digest}
         worker = ray.remote(num_cpus=CORES / WORKERS)(train_worker)
         results = ray.get([worker.remote(prepared, config, rank, steps) for rank in range(WORKERS)])
     early, late, waiting, worker_mb = map(max, zip(*results, strict=True))
     return found | {
-        "Digest": prepared.train_digest,
         "Peak memory of the driver": f"{memory.own:.0f} MB",
         "Peak memory of a task that prepares": f"{memory.task:.0f} MB",
         "Peak memory of a worker that only streams": f"{worker_mb:.0f} MB",
@@ -256,14 +254,33 @@ MEASUREMENTS = {
 }
 
 
-def measured(what, folder, steps=0, checkout=Path(__file__).parents[1]):
-    """In a process whose cluster stays on loopback and contacts nobody."""
+def isolated(folder, checkout):
+    """For a process whose cluster stays on loopback and contacts nobody."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     environment = {"HF_HOME": str(Path.home() / ".cache/huggingface"), **os.environ, "HOME": str(folder)}
     environment |= {"PYTHONPATH": str(checkout), "TOKENIZERS_PARALLELISM": "false"}
-    environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    return environment | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def commands_side_by_side(folder, other):
+    """The whole command, since that is all that two versions have in common."""
+    seconds = {}
+    for number, checkout in enumerate((THIS_CHECKOUT, other)):
+        command = [sys.executable, "-P", "-c", "from rayft.cli.app import main; main()", "data", "prepare"]
+        command += [f"model.name={MODEL}", "data.train=rows.jsonl", f"storage=side-{number}"]
+        started = time.perf_counter()
+        subprocess.run(command, check=True, env=isolated(folder, checkout), cwd=folder, stdout=sys.stderr)
+        seconds[checkout] = time.perf_counter() - started
+    ratio = seconds[THIS_CHECKOUT] / seconds[other]
+    return {
+        f"`rayft data prepare` of {other}": f"{seconds[other]:.1f} s",
+        "`rayft data prepare` of this checkout": f"{seconds[THIS_CHECKOUT]:.1f} s ({ratio:.2f} times)",
+    }
+
+
+def measured(what, folder, steps=0):
     command = [sys.executable, "-P", __file__, f"--steps={steps}", "--measure", what, str(folder)]
-    subprocess.run(command, check=True, env=environment, cwd=folder)
+    subprocess.run(command, check=True, env=isolated(folder, THIS_CHECKOUT), cwd=folder)
     found = json.loads((folder / "result.json").read_text())
     print(found, file=sys.stderr)
     return found
@@ -286,22 +303,20 @@ def main():
             (folder / "result.json").write_text(json.dumps(MEASUREMENTS[what](folder, arguments.steps)))
         return
     table = {}
-    for part in arguments.parts or parts:
+    for part in [*(arguments.parts or parts), *["against"] * bool(arguments.against)]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            if part != "one-file":
+            if part in ("small-files", "two-nodes"):
                 table |= measured(part, folder)
                 continue
             generate(folder / "rows.jsonl", arguments.rows)
+            if part == "against":
+                table |= commands_side_by_side(folder, arguments.against.resolve())
+                continue
             table[f"One file of {arguments.rows:,} rows"] = (
                 f"{(folder / 'rows.jsonl').stat().st_size / 1e6:.0f} MB"
             )
             table |= measured("rayft", folder, arguments.steps) | measured("datasets", folder)
-            digest = table.pop("Digest")
-            if arguments.against:
-                other = measured("rayft", folder, checkout=arguments.against.resolve())
-                table[f"Preparing with {arguments.against}"] = other["Preparing"]
-                table["Its digest"] = "the same" if other["Digest"] == digest else "another"
     print(f"| {CORES} cores | |\n| --- | ---: |")
     for label, value in table.items():
         print(f"| {label} | {value} |")
