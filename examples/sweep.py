@@ -6,10 +6,12 @@ The config needs evaluation data, and train.eval_every or train.evals_per_epoch.
 own, so `rayft status STORAGE` compares them afterwards.
 """
 
+import contextlib
 import os
 import queue
 import sys
 import threading
+import time
 from pathlib import Path
 
 import ray
@@ -23,7 +25,9 @@ TRIALS, AT_ONCE = 8, 2  # AT_ONCE times parallel.workers should fit in the clust
 
 
 class Trial(tune.Trainable):
-    """A class, because Tune waits for its `cleanup`. It would kill a function that is still saving."""
+    """A class, because Tune calls its `cleanup`. It would kill a function that is still saving."""
+
+    _reported_step = 0
 
     def setup(self, config, base, folder):
         os.chdir(folder)  # Tune has moved to a folder of its own, and the config's paths may be relative
@@ -53,13 +57,30 @@ class Trial(tune.Trainable):
             self._reports.put(error)
 
     def _on_step(self, metrics):
-        if "eval_loss" in metrics:
+        # A step that is redone after a failure would count as one more of ASHA's iterations.
+        if "eval_loss" in metrics and metrics["step"] > self._reported_step:
+            self._reported_step = metrics["step"]
             self._reports.put({"step": metrics["step"], "eval_loss": metrics["eval_loss"]})
             if not self._go_on.get():
                 raise rayft.Stop("stopped by Ray Tune")
 
 
+class WaitForRuns(tune.Callback):
+    """Once the last trial is stopped, Tune gives it only 10 seconds, too few to save a large model."""
+
+    def __init__(self, prefix):
+        self._prefix = prefix
+
+    def on_step_end(self, iteration, trials, **info):
+        if all(trial.is_finished() for trial in trials):
+            for trial in trials:
+                with contextlib.suppress(rayft.InputError):  # a trial that was refused has no run
+                    while rayft.status(f"{self._prefix}-{trial.trial_id}").driver:
+                        time.sleep(1)
+
+
 def sweep(base, space=SPACE, trials=TRIALS, at_once=AT_ONCE):
+    os.environ.setdefault("TUNE_FORCE_TRIAL_CLEANUP_S", "86400")  # or a stopped trial is killed after 600 s
     if not ray.is_initialized():
         ray.init(include_dashboard=False, log_to_driver=False)  # joins the cluster in RAY_ADDRESS, if set
     # A trial is only a run's driver, and rayft asks Ray for the workers. So a trial reserves no CPU, which
@@ -76,7 +97,9 @@ def sweep(base, space=SPACE, trials=TRIALS, at_once=AT_ONCE):
     place = base.storage if "://" in base.storage else Path(base.storage).expanduser().absolute()
     # Tune could not restore a trial's checkpoints, which are rayft's, so it is told to take none.
     files = tune.RunConfig(
-        storage_path=f"{place}/.tune", checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False)
+        storage_path=f"{place}/.tune",
+        checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        callbacks=[WaitForRuns(f"{place}/{base.name}")],
     )
     return tune.Tuner(trial, param_space=space, tune_config=settings, run_config=files).fit()
 
