@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from rayft.checkpoint.manifest import Manifest
+from rayft.checkpoint.manifest import Manifest, Progress
 from rayft.checkpoint.pins import pinned_steps
 from rayft.checkpoint.shards import CheckpointReader
 from rayft.config.sections import CheckpointConfig
@@ -94,12 +94,9 @@ class CheckpointStore:
                 whole[step] = self.checked(step).progress
         if latest not in whole:
             return []
-        eval_losses = {
-            step: progress.on(whole[latest].eval_data).eval_loss for step, progress in whole.items()
-        }
-        best = whole[latest].best_eval_loss
-        best_is_missing = settings.keep_best and best is not None and best not in eval_losses.values()
-        kept = steps_to_keep(eval_losses, settings) | pinned_steps(self._run)
+        best, losses = whole[latest].best_eval_loss, {one.eval_loss for one in whole.values()}
+        best_is_missing = settings.keep_best and best is not None and best not in losses
+        kept = steps_to_keep(whole, settings) | pinned_steps(self._run)
         removed = []
         for step in begun:
             is_passed = step in whole or sum(later > step for later in whole) >= settings.keep
@@ -122,9 +119,13 @@ def best_step(eval_losses: Mapping[int, float | None]) -> int | None:
     return min(scored)[1] if scored else None
 
 
-def steps_to_keep(eval_losses: Mapping[int, float | None], settings: CheckpointConfig) -> set[int]:
-    best = best_step(eval_losses) if settings.keep_best else None
-    return set(sorted(eval_losses)[-settings.keep :]) | (set() if best is None else {best})
+def steps_to_keep(saved: Mapping[int, Progress], settings: CheckpointConfig) -> set[int]:
+    """Each evaluation data has its own best step, since a change of that data may be an accident."""
+    bests = (
+        best_step({step: one.eval_loss for step, one in saved.items() if one.eval_data == data})
+        for data in {one.eval_data for one in saved.values() if settings.keep_best}
+    )
+    return {*sorted(saved)[-settings.keep :], *(step for step in bests if step is not None)}
 
 
 def _copy(source: Folder, target: Folder, name: str) -> None:

@@ -88,13 +88,31 @@ def test_on_other_evaluation_data_the_best_step_and_the_patience_begin_afresh(ll
     assert best["eval_loss"] > steps[7]["eval_loss"]
     assert "The evaluation data has changed" in capsys.readouterr().out
     assert result.step == best["step"] + 2
-    assert [one.step for one in rayft.status(result.run).checkpoints] == [best["step"], result.step]
+    assert [one.step for one in rayft.status(result.run).checkpoints] == [8, best["step"], result.step]
     assert (
         runs_in(str(tmp_path))[0].best_step
         == open_run(result.run).snapshot("best", print).step
         == best["step"]
     )
     assert train_without_ray(*settings, f"data.eval={unseen}")[0].step == result.step
+
+
+def test_continuing_without_the_evaluation_data_by_accident_loses_no_best_step(llama, tmp_path, capsys):
+    """At a rate of zero the first step stays the best."""
+    train = write_rows(tmp_path / "a.jsonl", token_rows(4))
+    settings = [*tiny_settings(llama, tmp_path, train), "optimizer.lr=0", "train.max_steps=9"]
+    settings += ["checkpoint.keep=1"]
+    evaluating = [*settings, f"data.eval={train}", "train.eval_every=1"]
+    run = train_without_ray(*evaluating, "train.stop_after_step=2")[0].run
+    train_without_ray(*settings, "train.stop_after_step=3")
+    assert "now has none" in capsys.readouterr().out
+    assert open_run(run).snapshot("best", print).step == 1
+    assert "no longer uses" in capsys.readouterr().out
+    other = write_rows(tmp_path / "b.jsonl", token_rows(2, 1))
+    train_without_ray(*evaluating, f"data.eval={other}", "train.stop_after_step=4")
+    train_without_ray(*evaluating)
+    assert [one.step for one in rayft.status(run).checkpoints] == [1, 4, 9]
+    assert runs_in(str(tmp_path))[0].best_step == open_run(run).snapshot("best", print).step == 1
 
 
 def test_evaluation_data_that_a_preference_run_gets_later_is_scored_against_step_0(llama, tmp_path):

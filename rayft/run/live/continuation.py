@@ -118,9 +118,14 @@ def growth_notice(record: RunRecord, stored: RunRecord) -> str | None:
 def evaluation_notice(record: RunRecord, stored: RunRecord) -> str | None:
     if record.resolved.eval_data == stored.resolved.eval_data:
         return None
+    kept = " The best checkpoint on the earlier data is kept." * bool(
+        record.config.checkpoint.keep_best and stored.resolved.contents.get("data.eval")
+    )
+    if not record.resolved.contents.get("data.eval"):
+        return f"The run had evaluation data, and now has none. To go on evaluating, give data.eval.{kept}"
     return (
-        "The evaluation data has changed. Earlier losses cannot be compared with the coming ones, "
-        "so the best checkpoint and train.patience count from here on."
+        "The evaluation data has changed. Losses on different data cannot be compared, so each data has "
+        f"its own best step, and train.patience counts from here on.{kept}"
     )
 
 

@@ -64,10 +64,13 @@ def choose_snapshot(run: Folder, step: StepChoice, notice: Callable[[str], None]
         return kept[step]
     if step not in (None, "best"):
         raise ConfigError(f"The step is {step!r}, but must be a number or best. {choices}")
-    comparable = {at: one.eval_loss for at, one in kept.items() if one.eval_data == kept[max(kept)].eval_data}
+    evaluated = max((at for at, one in kept.items() if one.eval_loss is not None), default=max(kept))
+    comparable = {at: one.eval_loss for at, one in kept.items() if one.eval_data == kept[evaluated].eval_data}
     chosen = max(kept) if step is None else best_step(comparable)
     if chosen is None:
         raise ConfigError(f"No kept step of {run} was evaluated, so none is the best. {choices}")
+    if kept[chosen].eval_data != kept[max(kept)].eval_data:
+        notice(f"Step {chosen} is the best on evaluation data that the run no longer uses.")
     for number, fault in damaged.items():
         if step == "best" or number > chosen:
             notice(f"{fault} Using step {chosen}.")

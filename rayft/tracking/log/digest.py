@@ -42,6 +42,7 @@ class StepTotals:
     best_eval_loss: float | None = None
     best_step: int | None = None
     eval_data: str = ""  # that those two are of
+    earlier_bests: dict[str, list[Any]] = field(default_factory=dict)  # those two, of other evaluation data
     spans: list[list[int]] = field(default_factory=list)  # first step, last step, workers
     points: list[list[float]] = field(default_factory=list)  # first step, sum of losses, their count
     steps_per_point: int = 1
@@ -57,7 +58,9 @@ class StepTotals:
             del self.recent[:-RECENT_STEPS]
             self.eval_loss = step.get("eval_loss", self.eval_loss)
             if "eval_loss" in step and step.get("eval_data", "") != self.eval_data:
-                self.eval_data, self.best_eval_loss, self.best_step = step.get("eval_data", ""), None, None
+                self.earlier_bests[self.eval_data] = [self.best_eval_loss, self.best_step]
+                self.eval_data = step.get("eval_data", "")
+                self.best_eval_loss, self.best_step = self.earlier_bests.pop(self.eval_data, (None, None))
             if (loss := step.get("eval_loss")) is not None and (
                 self.best_eval_loss is None or loss < self.best_eval_loss
             ):
