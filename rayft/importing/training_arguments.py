@@ -90,8 +90,17 @@ def patience(work: Translation, key: str) -> None:
 
 
 def samples(work: Translation, key: str) -> None:
-    if _evaluates(work) and not work.settings.get("data.join_text"):
-        work.set("train.eval_samples", work.keys.take(key, int) or None)
+    """After the data's settings."""
+    settings = work.settings
+    if not (_evaluates(work) and (count := work.keys.take(key, int))):
+        return
+    given = settings.get("data.eval", settings.get("data.train"))
+    sources = given if isinstance(given, list) else [given]
+    is_text = all(isinstance(source, dict) and "text" in source.get("columns", ()) for source in sources)
+    if is_text or settings.get("data.join_text") or settings.get("data.train_on") == "all":
+        work.differs(key, count, "Left out: train.eval_samples needs prompts, and every token is a target.")
+    else:
+        work.set("train.eval_samples", count)
 
 
 def lora_plus(work: Translation) -> None:

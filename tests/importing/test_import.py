@@ -170,6 +170,14 @@ def test_rates_of_their_own_decay_evaluations_and_patience(imported):
     assert (config.train.evals_per_epoch, config.train.eval_every, config.train.patience) == (1, None, 2)
 
 
+@pytest.mark.parametrize(
+    "more", ["train_on_inputs: true", "test_datasets: [{path: a.jsonl, type: pretrain}]"]
+)
+def test_sample_answers_are_left_out_where_there_are_no_prompts(imported, more):
+    config, changes, _ = imported(f"{AXOLOTL}eval_table_size: 2\n{more}")
+    assert config.train.eval_samples == 0 and "eval_table_size: 2" in changes
+
+
 def test_the_files_own_text_stays_text_and_its_secrets_stay_behind(imported, tmp_path):
     template = "{{ a }}\n  # b \n\n"
     odd = {"chat_template_jinja": template, "x\nseed: 7\u2028seed: 8": "y\nseed: 9", "my_api_key": "sesame"}
