@@ -46,13 +46,13 @@ def command(
 
 def table(result: "Evaluation") -> str:
     heading = f"{f'Examples: {result.examples:,}':<20}{'loss':>10}{'perplexity':>14}"
-    preferences = [
-        name for name in ("rewards/margins", "rewards/accuracies") if name in result.trained.metrics
-    ]
-    heading += "".join(f"{name:>20}" for name in preferences)
+    more = [name for name in result.trained.metrics if name.startswith("loss/")]
+    more += [name for name in ("rewards/margins", "rewards/accuracies") if name in result.trained.metrics]
+    widths = {name: max(20, len(name) + 2) for name in more}
+    heading += "".join(f"{name:>{width}}" for name, width in widths.items())
     lines = [heading + f"  exact match (of {result.answered:,})" * bool(result.answered)]
     for name, scores in (("base model", result.base), (f"step {result.step}", result.trained)):
         matched = "" if scores.exact_match is None else f"{scores.exact_match:>13.1%}"
-        rewards = "".join(f"{scores.metrics[key]:>20.4f}" for key in preferences)
-        lines.append(f"{name:<20}{scores.loss:>10.4f}{scores.perplexity:>14,.2f}{rewards}{matched}")
+        others = "".join(f"{scores.metrics[key]:>{width}.4f}" for key, width in widths.items())
+        lines.append(f"{name:<20}{scores.loss:>10.4f}{scores.perplexity:>14,.2f}{others}{matched}")
     return "\n".join(lines)

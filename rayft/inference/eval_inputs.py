@@ -69,8 +69,7 @@ class EvalData:
                 on_cluster=on_cluster,
                 notice=lambda text: notice(self._renamed(text)),
             )
-        pooled = (dataclasses.replace(shards, title=None) for shards in data.train)
-        return dataclasses.replace(data, eval=tuple(pooled)) if self._sources else data
+        return dataclasses.replace(data, eval=data.train) if self._sources else data
 
     def _renamed(self, text: str) -> str:
         stands_in = self._sources and text.startswith(("data.train:", "data.train "))

@@ -33,7 +33,10 @@ class Scores:
     exact_match: float | None
     """The share of answers that equal the expected one, if answers were asked for."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """`token_accuracy`, or a preference objective's, under which perplexity is the chosen answers'."""
+    """`token_accuracy`, or a preference objective's, under which perplexity is the chosen answers'.
+
+    Each named set adds `loss/NAME`, and the others likewise.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,12 @@ import sys
 import datasets
 import pytest
 
+from rayft.cli.eval import table
 from rayft.data.feeding.feed import LocalFeed
 from rayft.edition import EDITION
 from rayft.inference.eval_inputs import EvalData, eval_config
 from rayft.inference.scoring import score
+from rayft.launch.evaluation import Evaluation, Scores
 from rayft.run.stored.stored_run import open_run
 from tests.support.plain_loop import load_model, mean_loss, with_adapter
 from tests.support.ranks import on_ranks
@@ -63,6 +65,25 @@ def test_other_data_needs_no_training_data_and_the_base_has_no_adapter(tmp_path,
     assert losses.base["loss"] == pytest.approx(mean_loss(load_model(llama), rows), abs=1e-5)
 
 
+def test_each_named_set_has_its_own_loss(lora_run, tmp_path, capsys):
+    rows, model = token_rows(6, seed=2), load_stock(lora_run.path / "final")
+    sources = [
+        f"{{path: {write_rows(tmp_path / f'{at}.jsonl', rows[2 * at : 2 * at + 2])}, name: {name}}}"
+        for at, name in enumerate(["chat", "null", "chat"])
+    ]
+    losses = losses_on_bare_ranks(
+        lora_run.path, 1, f"data.eval=[{', '.join(sources)}]", f"storage={tmp_path}"
+    )
+    assert losses.trained["loss"] == pytest.approx(mean_loss(model, rows), abs=1e-5)
+    assert losses.trained["loss/chat"] == pytest.approx(mean_loss(model, rows[:2] + rows[4:]), abs=1e-5)
+    assert "mixture" not in capsys.readouterr().out
+    scores = Scores(loss=1, perplexity=1, exact_match=None, metrics={"loss/chat": 0.25})
+    heading, _, last = table(
+        Evaluation(step=1, examples=6, answered=0, trained=scores, base=scores)
+    ).splitlines()
+    assert heading.endswith("loss/chat") and last.endswith("0.2500")
+
+
 def test_a_dataset_of_several_splits_is_scored_on_its_evaluation_split(lora_run, tmp_path):
     splits = {"train": token_rows(5), "test": token_rows(2, seed=3)}
     parts = {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
@@ -102,7 +123,7 @@ def test_the_command_scores_on_ray_workers_and_leaves_the_run_as_it_was(chat_run
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["step"], result["examples"], result["answered"]) == (80, 5, 5)
-    assert result["trained"].pop("metrics") == {}
+    assert result["trained"].pop("metrics").keys() == {"token_accuracy"}
     assert result["trained"] == pytest.approx(
         {"loss": chat_run.eval_loss, "perplexity": math.exp(chat_run.eval_loss), "exact_match": 4 / 5},
         rel=1e-4,

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -71,11 +71,15 @@ def find_corpora(config: Config) -> list[Corpus]:
         holdout = None if data.eval_fraction is None else (data.eval_fraction, config.seed)
         return Corpus(key, sources, files, slices, sources[0].weight or 1.0, holdout)
 
-    groups = [[source] for source in train] if any(source.weight for source in train) else [train]
+    groups = [[source] for source in train] if any(source.weight for source in train) else _by_name(train)
     corpora = [corpus("data.train", group) for group in groups]
-    for name in dict.fromkeys(source.name for source in evaluation):
-        corpora.append(corpus("data.eval", [source for source in evaluation if source.name == name]))
-    return corpora
+    return corpora + [corpus("data.eval", group) for group in _by_name(evaluation)]
+
+
+def _by_name(sources: Sequence[Source]) -> list[list[Source]]:
+    """Training sources have names only where evaluation sets stand in for them."""
+    names = dict.fromkeys(source.name for source in sources)
+    return [[source for source in sources if source.name == name] for name in names]
 
 
 def pieces_of(files: Piece, size: int) -> Iterator[Piece]:

@@ -16,6 +16,7 @@ from rayft.data.preparing.overlap import overlap_warning, shared_examples
 from rayft.data.preparing.pipeline import none_held_out, nothing_left, tokenized
 from rayft.data.preparing.tally import Tally
 from rayft.data.preparing.workers import SMALL_BYTES, Here, workers_for
+from rayft.data.reading.splits import EvalSource
 from rayft.data.store.order import quotas_for
 from rayft.data.store.prepared import PreparedData, ShardSet
 from rayft.data.store.shards import MANIFEST
@@ -180,7 +181,8 @@ def _notices(cached: list[_Cached], prepared: PreparedData, recipe: Recipe) -> I
         text = f"{counted(kept.examples, 'example')}, {counted(kept.tokens, 'token')}"
         if held.examples:
             text += f"; {held.examples:,} more held out for evaluation"
-        if len(prepared.quotas) > 1 and corpus.key == "data.train":
+        trains = corpus.key == "data.train" and not isinstance(corpus.sources[0], EvalSource)
+        if len(prepared.quotas) > 1 and trains:
             quota = prepared.quotas[index]
             share, passes = quota / prepared.train_examples, quota / kept.examples
             text += f"; {share:.1%} of the mixture, read {passes:.2f} times an epoch"
