@@ -17,6 +17,7 @@ from rayft.models.opened import OpenedModel
 from rayft.models.precision import suits_fp16
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.objectives.choice import objective_notices, objective_of
+from rayft.plan.branch import Beginning, beginning_of
 from rayft.plan.data_size import DataSize, assumed_size, data_size
 from rayft.plan.hardware import Hardware
 from rayft.plan.layouts import Layout, Scenario
@@ -30,7 +31,7 @@ class Plan:
     trainable_parameters: int
     checkpoint_bytes: int
     data: DataSize
-    steps: int | None
+    steps: int | None  # a branch's own
     tokens: int | None  # over all steps; without data, at most
     hardware: Hardware
     layouts: list[Layout]  # one, or the two ends of an elastic range
@@ -75,7 +76,11 @@ def make_plan(
         notices.append(
             f"parallel.sequence does not divide {first.workers} workers, so it is set to {first.sequence}."
         )
-    steps, tokens = _steps_and_tokens(config, data)
+    beginning = beginning_of(config)
+    steps, tokens = _steps_and_tokens(config, data, beginning)
+    if beginning.notice:
+        none_left = " None are left, so raise train.epochs or train.max_steps."
+        notices.append(beginning.notice + none_left * (steps == 0))
     return Plan(
         parameters=sizes.whole.total + _lost_to_packing(skeleton),
         trainable_parameters=sizes.whole.trained,
@@ -98,15 +103,19 @@ def _lost_to_packing(skeleton: Skeleton) -> int:
     )
 
 
-def _steps_and_tokens(config: Config, data: DataSize) -> tuple[int | None, int | None]:
-    batch_size = config.train.batch_size
-    if data.examples is None or data.tokens is None:
-        steps = config.train.max_steps
+def _steps_and_tokens(config: Config, data: DataSize, beginning: Beginning) -> tuple[int | None, int | None]:
+    batch_size, examples, tokens = config.train.batch_size, data.examples, data.tokens
+    if examples is None or tokens is None:
+        steps = config.train.max_steps and max(0, config.train.max_steps - beginning.step)
         return steps, steps and steps * batch_size * data.longest
-    per_epoch = -(-data.examples // batch_size)
-    steps = total_steps(config, per_epoch)
-    epochs, more_steps = divmod(steps, per_epoch)
-    return steps, epochs * data.tokens + more_steps * batch_size * data.tokens // data.examples
+    per_epoch = -(-examples // batch_size)
+
+    def tokens_until(step: int) -> int:
+        epochs, more_steps = divmod(step - beginning.steps_on_other_data, per_epoch)
+        return epochs * tokens + more_steps * batch_size * tokens // examples
+
+    last = max(beginning.step, total_steps(config, per_epoch, beginning.steps_on_other_data))
+    return last - beginning.step, tokens_until(last) - tokens_until(beginning.step)
 
 
 def _with_lora(config: Config, opened: OpenedModel) -> ModelSizes | None:
