@@ -53,13 +53,11 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None 
         from rayft.run.live.attempt import Attempt
         from rayft.run.live.opening import Opening
 
-        opening = Opening(config)
+        until_copied = stack.enter_context(contextlib.ExitStack())
+        opening = Opening(config, until_copied)
         lease = stack.enter_context(Lease(opening.folder))
         refuse_a_broken_folder(opening.folder)
         stack.enter_context(outside_rays_working_copy())
-        until_copied = stack.enter_context(contextlib.ExitStack())
-        if opening.parent:
-            until_copied.enter_context(opening.parent.held())
         if opening.needs_cluster():
             cluster.open()
         data = opening.prepare_data(console)
@@ -72,6 +70,7 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None 
         with failure_recorded(attempt):
             attempt.begin(notices, opening.parent)
             until_copied.close()
+            attempt.adopt_declared_finish()
             spread = functools.partial(_spread, attempt, cluster)
             while (result := conclusion(attempt, opening.model, signals, spread)) is None:
                 cluster.open()

@@ -18,13 +18,13 @@ from tests.support.clusters import read_lines
 from tests.support.ranks import QueueReporter, on_ranks
 
 
-def train_without_ray(*settings, workers=1, on_step=None):
+def train_without_ray(*settings, workers=1, on_step=None, file=None):
     """Returns the result and the logged steps."""
     with (
         without_services(),
         mock.patch("rayft.launch.driver._supervise", functools.partial(_supervise, workers)),
     ):
-        result = rayft.train(rayft.load_config(None, settings), on_step=on_step)
+        result = rayft.train(rayft.load_config(file, settings), on_step=on_step)
     return result, read_lines(f"{result.run}/metrics.jsonl")
 
 
@@ -46,11 +46,14 @@ def _supervise(workers, attempt, *_):
     def hear(message):
         if isinstance(message, StepDone):
             attempt.log_step(message.metrics)
-        elif isinstance(message, ShardWritten) and (parts := collector.add(message)):
-            attempt.ledger.commit(parts)
+        elif isinstance(message, ShardWritten):
+            parts = collector.add(message)
+            if parts and parts[0].progress.step <= attempt.last_step:  # the ranks do not hear of a Stop
+                attempt.ledger.commit(parts)
 
     job = dataclasses.replace(attempt.job(secrets.token_hex(4), 0, None), node_sizes=(workers,))
     on_ranks(workers, _work, job, attempt.data, on_message=hear)
+    attempt.ledger.rewind()
 
 
 def _work(send, job, data):

@@ -23,7 +23,8 @@ from rayft.run.record import RECORD, RunRecord
 from rayft.storage.faults import storage_errors
 from rayft.storage.folder import Folder
 from rayft.tracking.console.terminal import Console
-from rayft.tracking.log.events import End, EndState, Notice, Start
+from rayft.tracking.log import history
+from rayft.tracking.log.events import End, EndState, Finishing, Notice, Start
 from rayft.tracking.log.runlog import LogLine
 from rayft.tracking.on_step import Callback
 from rayft.tracking.tracker import Tracker
@@ -97,6 +98,17 @@ class Attempt:
         for notice in notices:
             self.tracker.event(Notice(cause=notice))
 
+    def adopt_declared_finish(self) -> None:
+        """An earlier command may have been killed between a Stop and the end of `final/`."""
+        declared = history.declared_finish(self.tracker.log.events(), self.total_steps)
+        if declared and declared.step <= self.last_step:
+            self.last_step, self._declared_cause = declared.step, declared.cause
+            notice = (
+                f"The run finishes at step {declared.step}, as an earlier command decided: {declared.cause}. "
+                "To go on from there, raise train.epochs or train.max_steps."
+            )
+            self.tracker.event(Notice(cause=notice))
+
     @property
     def progress(self) -> Progress:
         """Of the last checkpoint."""
@@ -114,6 +126,9 @@ class Attempt:
 
     def finish_at(self, step: int, cause: str) -> None:
         self.last_step, self._declared_cause = step, cause
+        self.tracker.event(Finishing(step=step, total_steps=self.total_steps, cause=cause))
+        with contextlib.suppress(SetupError, StorageOutageError):  # the next commit tries again
+            self.tracker.flush()
 
     def reason_to_finish(self, progress: Progress) -> str | None:
         """None if there is none. It is empty at the last step, which needs no words."""

@@ -11,8 +11,8 @@ from rayft.checkpoint.manifest import Manifest, Progress
 from rayft.checkpoint.pins import pinned
 from rayft.checkpoint.store import CheckpointStore
 from rayft.config.sections import Config
+from rayft.engine.schedule import learning_rate
 from rayft.errors import ConfigError, DamagedCheckpointError
-from rayft.run.lease import live_driver
 from rayft.run.live.continuation import EXECUTION, changed_settings
 from rayft.run.record import RunRecord, read_record
 from rayft.storage.faults import storage_errors
@@ -22,6 +22,7 @@ from rayft.storage.location import open_folder
 # All but the weights' meaning, and the model of step 0, which is the reference in preference tuning.
 _FREE = [*EXECUTION, "data", "train", "optimizer", "objective", "lora.dropout", "lora.init_from"]
 _FREE += ["model.precision", "model.chat_template", "model.template_arguments"]
+_SMALL_SHARE = 0.25  # of `optimizer.lr`
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Parent:
         return dataclasses.replace(self.manifest, progress=progress)
 
     def held(self) -> contextlib.AbstractContextManager[None]:
-        """A parent that is still training does not remove the checkpoint meanwhile."""
-        return pinned(self.run, self.manifest.step) if live_driver(self.run) else contextlib.nullcontext()
+        """A parent that is still training, or starts again, does not remove the checkpoint meanwhile."""
+        return pinned(self.run, self.manifest.step)
 
     def check_settings(self, config: Config) -> None:
         differences, earlier = changed_settings(config, self.record.config, _FREE), self.record.config
@@ -76,7 +77,23 @@ class Parent:
             f"The data, its order or the batch size is not the parent's, so step {step + 1} begins the first "
             f"epoch. The run ends at step {record.total_steps}."
         )
-        return record, [] if is_same else [notice]
+        return record, [*([] if is_same else [notice]), self._rate_notice(record, is_same)]
+
+    def _rate_notice(self, record: RunRecord, has_same_order: bool) -> str:
+        """A schedule spans the parent's steps too, so a short branch gets only its tail."""
+        optimizer, step = record.config.optimizer, self.manifest.step
+        share = _share_of_rate(record, step + 1)
+        notice = f"Step {step + 1} has a rate of {share * optimizer.lr:.3g}, {share:.0%} of optimizer.lr."
+        is_parents = has_same_order and share == _share_of_rate(self.record, step + 1)
+        is_warming_up = _share_of_rate(record, step + 2) > share and step + 1 < record.total_steps
+        if share >= _SMALL_SHARE or is_parents or is_warming_up:
+            return notice
+        others = "optimizer.warmup_fraction=null " * bool(optimizer.warmup_fraction)
+        others += "optimizer.schedule=linear " * (optimizer.schedule == "step")
+        return (
+            f"{notice} The schedule counts from the parent's step 1. To begin at the full rate, "
+            f"branch again under another name, with {others}optimizer.warmup_steps={step}."
+        )
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:
@@ -110,6 +127,13 @@ def open_parent(checkpoint: str, own: Folder) -> Parent:
             return Parent(run, record, open_folder(checkpoint), store.checked(kept[checkpoint]))
         except DamagedCheckpointError as error:
             raise ConfigError(f"train.branch_from is damaged: {error}. That run has:{choices}") from None
+
+
+def _share_of_rate(record: RunRecord, step: int) -> float:
+    epoch = (step - record.resolved.steps_on_other_data - 1) // record.resolved.steps_per_epoch + 1
+    return learning_rate(
+        dataclasses.replace(record.config.optimizer, lr=1.0), step, record.total_steps, epoch
+    )
 
 
 def _order(record: RunRecord) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """From a config to a run that is fit to train: every check that needs no cluster, cheapest first."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -48,7 +49,8 @@ def earlier_record(folder: Folder) -> RunRecord | None:
 
 
 class Opening:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, until_copied: contextlib.ExitStack | None = None) -> None:
+        """A branch's first checkpoint is held in its parent's folder until that stack is closed."""
         config = with_absolute_paths(config)
         self.folder = folder = open_folder(config.storage) / config.name
         self._requested_revision = config.model.revision
@@ -58,6 +60,8 @@ class Opening:
         self.parent: Parent | None = None  # until its checkpoint is this run's
         if config.train.branch_from and not stored:
             self.parent = open_parent(config.train.branch_from, folder)
+            if until_copied is not None:  # now, since the checks below may download a model
+                until_copied.enter_context(self.parent.held())
             config = inheriting(config, stored := self.parent.record)
             self.parent.check_settings(config)
         # Pinned to a commit and to the template's text, the record outlives a moved branch or file.

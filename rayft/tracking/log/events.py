@@ -129,6 +129,15 @@ class Stopping(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Finishing(Event):
+    """`rayft.Stop` or `rayft finish` has made this step the last, unless the run grows."""
+
+    kind = "finishing"
+    step: int
+    total_steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class End(Event):
     kind = "end"
     state: EndState

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from rayft.tracking.log.digest import RECENT_STEPS
-from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, End, Event, Saved, Start, Stopping
+from rayft.tracking.log.events import (
+    CheckpointDamaged,
+    CheckpointRemoved,
+    End,
+    Event,
+    Finishing,
+    Saved,
+    Start,
+    Stopping,
+)
 from rayft.tracking.log.runlog import LogLine
 
 _Kind = TypeVar("_Kind", bound=Event)
@@ -60,6 +69,16 @@ def stopping(events: Sequence[Event]) -> Stopping | None:
     """The signal that the latest attempt is obeying, or was until it was killed."""
     event = last_event(events, Start, Stopping, End)
     return event if isinstance(event, Stopping) else None
+
+
+def declared_finish(events: Sequence[Event], total_steps: int) -> Finishing | None:
+    """It stands until the run grows, or finishes for a reason in its config, which may be lifted."""
+    for event in reversed(events):
+        if isinstance(event, End) and event.state == "finished" and not event.declared:
+            return None
+        if isinstance(event, Finishing):
+            return event if event.total_steps == total_steps else None
+    return None
 
 
 def recent_steps(steps: Sequence[LogLine]) -> list[LogLine]:
