@@ -155,7 +155,7 @@ class Supervisor:
         if failure.kind == "disk":
             return self._attempt.disk_is_full()
         if failure.kind == "input":
-            return self._attempt.base_has_changed()
+            return failure.error_name == "ModelError" and self._attempt.base_has_changed()
         if is_damaged := self._ledger.store.confirms(self._ledger.step, failure.piece):
             self._ledger.discard(self._ledger.step, failure.text)
         return is_damaged

@@ -80,8 +80,10 @@ class Recovery:
             )
         )
         blamed, spare = self._blamed(group, cause) if group else [], self._capacity.spare_nodes(now)
-        is_unfit = any(node.fault for node in blamed)
+        is_unfit = not all(node.is_wanted for node in blamed)
         is_everywhere = group is not None and len(cause.nodes) == len(group.chosen) > 1 and not is_unfit
+        if group and group.stepping_since is not None and first.kind == "input":
+            is_everywhere = False  # it worked before, so a shared disk may only have been away
         verdict = self.retries.after(
             cause,
             set(spare),

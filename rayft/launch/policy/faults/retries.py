@@ -61,7 +61,7 @@ class Retries:
     ) -> Verdict:
         """`spare_nodes` are those that the run could each do without. `can_back_off` says that a smaller
         budget is left and could help. A fault is confirmed if the driver met it too, or all of several nodes
-        did. Unfit nodes have failed their own checks since, and are not used."""
+        did. Unfit nodes have failed their own checks since or are leaving, and are not used."""
         first = cause.first
         if first.kind in _THE_USERS and (is_confirmed or first.error_name == "ConfigError"):
             return Verdict(retry=False)
