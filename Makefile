@@ -18,8 +18,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/python jobs/llama_fsdp.py name=demo data.eval=examples/tickets/eval.jsonl train.eval_every=25
+	$(BIN)/python jobs/llama_fsdp.py name=demo data.eval=examples/tickets/eval.jsonl
 	$(BIN)/rayft generate runs/demo --base --system 'File the ticket as JSON.' --prompt '$(TICKET)'
+	rm -f runs/demo-answers.jsonl
+	$(BIN)/rayft eval runs/demo --answers runs/demo-answers.jsonl
 
 # Apart from the other packages, where only the kernels' checks look: libraries would import it in every process.
 # PyTorch's CUDA builds bring their own, which is why the lock leaves it out.

@@ -20,7 +20,7 @@ config = rayft.Config(
     lora=rayft.LoraConfig(r=16, alpha=32),
     data=rayft.DataConfig(train=str(TICKETS / "train.jsonl")),
     train=rayft.TrainConfig(batch_size=8),
-    optimizer=rayft.OptimizerConfig(lr=5e-4),
+    optimizer=rayft.OptimizerConfig(lr=2e-3, schedule="linear", warmup_steps=3),
     parallel=rayft.ParallelConfig(strategy="fsdp"),
 )
 
