@@ -151,9 +151,8 @@ class Supervision:
             case Failure():
                 group.failures.append(message)
             case ShardsUnseen(indexes, text):
-                group.keepers -= set(
-                    indexes if group.failed is None else group.keepers
-                )  # nor would theirs be
+                # What those ranks rescue would not be seen either. A rescue's own shard names no rank.
+                group.keepers -= set(indexes if group.failed is None else group.keepers)
                 group.failures += [Failure(rank, "input", text, error_name="SetupError") for rank in indexes]
             case GroupBroke() if not group.broke:
                 group.broke = message

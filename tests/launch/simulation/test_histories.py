@@ -14,11 +14,12 @@ from tests.launch.simulation.storage import MemoryFolder
 from tests.launch.simulation.world import BrokenRule, World
 
 SEEDS = range(1000)
+RARE = (3371, 4230, 4477, 4850, 5474)  # several faults at once, found by `make histories`
 
 
 def test_a_thousand_histories_keep_every_rule_and_meet_every_fault():
     met = set()
-    for seed in SEEDS:
+    for seed in (*SEEDS, *RARE):
         (world := World(seed)).play()
         met |= {line.rpartition(" ")[2] for line in world.story}
     assert met == {fault.__name__ for fault in faults.PASSING + faults.HOPELESS}
