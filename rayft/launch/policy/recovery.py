@@ -80,6 +80,9 @@ class Recovery:
             )
         )
         blamed, spare = self._blamed(group, cause) if group else [], self._capacity.spare_nodes(now)
+        has_others = self._capacity.can_grow() or (group and len(self._roster.nodes) > len(group.chosen))
+        if first.kind == "disk" and has_others:  # one of them may soon take the place of a full one
+            spare |= {node.seen.name: node for node in blamed}
         is_unfit = not all(node.is_wanted for node in blamed)
         is_everywhere = group is not None and len(cause.nodes) == len(group.chosen) > 1 and not is_unfit
         if group and group.stepping_since is not None and first.kind == "input":

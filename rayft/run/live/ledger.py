@@ -1,6 +1,7 @@
 """How far a run has come. It keeps the checkpoints and the logs in step with each other."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from rayft.checkpoint.manifest import Manifest
@@ -12,7 +13,7 @@ from rayft.run.fenced import FencedFolder
 from rayft.storage.checkpoint_paths import MANIFEST, begun_steps
 from rayft.storage.folder import Folder
 from rayft.tracking.log import history
-from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, Event, Saved
+from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, Event, Saved, Start
 from rayft.tracking.tracker import Tracker
 
 
@@ -51,13 +52,25 @@ class Ledger:
 
         Later ones are set aside and not deleted: a copy that is under way may yet make them whole.
         """
-        latest, faults = _last_good(self._run, self._kept, self._set_aside, self._found_damaged)
+        last_good = functools.partial(_last_good, self._run, self._kept, found_damaged=self._found_damaged)
+        try:
+            latest, faults = last_good(self._set_aside | self._left_behind())
+        except NoCheckpointError:  # then it is the log that is behind
+            latest, faults = last_good(self._set_aside)
         self._check()
         for step, fault in faults.items():
             self._tracker.event(CheckpointDamaged(step=step, cause=fault))
             self._set_aside.add(step)
         self.latest, self._found_damaged = latest, {}
         self._tracker.cut_back(self.step)
+
+    def _left_behind(self) -> set[int]:
+        """Checkpoints that a copy brought only after the run had gone on from an earlier one."""
+        log = self._tracker.log
+        if not any(isinstance(event, Start) and event.cause == "resume" for event in log.events()):
+            return set()
+        logged = max((line["step"] for line in log.steps()[-1:]), default=0)
+        return {step for step in self.store.steps() if step > logged} - self._kept
 
     def discard(self, step: int, cause: str) -> None:
         """The next rewind passes over this checkpoint, whose contents have proved damaged."""

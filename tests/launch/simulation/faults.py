@@ -121,7 +121,8 @@ def memory_monitor_kills_several(world, driver):
 
 def another_job_takes_what_is_free(world, _):
     for machine in world.machines.values():
-        _set_for(world, 40, machine, "held_by_others", machine.free)
+        if not machine.held_by_others:
+            _set_for(world, 40, machine, "held_by_others", machine.free)
 
 
 def messages_are_late(world, _):
@@ -180,11 +181,12 @@ def folder_is_half_copied(world, _):
 
 
 # Nothing cures these.
+NO_NODES = "Gave up after waiting"
 
 
 def all_nodes_go(world, _):
     if not world.nodes_on_order:
-        world.true_cause = "Gave up after waiting"
+        world.true_cause = NO_NODES
         for machine in world.machines.values():
             _lose(world, machine)
 

@@ -125,7 +125,7 @@ class World:
         for driver in self.drivers:
             if cluster := driver.cluster:
                 cluster.tick()
-                if self.has_autoscaler and cluster.demand and not self.true_cause:
+                if self.has_autoscaler and cluster.demand and self.true_cause != faults.NO_NODES:
                     self._scale(cluster.demand)
 
     def _scale(self, demand):
