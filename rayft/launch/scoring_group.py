@@ -66,7 +66,7 @@ def _refuse_a_busy_cluster(supervision: Supervision, supply: Supply) -> None:
     """Unlike a run, it waits only for nodes that the autoscaler may bring."""
     capacity, resource = supervision.capacity, supply.resource
     is_short = supervision.group is None and capacity.seconds_short(time.monotonic()) > _WAIT_FOR_FREE_S
-    if is_short and (supply.limit or 0) <= ray.cluster_resources().get(resource, 0):
+    if is_short and not capacity.can_grow():
         free = int(ray.available_resources().get(resource, 0))
         raise capacity.first_fault() or SetupError(
             f"The evaluation needs {capacity.range.least} and the cluster has {free} free {resource}s. "

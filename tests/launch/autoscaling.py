@@ -90,7 +90,7 @@ def test_a_wrong_data_path_ends_the_job_before_any_node_is_started(cluster, inpu
 def test_more_workers_than_the_autoscaler_may_bring_are_refused_without_a_node(cluster, inputs, tmp_path):
     settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), f"parallel.workers={MOST_NODES + 1}"]
     with rayft_train(tmp_path / "tiny", settings, cluster) as driver:
-        assert (driver.exit_code(), f"{MOST_NODES} CPUs at most" in driver.output()) == (2, True)
+        assert (driver.exit_code(), f"will not bring {MOST_NODES + 1} CPUs" in driver.output()) == (2, True)
     assert workers_nodes(alive=False) == 0
 
 

@@ -1,5 +1,6 @@
 """All that supervision is told about the world, at one moment."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -34,6 +35,7 @@ class ClusterSeen:
     messages: Sequence[object] = ()  # about the latest group
     pulses: Mapping[int, Pulse] = field(default_factory=dict)  # by rank
     control_fault: str | None = None  # the mailbox or Ray Train's controller has died or frozen
+    limit: float = math.inf  # the autoscaler has refused to bring more
 
 
 @dataclass(slots=True)

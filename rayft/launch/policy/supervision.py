@@ -66,7 +66,7 @@ class Supervision:
 
     def decide(self, cluster: ClusterSeen, run: RunSeen, now: float) -> list[orders.Order]:
         self._orders.clear()
-        self._saved = run.saved
+        self._saved, self.capacity.learned_limit = run.saved, cluster.limit
         for fault in self._roster.update(cluster.nodes, now):
             if self._is_the_users(fault):
                 self._order(orders.GiveUp(fault))

@@ -7,8 +7,9 @@ is cut to what the others leave, inside the coordinator, where no other can chan
 import contextlib
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -17,7 +18,7 @@ from rayft.launch.policy.nodes.ceiling import Ceiling
 _RENEWAL_S, _LISTENING_S = 5.0, 1.0
 _EXPIRY_S = 180.0  # a killed driver's request lasts this long, as Ray Train's does
 _CALL_S = 5
-_ANSWER_S = 60.0  # the autoscaler looks every five seconds
+_ANSWER_S = 30.0  # the autoscaler looks every five seconds
 
 
 def has_autoscaler() -> bool:
@@ -37,14 +38,15 @@ def autoscaler_node_size(resource: str) -> int:
 
 
 def autoscaler_brings(resource: str, count: int) -> bool | None:
-    """Asks for it, so the nodes do come. None if there is no answer, or other jobs' requests blur it."""
+    """Asks for it unless others have, so the nodes do come. None if other jobs' requests blur the answer."""
     request, answers = NodeRequest(resource, count), _Answers(resource)
     deadline = time.monotonic() + _ANSWER_S
     try:
         while time.monotonic() < deadline:
-            request.renew(count, 0)
-            if (answer := answers.latest()) and answer[0] >= count:
-                return True if answer[1] else False if answer[0] == count else None
+            answer = answers.latest()
+            if answer and answer.total >= count and (answer.is_met or answer.total == count):
+                return answer.is_met
+            request.renew(count, 0, counts_others=True)
             time.sleep(0.2)
         return None
     finally:
@@ -64,13 +66,18 @@ class NodeRequest:
         self._sent: tuple[float, ...] = ()
         self._sent_at = self._listened_at = 0.0
 
-    def renew(self, wanted: int, held_by_others: int) -> None:
-        """Call it often. It does not wait for the coordinator."""
+    @property
+    def limit(self) -> float:
+        """The autoscaler will bring no more, by its answers so far."""
+        return self._ceiling.refused - 1
+
+    def renew(self, wanted: int, held_by_others: int, *, counts_others: bool = False) -> None:
+        """Call it often. It does not wait. With `counts_others`, what they ask for is as good as ours."""
         now = time.monotonic()
         if self._answers and now - self._listened_at > _LISTENING_S:
             self._listened_at = now
             if answer := self._answers.latest():
-                self._ceiling.hear(*answer, now)
+                self._ceiling.hear(answer.total, answer.is_met, now)
         most, instead = self._ceiling.totals(now)
         if self._sent == (wanted, held_by_others, most, instead) and now - self._sent_at < _RENEWAL_S:
             return
@@ -86,6 +93,7 @@ class NodeRequest:
                 taken = max(asked, held_by_others)  # what others hold may be what they asked for
                 total = taken + wanted if taken + wanted <= most else max(instead, taken + least)
                 count = int(total - asked) if total <= most else 0
+                count = max(0, int(wanted - asked)) if counts_others else count
                 coordinator.request_resources(name, [{resource: 1}] * count, expiry_s, priority=priority)
 
         self._coordinator.__ray_call__.remote(request)
@@ -95,27 +103,40 @@ class NodeRequest:
             ray.get(self._coordinator.cancel_request.remote(self._name), timeout=_CALL_S)
 
 
+class _Answer(NamedTuple):
+    total: int  # of all jobs' requests
+    is_met: bool
+
+
 class _Answers:
     def __init__(self, resource: str) -> None:
         self._resource, self._total, self._since = resource, -1, 0
 
-    def latest(self) -> tuple[int, bool] | None:
-        """All jobs' requests together, and whether they will be met. None until the autoscaler has looked."""
+    def latest(self) -> _Answer | None:
+        """None until the autoscaler has looked, and where it may have refused some other resource."""
         try:
             status = _status()
         except ray.exceptions.RpcError:
             return None
         cluster, autoscaler = status.cluster_resource_state, status.autoscaling_state
-        if (total := self._sum(cluster.cluster_resource_constraints)) != self._total:
+        if (total := _sums(cluster.cluster_resource_constraints)[self._resource]) != self._total:
             self._total, self._since = total, cluster.cluster_resource_state_version
         if autoscaler.last_seen_cluster_resource_state_version <= self._since:
             return None
-        refused = autoscaler.infeasible_cluster_resource_constraints
-        return (self._sum(refused), False) if refused else (total, True)
+        if not (refused := _sums(autoscaler.infeasible_cluster_resource_constraints)):
+            return _Answer(total, True)
+        present = ray.cluster_resources()
+        lacking = {name for name, count in refused.items() if count > present.get(name, 0)}
+        return _Answer(refused[self._resource], False) if lacking == {self._resource} else None
 
-    def _sum(self, constraints: Iterable[Any]) -> int:
-        requests = (one for constraint in constraints for one in constraint.resource_requests)
-        return int(sum(one.count * one.request.resources_bundle.get(self._resource, 0) for one in requests))
+
+def _sums(constraints: Iterable[Any]) -> Counter[str]:
+    sums = Counter[str]()
+    for request in (one for constraint in constraints for one in constraint.resource_requests):
+        sums.update(
+            {name: int(request.count * each) for name, each in request.request.resources_bundle.items()}
+        )
+    return sums
 
 
 def _status() -> Any:

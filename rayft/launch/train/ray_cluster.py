@@ -10,7 +10,7 @@ import ray
 from ray import cloudpickle
 
 from rayft.config.sections import Config
-from rayft.errors import Interrupted
+from rayft.errors import Interrupted, SetupError
 from rayft.launch.cluster.agents import Agents
 from rayft.launch.messages import Ended, GroupOrder, Requests
 from rayft.launch.policy import orders
@@ -24,6 +24,7 @@ from rayft.launch.private_ray.autoscaling import (
 )
 from rayft.launch.private_ray.core import autoscaler_limits, keep_ray_datas_statistics_here
 from rayft.launch.train.trainer import TrainRun
+from rayft.words import counted
 
 
 def supply_for(config: Config, *, is_one_machine: bool, used_before: str = "") -> Supply:
@@ -35,7 +36,12 @@ def supply_for(config: Config, *, is_one_machine: bool, used_before: str = "") -
         if config.parallel.device == "auto" and resource == "CPU" and autoscaler_brings("GPU", 1):
             resource = "GPU"
         least, has = worker_range(config).least, int(present.get(resource, 0))
-        limit = least - 1 if least > has and autoscaler_brings(resource, least) is False else sys.maxsize
+        is_fixed, limit = isinstance(config.parallel.workers, int), sys.maxsize
+        if is_fixed and least > has and autoscaler_brings(resource, least) is False:
+            raise SetupError(
+                f"parallel.workers is {least}, but the autoscaler will not bring {counted(least, resource)}. "
+                "Lower it, or raise the cluster's maximum."
+            )
     supply = Supply(resource, limit, autoscaler_node_size(resource), is_one_machine)
     check_supply(config, supply, int(present.get(resource, 0)))
     return supply
@@ -87,7 +93,7 @@ class RayCluster:
         for message in messages:
             if isinstance(message, Ended) and message.outcome != "stopped" and self._unfinished:
                 self._unfinished.discard(message.rank)
-        return ClusterSeen(self._agents.look(), messages, pulses, self._train.fault)
+        return ClusterSeen(self._agents.look(), messages, pulses, self._train.fault, self._request.limit)
 
     def start(self, order: orders.StartGroup, *arguments: object) -> None:
         node_ids = [node_id for node_id, count in order.workers.items() for _ in range(count)]

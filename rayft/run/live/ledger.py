@@ -66,11 +66,11 @@ class Ledger:
 
     def _left_behind(self) -> set[int]:
         """Checkpoints that a copy brought only after the run had gone on from an earlier one."""
-        log = self._tracker.log
-        if not any(isinstance(event, Start) and event.cause == "resume" for event in log.events()):
+        log, unknown = self._tracker.log, set(self.store.steps()) - self._kept
+        if not (unknown and any(isinstance(one, Start) and one.cause == "resume" for one in log.events())):
             return set()
         logged = max((line["step"] for line in log.steps()[-1:]), default=0)
-        return {step for step in self.store.steps() if step > logged} - self._kept
+        return {step for step in unknown if step > logged}
 
     def discard(self, step: int, cause: str) -> None:
         """The next rewind passes over this checkpoint, whose contents have proved damaged."""

@@ -133,6 +133,13 @@ def test_an_estimate_that_no_node_comes_to_meet_is_put_to_the_test():
     assert orders_of(resumed, [node("a")], StartGroup)
 
 
+def test_nodes_that_the_autoscaler_has_refused_are_not_waited_for():
+    supervision = Supervision(config_with(), Supply("GPU", 10**9), lambda *_: 16, 100)
+    assert not orders_of(supervision, [node("a")], StartGroup)
+    decided = supervision.decide(ClusterSeen([node("a")], limit=15), RunSeen(Progress(5)), 10)
+    assert [order.workers for order in decided if isinstance(order, StartGroup)] == [{"a": 8}]
+
+
 def test_nodes_that_stay_unfit_are_not_paid_for_until_the_longest_wait_is_over():
     config = config_with("parallel.workers=16", "parallel.max_wait_s=604800")
     supervision = Supervision(config, Supply("GPU", 32, 8), lambda *_: 1, 100)

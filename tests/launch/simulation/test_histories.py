@@ -14,17 +14,8 @@ from tests.launch.simulation.storage import MemoryFolder
 from tests.launch.simulation.world import BrokenRule, World
 
 SEEDS = range(1000)
-RARE = (
-    3371,
-    4230,
-    4477,
-    4850,
-    5474,
-    6062,
-    8032,
-    8054,
-    8289,
-)  # several faults at once, found by `make histories`
+# Several faults at once, found by `make histories`.
+RARE = (3371, 4230, 4477, 4850, 5474, 6062, 8032, 8054, 8289)
 
 
 def test_a_thousand_histories_keep_every_rule_and_meet_every_fault():

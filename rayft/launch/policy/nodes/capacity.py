@@ -41,6 +41,7 @@ class Capacity:
     ) -> None:
         self.range = self._asked = worker_range(config, supply.for_an_example)
         self.has_started = False
+        self.learned_limit = math.inf
         self._config, self._supply, self._least_that_fit = config, supply, least_that_fit
         self._nodes, self._roster, self._order = roster.nodes.values(), roster, order
         self._one_per_node = takes_one_worker_a_node(config, supply.resource)
@@ -59,7 +60,9 @@ class Capacity:
 
     def can_grow(self) -> bool:
         """Whether an autoscaler may bring another node."""
-        return (self._supply.limit or 0) > sum(node.seen.capacity for node in self._nodes)
+        return min(self._supply.limit or 0, self.learned_limit) > sum(
+            node.seen.capacity for node in self._nodes
+        )
 
     def nodes_to_start(self, now: float, restart_s: float) -> dict[str, int]:
         """Workers by node. Empty while it is better, or necessary, to wait."""
@@ -167,7 +170,7 @@ class Capacity:
             per_node = 1 if self._one_per_node else min(node.seen.capacity for node in ready)
             needed = int(min(self._least_that_fit(memory, per_node), self._enough_for_the_model))
             # The estimate may be too high, so a run that could never have more workers is tried as it is.
-            can_have = needed <= min(self._asked.most, self._supply.limit or math.inf)
+            can_have = needed <= min(self._asked.most, self._supply.limit or math.inf, self.learned_limit)
             self.range = dataclasses.replace(self._asked, least=max(self._asked.least, needed * can_have))
 
     def _candidates(self, now: float, restart_s: float) -> list[Node]:
