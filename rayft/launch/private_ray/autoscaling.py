@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from rayft.launch.policy.nodes.ceiling import Ceiling
+from rayft.launch.private_ray.ceiling import Ceiling
 
 _RENEWAL_S, _LISTENING_S = 5.0, 1.0
 _EXPIRY_S = 180.0  # a killed driver's request lasts this long, as Ray Train's does

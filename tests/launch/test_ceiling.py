@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayft.launch.policy.nodes.ceiling import Ceiling
+from rayft.launch.private_ray.ceiling import Ceiling
 
 
 def settled(ceiling, wanted, limit, now):
