@@ -30,9 +30,9 @@ class CheckedModel:
 def check_model(config: Config, opened: OpenedModel) -> CheckedModel:
     """A hub model's weights are left to the nodes that train: its commit identifies them."""
     model = config.model
+    skeleton = build_skeleton(opened, config.lora, with_files=is_folder(model))
     if model.pretrained and not is_folder(model):
         check_hub_has_weights(model)
-    skeleton = build_skeleton(opened, config.lora, with_files=is_folder(model))
     if skeleton.quantized:
         check_quantizer_installed()
     prior = InitialWeights(config, skeleton).prior
