@@ -1,7 +1,6 @@
 """How far a run has come. It keeps the checkpoints and the logs in step with each other."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from rayft.checkpoint.manifest import Manifest
@@ -52,11 +51,11 @@ class Ledger:
 
         Later ones are set aside and not deleted: a copy that is under way may yet make them whole.
         """
-        last_good = functools.partial(_last_good, self._run, self._kept, found_damaged=self._found_damaged)
         try:
-            latest, faults = last_good(self._set_aside | self._left_behind())
+            passed_over = self._set_aside | self._left_behind()
+            latest, faults = _last_good(self._run, self._kept, passed_over, self._found_damaged)
         except NoCheckpointError:  # then it is the log that is behind
-            latest, faults = last_good(self._set_aside)
+            latest, faults = _last_good(self._run, self._kept, self._set_aside, self._found_damaged)
         self._check()
         for step, fault in faults.items():
             self._tracker.event(CheckpointDamaged(step=step, cause=fault))
