@@ -156,7 +156,8 @@ class CheckpointConfig:
     keep: Count = 2
     """How many of the latest checkpoints to keep."""
     keep_best: bool = True
-    """Also save and keep the step with the lowest evaluation loss."""
+    """Also save and keep the step with the lowest evaluation loss. If `data.eval` changes, the best step on
+    each data stays."""
 
 
 @dataclass(frozen=True, kw_only=True)
