@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rayft.launch.fork.client import peer
-from rayft.launch.private_ray.core import import_what_ray_data_defers
+from rayft.launch.private_ray.core import import_what_ray_defers
 
 _LIBRARIES = ("peft", "transformers.modeling_layers", "rayft.engine.loop", "rayft.sharding.fsdp")
 _RAY_MODULES = ("rayft.launch.train.process_group", "rayft.launch.train.tasks")
@@ -35,7 +35,7 @@ def main(descriptor: int, strategy: str) -> None:
     os.environ.update(json.loads(sys.stdin.readline()))  # Ray reads its settings when it is imported
     for name in _RAY_MODULES:
         importlib.import_module(name)
-    import_what_ray_data_defers()
+    import_what_ray_defers()
     if cuda_is_initialised():
         return
     gc.freeze()

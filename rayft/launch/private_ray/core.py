@@ -27,10 +27,12 @@ def autoscaler_limits() -> dict[str, float]:
     return dict(state.get_max_resources_from_cluster_config() or {})
 
 
-def import_what_ray_data_defers() -> None:
-    """For the fork server. Each worker and each of its read tasks would spend half a second on these."""
+def import_what_ray_defers() -> None:
+    """For the fork server. Each worker and each of its read tasks would spend most of a second on these."""
     for name in ("execution.streaming_executor", "logical.optimizers", "planner.planner"):
         importlib.import_module(f"ray.data._internal.{name}")
+    for name in ("ray.tune", "pydantic.v1"):  # for `ray.train.get_context`, and Ray's serializers
+        importlib.import_module(name)
 
 
 def keep_ray_datas_statistics_here() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
@@ -50,10 +51,10 @@ class FollowsOrders:
             ray.kill(self._controller)
 
     def _initialize_and_run_controller(self, callbacks: list[Any], **arguments: Any) -> Any:
-        if (
-            not has_dashboard()
-        ):  # the cleaner asks the dashboard, and would hold up the end by waiting for one
-            callbacks = [one for one in callbacks if not isinstance(one, PlacementGroupCleanerCallback)]
+        # Workers make their own datasets, so that callback's actor would only slow each restart.
+        # The cleaner asks the dashboard, and would hold up the end by waiting for one.
+        unwanted = DatasetsCallback if has_dashboard() else (DatasetsCallback, PlacementGroupCleanerCallback)
+        callbacks = [one for one in callbacks if not isinstance(one, unwanted)]
         arguments["callbacks"] = [*callbacks, _Introductions(self.mailbox, self.introduce)]
         arguments["scaling_policy"] = _StartWhatIsOrdered(copy.copy(self.scaling_config), self.mailbox)
         arguments["failure_policy"] = _TellTheDriver(self.run_config.failure_config, self.mailbox)
