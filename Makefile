@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 TRITON := .venv/triton
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
-.PHONY: install demo test gpu-check families histories autoscaling lint services image lock
+.PHONY: install demo test slow-tests gpu-check families histories autoscaling lint services image lock
 
 install: $(INSTALLED)
 
@@ -35,9 +35,13 @@ test: install $(TRITON)
 ifdef PYTEST_ARGS
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 else
-	$(BIN)/python -m pytest -m 'not cluster' --numprocesses 2 --dist loadfile
-	$(BIN)/python -m pytest -m cluster
+	$(BIN)/python -m pytest -m 'not cluster and not slow' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m 'cluster and not slow'
 endif
+
+slow-tests: install
+	$(BIN)/python -m tests.support.hub_models
+	$(BIN)/python -m pytest -m slow
 
 # Every model type in the installed transformers. It writes docs/reference/models.md.
 families: install

@@ -23,7 +23,7 @@ from tests.storage.s3_proxy import s3_proxy
 from tests.support import plain_loop, tiny
 from tests.support.services import REPOSITORY, free_ports
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 PATIENCE_S = 600
 STEPS = 12

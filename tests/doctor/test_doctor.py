@@ -86,6 +86,7 @@ def test_an_unusable_ray_address_is_a_finding(tmp_path, scheme, words):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_on_a_cluster_every_node_is_checked_and_one_with_another_version_is_named(tmp_path, monkeypatch):
     from ray.cluster_utils import Cluster
 

@@ -177,6 +177,7 @@ def test_activation_checkpointing_leaves_gradients_as_they_are_even_with_dropout
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_flan_t5_has_the_same_gradients_with_activation_checkpointing(tmp_path):
     rows, moments = (
         [{"input_ids": row["input_ids"], "labels": row["input_ids"][:4]} for row in token_rows(4)],

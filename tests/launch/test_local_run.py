@@ -126,7 +126,8 @@ def test_with_no_output_and_an_odd_temporary_folder_it_survives_a_kill_and_saves
 ):
     settings = [*tiny_settings(inputs.model, tmp_path, inputs.train), "train.max_steps=1000000"]
     (odd := tmp_path / ("é" + "x" * 135)).mkdir()
-    command = ["setsid", "sh", "-c", 'exec "$@" >&-', "sh", BIN / "rayft", "train", *settings]
+    terminal = ["setsid", "env", "--default-signal=HUP"]  # even if the tests run under nohup
+    command = [*terminal, "sh", "-c", 'exec "$@" >&-', "sh", BIN / "rayft", "train", *settings]
     with Driver(tmp_path / "tiny", command, {"TMPDIR": str(odd), "RAY_TMPDIR": ""}) as driver:
         driver.wait_until(driver.steps, "a step")
         for child in driver.process.children(recursive=True):

@@ -78,6 +78,7 @@ def test_an_error_in_on_step_saves_first_and_stop_finishes_at_the_very_step(
     assert (table["set"].iloc[-1], table["answer"].iloc[-1]) == ("chat", steps[-1]["samples"][0]["answer"])
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_each_trial_truly_and_holds_nothing_afterwards(settings, inputs, tmp_path):
     """As many trials at once as there are CPUs. The third begins after another, and learns nothing."""
     sweep = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sweep.py"))["sweep"]

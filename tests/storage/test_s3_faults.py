@@ -57,6 +57,7 @@ def test_throttling_that_outlasts_the_sdks_retries_is_waited_out(intercepted, cl
         assert not refusals
 
 
+@pytest.mark.slow
 def test_a_large_write_survives_the_server_being_killed_half_way(s3, intercepted, large):
     restart = threading.Timer(2, s3.start)
     once = threading.Lock()
