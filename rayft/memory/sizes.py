@@ -111,10 +111,10 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, edition: int = EDITION) -> Mo
     whole = _counted(model.parameters())
     # Lanes share the modules that hold a pass's dropout, and each has its own gradients.
     suits_lanes = fused and not has_dropout(model) and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
-    kept = {
-        (packs, False): tuple(_kept(block, model, hidden, packs) for block in blocks)
-        for packs in (packed, False)
-    }
+    kept = {}
+    for packs in {packed, False}:
+        stores_scores = _stores_scores(model, packs)  # once, since it walks the whole model
+        kept[packs, False] = tuple(_kept(block, model, hidden, packs, stores_scores) for block in blocks)
     if fused:
         kept[True, True] = tuple(
             _kept_when_fused(block, keeps_masks=edition == FIRST_EDITION) for block in blocks
@@ -170,7 +170,7 @@ def _kept_when_fused(block: Any, keeps_masks: bool) -> Kept:
     return Kept(working, 0, 0, 4 * inner, query + 2 * key, in_mlp=2 * inner)
 
 
-def _kept(block: nn.Module, model: Any, hidden: int, packed: bool) -> Kept:
+def _kept(block: nn.Module, model: Any, hidden: int, packed: bool, stores_scores: bool) -> Kept:
     """Counted for a transformer block: sublayers that each have a norm and add to the residual stream."""
     text = model.config.get_text_config()
     matrices = list(_matrices(block, getattr(text, "num_experts_per_tok", None) or 1))
@@ -191,10 +191,7 @@ def _kept(block: nn.Module, model: Any, hidden: int, packed: bool) -> Kept:
     if getattr(text, "dropout_rate", 0):
         working += 2 * inner + sublayers * hidden
     heads = (sublayers - 1) * getattr(text, "num_attention_heads", 0)
-    score_rows, capped = (
-        heads * _stores_scores(model, packed),
-        bool(getattr(text, "attn_logit_softcapping", None)),
-    )
+    score_rows, capped = heads * stores_scores, bool(getattr(text, "attn_logit_softcapping", None))
     return Kept(
         working, len(norms) * hidden, score_rows, 3 * max(inner, hidden), 3 * attended, capped, not packed
     )
