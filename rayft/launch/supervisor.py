@@ -12,7 +12,7 @@ from rayft.data.feeding.feed import source_rows
 from rayft.engine.job import Job
 from rayft.errors import RayftError, SetupError, Stop
 from rayft.launch.policy import orders
-from rayft.launch.policy.faults.failures import Failure, may_pass
+from rayft.launch.policy.faults.failures import Failure, failure_from, first_cause, may_pass
 from rayft.launch.policy.faults.memory_backoff import remembered_backoffs
 from rayft.launch.policy.nodes.capacity import LeastThatFit
 from rayft.launch.policy.observations import ClusterSeen, Confirmed, RunSeen, ShardsUnseen
@@ -162,14 +162,17 @@ class Supervisor:
 
     def _patiently(self, action: Callable[[], None]) -> None:
         """A network disk may fail for a moment. The workers go on meanwhile."""
-        for pause_s in _STORAGE_PAUSES_S:
+        for pause_s in (*_STORAGE_PAUSES_S, None):
             try:
-                return action()
+                self._attempt.lease.check()  # each time: another driver may have taken over in a pause
+                action()
+                return
             except (OSError, SetupError) as error:
-                if self._signals.impatient or not may_pass(error):
+                if (failure := failure_from(error, None, self._ledger.step)).kind == "disk":
+                    raise first_cause([failure], {}).as_error() from error
+                if pause_s is None or self._signals.impatient or not may_pass(error):
                     raise
-            self._clock.sleep(pause_s)
-        return action()
+                self._clock.sleep(pause_s)
 
     def _rows_at_fault(self, failure: Failure) -> str:
         if failure.kind != "not finite":

@@ -35,7 +35,7 @@ class Driver:
     def __init__(self, world):
         self.world, self.clock, self.signals = world, ProcessClock(world.timeline, world.random), Signals()
         self.cluster = self.ending = None
-        self.lease_stalls_until = 0.0
+        self.lease_stalls_until, self.left_no_step = 0.0, False
         self.began = world.now
         world.timeline.at(world.now, self._run)
 
@@ -43,7 +43,7 @@ class Driver:
         try:
             self.ending = self._train()
         except (RayftError, OSError) as error:
-            self.ending = error
+            self.ending, self.left_no_step = error, not self.world.storage.steps
         except Killed:
             self.ending = "killed"
         finally:

@@ -16,6 +16,7 @@ from tests.launch.simulation.world import BrokenRule, World
 SEEDS = range(1000)
 # Several faults at once, found by `make histories`.
 RARE = (3371, 4230, 4477, 4850, 5474, 6062, 8032, 8054, 8289)
+RARE += (9267, 16652, 20000, 22314, 62318, 75519, 99670)
 
 
 def test_a_thousand_histories_keep_every_rule_and_meet_every_fault():

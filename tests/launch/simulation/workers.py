@@ -143,8 +143,8 @@ class Workers:
             self._post(NotKept(process.rank, step))
 
     def _echo(self, running):
-        """Gloo raises on the other ranks. NCCL just waits."""
-        for process in running if self.world.collectives_raise else []:
+        """Gloo raises on the other ranks. NCCL just waits. Ranks that have ended are in no collective."""
+        for process in running if self.world.collectives_raise and not self.outcome else []:
             self._raise(process, RuntimeError("[gloo] Connection closed by peer"), self.step + 1)
         if not self._has_broken and any(
             one.machine.answers and (one.has_raised or not one.is_alive) for one in self.processes

@@ -148,13 +148,13 @@ class World:
         return "finished" in endings
 
     def _is_passing(self, driver):
-        ending, storage = driver.ending, self.storage
+        ending = driver.ending
         return (
             isinstance(ending, Interrupted | LeaseLostError)
             or "is being trained by" in str(ending)
             or "Input/output error" in str(ending)  # before or after supervision
             or (isinstance(ending, NoCheckpointError) and "half_copied" in str(self.story))
-            or (not storage.steps and "does not see what" in str(ending) and not self.true_cause)
+            or (driver.left_no_step and "does not see what" in str(ending))
         )
 
     def _check_the_end(self, chosen):

@@ -61,7 +61,9 @@ class HangWatch:
             limits["data"] = _FIRST_STEPS_S
         activity = max((pulse.activity for pulse in pulses.values()), key=limits.__getitem__)
         limit = max(limits[activity], 10 * (slowest or 0))
-        if min(pulse.idle_s for pulse in pulses.values()) <= limit:
+        # A rank that froze as it was ending no longer counts its idle time.
+        idle_s = min(one.idle_s + one.silent_s * (one.activity == "done") for one in pulses.values())
+        if idle_s <= limit:
             return []
         text = f"No worker has made progress for {limit:.0f} s while {_WORK[activity]}."
         return [

@@ -73,7 +73,8 @@ class Retries:
             return Verdict(False, f"Giving up after {count} (parallel.max_failures is {self._max_failures}).")
         doublings = min(self._failures - 2, 10)
         delay_s = min(_SECOND_DELAY_S * 2**doublings, _LONGEST_DELAY_S) if self._failures > 1 else 0.0
-        if nodes_are_unfit:
+        # Without word of where the ranks were, a repeat could be one node's.
+        if nodes_are_unfit or (cause.ranks and not cause.nodes):
             return Verdict(True, delay_s=delay_s)
         key = _AT_ANY_STEP if first.kind in _THE_USERS else first.step, signature(first)
         earlier = self._seen.get(key) if first.kind in _REPEATABLE else None
