@@ -20,6 +20,8 @@ def start_node(address: str) -> Node:
         min_worker_port=0,  # any free one, since the nodes share this machine's ports
         max_worker_port=0,
         dashboard_agent_listen_port=0,
+        # A node deletes a job's working directory before it unpacks it, even one that another node is using.
+        runtime_env_dir_name=f"node-{os.getpid()}/runtime_resources",
     )
     return Node(settings, head=False)
 

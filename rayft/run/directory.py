@@ -23,7 +23,7 @@ def lasting_directory() -> Path:
 
 
 def outside_rays_working_copy() -> contextlib.AbstractContextManager[None]:
-    """Ray unpacks a job's working directory anew for each node that shares this machine."""
+    """Ray unpacks a job's working directory anew for each node that shares its temporary folder."""
     is_lasting = lasting_directory() == Path.cwd()
     return contextlib.nullcontext() if is_lasting else contextlib.chdir(tempfile.gettempdir())
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -140,7 +141,10 @@ class Nodes:
         return {"py_executable": self._server.python}
 
     def add(self, cpus=None):
-        self.nodes.append(self._cluster.add_node(wait=False, **self._sizes(cpus or self._cpus)))
+        # As on separate machines: a node that shared the head's folder would delete a job's files under it.
+        own_folder = f"node-{secrets.token_hex(4)}/runtime_resources"
+        sizes = self._sizes(cpus or self._cpus)
+        self.nodes.append(self._cluster.add_node(wait=False, runtime_env_dir_name=own_folder, **sizes))
 
     def lose(self):
         """The newest node vanishes, with all that runs on it, and tells nobody."""
