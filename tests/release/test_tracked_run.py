@@ -1,0 +1,31 @@
+"""A run that a release began in MLflow stays that one run when it is continued."""
+
+import pytest
+
+from tests.release.folders import STORED, placed
+from tests.release.tracked import held_in_mlflow, put_into_mlflow
+from tests.support.clusters import rayft_train
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+
+
+def test_a_stored_run_goes_on_in_the_mlflow_run_that_its_release_began(tmp_path):
+    run, expected = placed("0.1/storage/fsdp", tmp_path)
+    put_into_mlflow(run, STORED / "0.1-mlflow.json")
+    before = held_in_mlflow(run)
+    assert [step for step, _ in before["metrics"]["loss"]] == [1, 2, 3]
+
+    settings = ["train.stop_after_step=null", "parallel.workers=1", "checkpoint.keep=1"]
+    with rayft_train(run, [run / "config.yaml", *settings]) as driver:
+        assert driver.exit_code() == 0, driver.output()
+
+    after = held_in_mlflow(run)
+    assert (after["run_id"], after["status"]) == (before["run_id"], "FINISHED")
+    losses = [[step, pytest.approx(one["loss"], rel=1e-4)] for step, one in enumerate(expected["steps"], 1)]
+    assert after["metrics"]["loss"] == losses
+    assert [step for step, _ in after["metrics"]["eval_loss"]] == [3, 6, 7]
+    assert before["params"].items() <= after["params"].items()
+    assert after["datasets"] == before["datasets"]
+    manifest = "checkpoints/step-000003/manifest.json"
+    assert after["files"][manifest] == before["files"][manifest]
+    assert "checkpoints/step-000007/manifest.json" in after["files"]
