@@ -78,6 +78,7 @@ def test_the_main_job_runs_under_ray_job_submit_and_its_results_outlive_the_work
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["llama_zero3", "chat_sft"])
+@pytest.mark.slow
 def test_a_lora_job_gives_an_adapter_that_stock_peft_loads(cluster, tmp_path, monkeypatch, name):
     steps, final = run_job(name, tmp_path, monkeypatch)
     model = peft.AutoPeftModelForCausalLM.from_pretrained(final)
@@ -104,6 +105,7 @@ def test_the_dpo_job_begins_at_ln_2_and_rayft_eval_gives_its_margins(cluster, in
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_pretraining_job_starts_from_chance_on_full_blocks(cluster, tmp_path, monkeypatch):
     steps, final = run_job("llama_pretrain", tmp_path, monkeypatch)
     assert steps[0]["loss"] == pytest.approx(math.log(49152), rel=0.03)
@@ -112,6 +114,7 @@ def test_the_pretraining_job_starts_from_chance_on_full_blocks(cluster, tmp_path
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_stock_peft_reproduces_the_evaluation_loss_of_flan_t5_on_two_workers(cluster, tmp_path, monkeypatch):
     pairs = read_lines(ROOT / "examples" / "tickets" / "pairs.jsonl")[:5]
     settings = [
@@ -129,6 +132,7 @@ def test_stock_peft_reproduces_the_evaluation_loss_of_flan_t5_on_two_workers(clu
     assert mean_loss(model, rows) == pytest.approx(steps[-1]["eval_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_mlperf_job_reads_parquet_and_stops_at_its_target(cluster, inputs, tmp_path, monkeypatch):
     import pyarrow.parquet
 

@@ -121,6 +121,7 @@ def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopbac
     assert not any("dashboard.py" in command for command in commands)  # it is what asks who hosts it
 
 
+@pytest.mark.slow
 def test_with_no_output_and_an_odd_temporary_folder_it_survives_a_kill_and_saves_on_a_hangup(
     inputs, tmp_path
 ):

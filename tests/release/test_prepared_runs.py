@@ -97,6 +97,7 @@ def test_a_run_exports_to_its_logged_loss(name, merge, tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_rayft_train_finishes_a_run_on_its_stored_shards(tmp_path):
     name = first_release("dropped_thoughts")
     run, expected = placed(name, tmp_path)
