@@ -214,6 +214,7 @@ def test_a_gpus_error_means_the_same_whether_it_is_raised_or_the_watchdog_aborts
     [
         ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)\n*** SIGABRT", "", "NCCL_DEBUG"),
         ("*** SIGSEGV received at time=1", "", "crashed (SIGSEGV)"),
+        ("ActorDiedError: ... or (3) the worker crashed unexpectedly due to SIGSEGV", "", "was killed"),
         ("", "Task was killed due to the node running low on memory", "micro_batch_tokens"),
         ("", "The actor died unexpectedly", "dmesg"),
     ],

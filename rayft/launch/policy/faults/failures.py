@@ -43,7 +43,8 @@ _DEVICE_ERROR = re.compile(r"(CUDA error:|Cuda failure) .*")
 _KILLED_BY_RAY = "low on memory"
 _COLLECTIVE = re.compile(r"\b(gloo|nccl|hccl)|connection (reset|closed) by", re.IGNORECASE)
 _ABORTED_BY_WATCHDOG = re.compile(r"watchdog|collective operation timeout|ncclRemoteError", re.IGNORECASE)
-_CRASHED = re.compile(r"SIGSEGV|SIGABRT|SIGBUS|SIGILL|Fatal Python error.*")
+# Only the signal handler's banner: Ray's error about any other actor's death mentions SIGSEGV too.
+_CRASHED = re.compile(r"(?<=\*\*\* )SIG(SEGV|ABRT|BUS|ILL)|Fatal Python error.*")
 _DISK_TROUBLE = (
     errno.EIO,
     errno.ESTALE,
