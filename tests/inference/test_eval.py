@@ -115,6 +115,7 @@ def test_bad_input_is_refused_before_a_cluster_starts(lora_run, monkeypatch, wor
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_the_command_scores_on_ray_workers_and_leaves_the_run_as_it_was(chat_run, tmp_path):
     before, answers = contents(chat_run.path), tmp_path / "answers.jsonl"
     words = ["eval", chat_run.uri, "parallel.workers=2", "--json", "--answers", str(answers)]

@@ -87,6 +87,7 @@ def test_a_lora_job_gives_an_adapter_that_stock_peft_loads(cluster, tmp_path, mo
     assert model.get_input_embeddings().weight.shape[0] == 49152 + 2 * (name == "chat_sft")
 
 
+@pytest.mark.slow
 def test_the_dpo_job_begins_at_ln_2_and_rayft_eval_gives_its_margins(cluster, inputs, tmp_path, monkeypatch):
     settings = [
         f"model.name={inputs.model}",
@@ -252,6 +253,7 @@ def plain_trainers_metrics(storage):
     return TorchTrainer(work, run_config=run_config).fit().metrics
 
 
+@pytest.mark.slow
 def test_ray_train_lists_the_run_and_works_as_usual_during_it_and_afterwards(
     cluster, inputs, tmp_path, monkeypatch
 ):
@@ -292,6 +294,7 @@ def test_a_driver_that_is_killed_inside_a_longer_job_frees_its_workers_cpus(clus
     wait_until(lambda: ray.available_resources().get("CPU") == 2, "the CPUs", patience_s=30)
 
 
+@pytest.mark.slow
 def test_ray_job_stop_loses_no_step(cluster, inputs, tmp_path):
     client, run = JobSubmissionClient(cluster.dashboard_url), tmp_path / "tiny"
     command = [str(BIN / "rayft"), "train", *endless(inputs, tmp_path), "parallel.workers=2"]
