@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -55,10 +56,17 @@ def in_one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(without_secrets(str(error)).split())}"[:_LONGEST_CAUSE]
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Lay rows out as indented lines of text, in columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
+    """Lay rows out as lines of text, in columns. No line is wrapped, and no cell is read as markup."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*map(Text, row))
+    lines = Console(width=sys.maxsize, height=1).render_lines(table, pad=False)
+    return "\n".join(indent + "".join(part.text for part in line).rstrip() for line in lines)
 
 
 def shown_size(size: float) -> str:

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rayft.cli.app import app
-from rayft.text import without_secrets
+from rayft.text import aligned, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -52,3 +52,8 @@ def test_an_error_about_an_address_does_not_show_its_password(setting):
     assert result.exit_code == 2
     assert "mlflow.uri" in result.stderr
     assert "sesame" not in result.output
+
+
+def test_columns_line_up_under_wide_characters_and_cells_are_neither_markup_nor_wrapped():
+    long = "word " * 50 + "end"
+    assert aligned([["日本", "[bold]a"], ["abc", long]]) == f"  日本  [bold]a\n  abc   {long}"

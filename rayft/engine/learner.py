@@ -22,7 +22,7 @@ from rayft.engine.device import squared_norm
 from rayft.engine.job import Heartbeat, Job
 from rayft.engine.micro_batches import FILLER, Split, Splitter, StepBatch
 from rayft.engine.ranks import Ranks
-from rayft.engine.reference import Reference
+from rayft.engine.reference import ReferenceLogprobs
 from rayft.engine.sampling import LiveSampler
 from rayft.engine.teacher import Teacher
 from rayft.errors import ModelError, NotFiniteError
@@ -78,7 +78,7 @@ class Learner:
         self.objective = kind(
             job.config.objective, own_loss_for(kind, job.loss, job.config.parallel.in_process)
         )
-        self.reference = Reference()
+        self.reference = ReferenceLogprobs()
         self.start: dict[str, torch.Tensor] = {}  # the trained slices at step 0, as a reference for samples
         self.teacher: Teacher | None = None
         self.progress = Progress(eval_data=job.eval_data)

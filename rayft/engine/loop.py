@@ -18,7 +18,7 @@ from rayft.engine.learner import Learner
 from rayft.engine.loading import load
 from rayft.engine.micro_batches import StepBatch
 from rayft.engine.ranks import Ranks
-from rayft.engine.reference import Reference
+from rayft.engine.reference import ReferenceLogprobs
 from rayft.engine.rollouts import Rollouts, eval_batches
 from rayft.engine.saving import Saver
 from rayft.objectives.choice import best_metric, keeps_start, objective_of, trains_on_samples
@@ -153,7 +153,9 @@ def _reason_to_save(job: Job, learner: Learner, reporter: Reporter, is_due: bool
 def _start(job: Job, feed: Feed, reporter: Reporter, heartbeat: Heartbeat) -> Learner | None:
     """The learner at the job's step, with the reference that it needs. None if it was told to stop first."""
     ranks, uses_reference = Ranks(), objective_of(job.config).uses_reference and not keeps_start(job.config)
-    stored = Reference.of(job, job.config.model.precision) if uses_reference and job.resume_step else None
+    stored = (
+        ReferenceLogprobs.of(job, job.config.model.precision) if uses_reference and job.resume_step else None
+    )
     # A branch, or a run that has grown, was paused or has other evaluation data, needs step 0 once more.
     goes_back = stored is not None and not ranks.all(stored.next_step > job.last_step)
     learner, notices = load(
@@ -161,7 +163,7 @@ def _start(job: Job, feed: Feed, reporter: Reporter, heartbeat: Heartbeat) -> Le
     )
     first = job.last_step + 1  # that has no reference yet
     if uses_reference:
-        learner.reference = stored or Reference.of(job, learner.plan.precision)
+        learner.reference = stored or ReferenceLogprobs.of(job, learner.plan.precision)
         learner.reference.next_step = first = int(ranks.gather(learner.reference.next_step).min())
     if first <= job.last_step:
         steps = f"steps {max(first, job.resume_step + 1):,} to {job.last_step:,}"

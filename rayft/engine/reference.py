@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 FOLDER = "reference"
 
 
-class Reference:
+class ReferenceLogprobs:
     """Every rank has all of them. The evaluation data counts as step 0."""
 
     def __init__(self, folder: Folder | None = None, resume_step: int = 0, by_target: bool = False) -> None:
@@ -35,7 +35,7 @@ class Reference:
         self._take(self._stored(folder) if folder else [])
 
     @classmethod
-    def of(cls, job: Job, precision: str) -> "Reference":
+    def of(cls, job: Job, precision: str) -> "ReferenceLogprobs":
         """A run may still change until its first step, so the folder is named after all that decides it."""
         config = job.config
         # Without the paths, so that a run can move: `job.contents` stands for what is there.

@@ -10,7 +10,7 @@ from rayft.engine.answers import answer_metrics
 from rayft.engine.job import Heartbeat, Job, Reporter
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
-from rayft.engine.reference import Reference
+from rayft.engine.reference import ReferenceLogprobs
 from rayft.engine.rollouts import eval_batches
 from rayft.errors import damage_explained
 from rayft.models.opened import OpenedModel
@@ -36,7 +36,7 @@ def score(job: Job, snapshot: Snapshot, feed: Feed, reporter: Reporter | None = 
         return metrics | {name.removeprefix("eval_"): value for name, value in answered.items()}
 
     if learner.objective.uses_reference and not learner.objective.uses_rewards:
-        learner.reference = Reference(by_target=bool(job.loss))
+        learner.reference = ReferenceLogprobs(by_target=bool(job.loss))
         for batch in feed.eval_batches():
             learner.add_to_reference(batch)
         learner.reference.share(learner.ranks, 0)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rayft.text import counted, printable
+from rayft.text import aligned, counted, printable
 from rayft.tracking.console import wording
 from rayft.tracking.summary import PastFailure, RunSummary
 
@@ -149,8 +149,7 @@ def runs_table(runs: list[dict[str, Any]]) -> str:
                 *(_setting(run["settings"][key]) if key in run["settings"] else "-" for key in keys),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(rows, indent="")
 
 
 def _setting(value: Any) -> str:
