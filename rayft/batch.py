@@ -1,5 +1,6 @@
 """What the data side hands to the engine: sequences, examples, and one rank's part of a batch."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -7,6 +8,23 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image's file, still compressed: at hand, or stored. Two are equal if their bytes are."""
+
+    digest: str  # SHA-256
+    uri: str = field(default="", compare=False)  # of a file with those bytes, if there is one
+    content: bytes | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, content: bytes, uri: str = "") -> "Image":
+        return cls(hashlib.sha256(content).hexdigest(), uri, content)
+
+    def as_reference(self) -> "Image":
+        """Without its bytes, if they can be read again."""
+        return Image(self.digest, self.uri) if self.uri else self
 
 
 @dataclass(frozen=True)
@@ -19,6 +37,7 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict)  # the whole row, in JSON's types
     place: str = ""  # its file and line
     set_name: str | None = None  # of its evaluation set
+    images: tuple[Image, ...] = ()  # in the order of their tokens in `ids`
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,7 @@ class Sequence:
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # for each target: `reference_logprobs`
     inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # for the model, such as `pixel_values`
     prompt: Prompt | None = None  # in data that is prompts. The ids are then its ids, and none is a target
+    images: tuple[Image, ...] = ()  # in the order of their tokens in `input_ids`
 
 
 # The unit of a step's batch: one sequence, or a chosen and a rejected one. They share a micro-batch.

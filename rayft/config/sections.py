@@ -38,6 +38,9 @@ class ModelConfig:
     and the size of a micro-batch. An objective with a reference or samples never uses them."""
     add_tokens: tuple[str, ...] = ()
     """Special tokens to add. The embeddings grow to hold them and are trained, under LoRA too."""
+    max_image_pixels: OptionalCount = None
+    """Larger images are scaled down to this many pixels, which for most models means fewer tokens.
+    `null` leaves it to the model's processor."""
     as_text_model: bool = False
     """Open a model for images as `AutoModelForCausalLM` and `AutoTokenizer` do: as its text-only class, or
     with its towers trained too if it has no such class, and without its processor's chat template."""

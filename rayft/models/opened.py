@@ -9,6 +9,7 @@ from typing import Any
 from rayft.config.sections import ModelConfig
 from rayft.errors import ConfigError
 from rayft.framing import Framing, framing_of
+from rayft.images import PROCESSOR_FILES, Processor
 from rayft.models.dequantized import Quantization, quantization_of
 from rayft.models.hub import load_architecture, small_files, weight_files
 from rayft.models.tensor_files import TensorFiles
@@ -58,6 +59,16 @@ class OpenedModel:
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self._of_small_files)
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        """None for a model that takes no images, or is opened as one."""
+        if self.settings.as_text_model or not hasattr(self.architecture, "vision_config"):
+            return None
+        if (files := self.small_files).keys().isdisjoint(PROCESSOR_FILES):
+            return None
+        contents = {name: path.read_bytes() for name, path in files.items()}
+        return Processor(self.settings.name, contents, self.settings.max_image_pixels)
 
     def generation_config(self, end_ids: Iterable[int]) -> Any:
         """The model's own, which also stops at those tokens."""

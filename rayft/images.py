@@ -1,0 +1,216 @@
+"""From an image's file to what a model takes: the one decoder, and the model's own processor."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import json
+import math
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from rayft.batch import Image
+from rayft.errors import DataError, ModelError, SetupError
+from rayft.storage.location import open_folder
+
+MAX_PIXELS = 80_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_270,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_90,
+}
+
+
+class BadImage(DataError):
+    """Its text follows the image's name, and gives the cause and a remedy."""
+
+
+def content_of(image: Image) -> bytes:
+    if image.content is not None:
+        return image.content
+    folder, _, name = image.uri.rpartition("/")
+    with contextlib.suppress(FileNotFoundError):
+        if Image.of(content := open_folder(folder or "/").read(name)) == image:
+            return content
+    raise DataError(
+        f"The image {image.uri} is missing or has changed. Every node must see the same storage. "
+        "Run the same command again."
+    )
+
+
+def decode(content: bytes) -> PIL.Image.Image:
+    """The picture as a viewer shows it: upright, on white, in 8-bit RGB. Of several frames, the first."""
+    too_large = BadImage(f"has more than {MAX_PIXELS:,} pixels. Scale it down")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of odd metadata, and of sizes that are refused here
+            image = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            image.load()
+            turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+            rgb = _as_rgb(image)
+    except BadImage:
+        raise
+    except PIL.Image.DecompressionBombError:
+        raise too_large from None
+    except PIL.UnidentifiedImageError:
+        raise BadImage(f"is not an image, or is damaged. Give one of {', '.join(FORMATS)}") from None
+    except Exception as error:  # each format's reader fails in its own ways
+        raise BadImage(f"is damaged ({error}). Replace it") from None
+    rgb.info = {}  # so that nothing turns it again
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    if image.mode in ("I", "F"):
+        raise BadImage("has signed or 32-bit values, whose range is unknown. Save it with 8 or 16 bits")
+    if image.mode.startswith("I;16"):  # Pillow would clip it to white
+        values = np.asarray(image)
+        grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
+        image = PIL.Image.fromarray(grey.astype(np.uint8))
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def as_png(picture: PIL.Image.Image) -> Image:
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return Image.of(file.getvalue())
+
+
+class Processor:
+    """A model's own processor, under `model.max_image_pixels`.
+
+    It holds the model's small files and opens them when it is first used, so it can be sent to any node.
+    """
+
+    def __init__(self, name: str, files: Mapping[str, bytes], max_pixels: int | None = None) -> None:
+        self.name, self.max_pixels = name, max_pixels
+        # What an export needs, so that it treats images as training did.
+        self.settings_files = {
+            file: _with_fewer_tiles(files[file], max_pixels) for file in PROCESSOR_FILES if file in files
+        }
+        self._files = {**files, **self.settings_files}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Processor, (self.name, self._files, self.max_pixels)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of all that decides an image's tokens and pixels, but for the tokenizer."""
+        return hashlib.sha256(repr((self.settings_files, self.max_pixels)).encode()).hexdigest()
+
+    @functools.cached_property
+    def own(self) -> Any:
+        """The transformers processor."""
+        from transformers import AutoProcessor
+        from transformers.utils import is_torchvision_available
+
+        # Without it some processors fall back to Pillow, whose pixels differ.
+        if not is_torchvision_available():
+            raise SetupError("Images need torchvision, which is not installed here. Run rayft doctor.")
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in self._files.items():
+                (path := Path(folder, name)).parent.mkdir(exist_ok=True, parents=True)
+                path.write_bytes(content)
+            try:
+                processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:
+                raise self._unusable(" ".join(str(error).replace(folder, self.name).split())) from error
+        if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
+            raise self._unusable(f"{type(processor).__name__} has no token that stands for an image.")
+        return processor
+
+    @property
+    def placeholder(self) -> str:
+        """What a chat template writes for an image, and the processor replaces."""
+        return str(self.own.image_token)
+
+    @functools.cached_property
+    def token_ids(self) -> list[int]:
+        """The ids that the model takes for parts of an image. No text may hold one."""
+        return [number for number in self.own.image_token_ids if number is not None]
+
+    def picture(self, image: Image) -> PIL.Image.Image:
+        """What the processor is given."""
+        picture = decode(content_of(image))
+        if not self.max_pixels or picture.width * picture.height <= self.max_pixels:
+            return picture
+        scale = math.sqrt(self.max_pixels / (picture.width * picture.height))
+        width, height = (max(1, int(side * scale)) for side in picture.size)
+        return picture.resize((width, height), PIL.Image.Resampling.BICUBIC)
+
+    def spelling(self, image: Image) -> str:
+        """The text that takes the placeholder's place. Its ends may form tokens with the text around it."""
+        made = self._run([image], return_text_replacement_offsets=True)
+        if replaced := made.get("text_replacement_offsets"):
+            return replaced[0][0]["replacement"]
+        return self.own.tokenizer.decode(made["input_ids"][0], clean_up_tokenization_spaces=False)
+
+    def ids(self, image: Image) -> list[int]:
+        """The ids of its spelling alone."""
+        return self.own.tokenizer.encode(self.spelling(image), add_special_tokens=False)
+
+    def inputs(self, images: Iterable[Image]) -> dict[str, Any]:
+        """The model's tensors for those images of one sequence: `pixel_values`, and grids, sizes or masks."""
+        made = self._run(images)
+        of_text = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
+        return {name: value for name, value in made.items() if name not in of_text}
+
+    def token_types(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """The inputs, in the shape of `ids`, that tell the model which tokens are an image's. Often none."""
+        return {name: np.isin(ids, self.token_ids).astype(np.int64) for name in self._token_type_names}
+
+    @functools.cached_property
+    def _token_type_names(self) -> list[str]:
+        made = self._run([as_png(PIL.Image.new("RGB", (64, 64)))])
+        expected = np.isin(made["input_ids"], self.token_ids)
+        names = [
+            name for name in ("token_type_ids", "mm_token_type_ids") if name in made and made[name].any()
+        ]
+        if not all(np.array_equal(made[name], expected) for name in names):
+            raise self._unusable("it marks other tokens than an image's own.")
+        return names
+
+    def _run(self, images: Iterable[Image], **options: Any) -> Any:
+        pictures, processor = list(map(self.picture, images)), self.own
+        text = " ".join([self.placeholder] * len(pictures))
+        try:
+            return processor(
+                text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", **options
+            )
+        except (ValueError, ArithmeticError) as error:  # as for a strip that is one pixel high
+            raise BadImage(f"is refused by the model's processor ({error}). Replace it") from None
+
+    def _unusable(self, cause: str) -> ModelError:
+        return ModelError(
+            f"model.name: cannot use the processor of {self.name}: {cause}\n"
+            "Choose another model, or remove the images from the data."
+        )
+
+
+def _with_fewer_tiles(settings_file: bytes, max_pixels: int | None) -> bytes:
+    """A processor that enlarges every image to a fixed edge, and cuts it into tiles, would undo the limit."""
+    if not max_pixels:
+        return settings_file
+    whole = json.loads(settings_file)
+    settings = whole.get("image_processor", whole)
+    if not (settings.get("do_image_splitting") and isinstance(settings.get("max_image_size"), dict)):
+        return settings_file
+    tile, size = settings["max_image_size"]["longest_edge"], settings["size"]
+    size["longest_edge"] = min(size["longest_edge"], max(1, math.isqrt(max_pixels) // tile) * tile)
+    return json.dumps(whole, indent=2).encode()
