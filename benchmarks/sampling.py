@@ -1,6 +1,6 @@
 """The sampler's speed beside a padded `generate`, and the memory of `rayft generate --data` as a file grows.
 
-  python -m benchmarks.sampling speed gsm8k.jsonl [--prompts 16] [--max-tokens 256] [--batches 4 8 16]
+  python -m benchmarks.sampling speed gsm8k.jsonl [--prompts 16] [--max-tokens 256] [--batches 1 4 16]
   python -m benchmarks.sampling memory [--rows 1000 10000]
 
 Speed: both draw 8 samples for each question at temperature 1, from the same loaded model. `generate` gets the
@@ -122,7 +122,7 @@ def main():
     case.add_argument("data", type=Path, help="GSM8K as JSON lines")
     case.add_argument("--prompts", type=int, default=16)
     case.add_argument("--max-tokens", type=int, default=256)
-    case.add_argument("--batches", type=int, nargs="+", default=[4, 8, 16], help="prompts in a `generate`")
+    case.add_argument("--batches", type=int, nargs="+", default=[1, 4, 16], help="prompts in a `generate`")
     case.add_argument("--precision", choices=DTYPES)
     case.set_defaults(run=speed)
     case = cases.add_parser("memory")

@@ -1,6 +1,7 @@
 """The throughput benchmark's case `grpo`: samples per second on the sums of jobs/llama_grpo.py.
 
-The learning rate is zero, so that both trainers sample from the same model throughout.
+The learning rate is zero, so that both trainers sample from the same model throughout. A short sweep
+picks TRL's samples in a pass, and then its way of sampling.
 """
 
 import dataclasses
@@ -31,20 +32,23 @@ def compare(model: str, precision: str, sizes: Sizes, overrides: list[str]) -> s
     trial = Trial(model, precision, True, steps, sizes.warmup_steps, lr=0.0)
     short = dataclasses.replace(trial, steps=steps[: sizes.warmup_steps + sizes.sweep_steps])
 
-    def by_trl(trial: Trial, *micro_batches: int) -> list[Result]:
-        return all_or_exit("benchmarks.contenders.grpo:train", trial, list(micro_batches))
+    def by_trl(trial: Trial, continuous: bool, *micro_batches: int) -> list[Result]:
+        return all_or_exit("benchmarks.contenders.grpo:train", trial, list(micro_batches), continuous)
 
     def by_rayft(reward: str) -> Result:
         own = f"rewards=[{reward}]", f"sampling.per_prompt={PER_PROMPT}", f"sampling.max_tokens={MAX_TOKENS}"
         outcome = public.train(dataclasses.replace(trial, overrides=(*own, *overrides)))
         return sys.exit(outcome.error) if isinstance(outcome, Failure) else outcome
 
-    swept = by_trl(short, *sizes.micro_batches) if sizes.micro_batches[1:] else []
-    speeds = dict(zip(sizes.micro_batches, (_speed(one, short) for one in swept), strict=False))
-    print(f"sweep, samples/s by micro-batch: {speeds}", file=sys.stderr, flush=True)
-    best = max(speeds, key=speeds.__getitem__, default=sizes.micro_batches[0])
+    swept = zip(sizes.micro_batches, by_trl(short, False, *sizes.micro_batches), strict=True)
+    speeds = {(False, size): _speed(one, short) for size, one in swept}
+    size = max(speeds, key=speeds.__getitem__)[1]
+    speeds[True, size] = _speed(by_trl(short, True, size)[0], short)
+    print(f"sweep, samples/s by continuous batching and micro-batch: {speeds}", file=sys.stderr, flush=True)
+    best = max(speeds, key=speeds.__getitem__)
+    sampler = "continuous batching" if best[0] else "`generate`"
     contenders = {
-        f"`GRPOTrainer`, {best} samples a pass": lambda: by_trl(trial, best)[0],
+        f"`GRPOTrainer`, {sampler}, {size} samples a pass": lambda: by_trl(trial, *best)[0],
         "`rayft train`": lambda: by_rayft(f"{__file__}:right_sum"),
         "The same, skipping no sample": lambda: by_rayft(f"{__file__}:never_equal"),
     }
@@ -67,9 +71,15 @@ def _speed(result: Result, trial: Trial) -> float:
 def _table(results: dict[str, list[Result]], trial: Trial) -> str:
     speeds = {name: [_speed(one, trial) for one in rounds] for name, rounds in results.items()}
     peer = statistics.median(next(iter(speeds.values())))
-    lines = ["| | Samples/s | Range | Against TRL | Peak memory, GiB |", "|" + " --- |" * 5]
+    titles = "Samples/s | Range | Against TRL | Peak memory, GiB | Tokens in a sample | Skipped"
+    lines = [f"| | {titles} |", "|" + " --- |" * 7]
     for name, each in speeds.items():
         median, memory = statistics.median(each), max(one.peak_memory_bytes for one in results[name]) / 2**30
-        spread = f"{min(each):.2f}-{max(each):.2f}"
-        lines.append(f"| {name} | {median:.2f} | {spread} | {median / peer:.2f} | {memory:.2f} |")
+        steps = [step for one in results[name] for step in one.logged[trial.warmup_steps :]]
+        length, skipped = (
+            statistics.mean(step.get(key, 0) for step in steps)
+            for key in ("completions/mean_length", "frac_skipped")
+        )
+        speed = f"{median:.2f} | {min(each):.2f}-{max(each):.2f} | {median / peer:.2f}"
+        lines.append(f"| {name} | {speed} | {memory:.2f} | {length:.1f} | {skipped:.0%} |")
     return "\n".join(lines)

@@ -74,7 +74,7 @@ CASES = {
     "grpo": Case(
         SMOLLM,
         True,
-        _changed(_CPU, batch_size=4, steps=4, rounds=2, micro_batches=(8, 16, 32)),
+        _changed(_CPU, batch_size=4, steps=4, rounds=2, micro_batches=(4, 8, 16, 32)),
         _changed(_GPU, micro_batches=(64, 128)),
         "grpo",
     ),

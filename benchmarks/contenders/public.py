@@ -41,6 +41,7 @@ def train(trial: Trial) -> Result | Failure:
         losses=[step["loss"] for step in steps],
         peak_memory_bytes=max(step["peak_memory_bytes"] for step in steps),
         cores_for_others=(timed[-1][1] - timed[0][1]) / (timed[-1][0] - timed[0][0]) if timed[1:] else None,
+        logged=steps if trial.is_grpo else (),
     )
 
 

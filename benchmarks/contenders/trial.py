@@ -1,6 +1,7 @@
 """What a contender is asked to train, and what it reports."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,7 @@ class Result:
     cores_for_others: float | None = None  # used by all other processes of the command, in the timed steps
     notices: tuple[str, ...] = ()
     margins: tuple[str, ...] = ()  # of the start-up check
+    logged: Sequence[dict[str, Any]] = ()  # under GRPO, each step's metrics
 
     def timed_s(self, trial: Trial) -> float:
         """Wall time, so that whatever happens between two steps counts too."""
