@@ -26,8 +26,8 @@ def answer_metrics(job: Job, learner: Learner, heartbeat: Heartbeat) -> dict[str
         for at, each in zip(own, seeds, strict=True)
     ]
     for number, samples in learner.sample(requests, temperature):
-        ids = [one.token_ids for one in samples]
-        texts, prompt = list(map(learner.text_of, ids)), job.prompts[own[number]]
+        ids, prompt = [one.token_ids for one in samples], job.prompts[own[number]]
+        texts = [learner.text_of(one, after=prompt.ids) for one in ids]
         groups.append((own[number], samples, texts, job.rewards and job.rewards.submit(prompt, texts, ids)))
 
     found = []
@@ -66,7 +66,7 @@ def _row(job: Job, learner: Learner, at: int, answer: str) -> dict[str, Any]:
     prompt = job.prompts[at]
     return {
         "set": prompt.set_name,
-        "prompt": learner.text_of(prompt.ids, whole=True),
+        "prompt": learner.text_of(prompt.ids),
         "expected": prompt.answer,
         "answer": answer.strip(),
     }

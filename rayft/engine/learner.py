@@ -205,9 +205,9 @@ class Learner:
         """This rank's requests, by their numbers, as each one's samples end. Every rank must run it out."""
         return self._sampler.sample(requests, temperature)
 
-    def text_of(self, token_ids: list[int], whole: bool = False) -> str:
-        """Without the tokens that end an answer, unless it is wanted `whole`."""
-        return self._sampler.text_of(token_ids, whole)
+    def text_of(self, token_ids: list[int], after: list[int] | None = None) -> str:
+        """An answer, which comes `after` a prompt, is given without what only frames it."""
+        return self._sampler.text_of(token_ids, after)
 
     def add_to_reference(self, batch: RankBatch) -> None:
         """Scores, with the weights as they are, all that the batch will ask the reference for."""

@@ -120,7 +120,7 @@ def _sampled(job: Job, learner: Learner, batch: RankBatch, step: int, heartbeat:
     rewards, groups = job.rewards if learner.objective.uses_rewards else None, []
     for at, samples in learner.sample(requests, training_temperature(config)):
         prompt, ids = prompts[at], [one.token_ids for one in samples]
-        texts, prompt_ids = list(map(learner.text_of, ids)), np.array(prompt.ids)
+        texts, prompt_ids = [learner.text_of(one, after=prompt.ids) for one in ids], np.array(prompt.ids)
         group = [
             Rollout(
                 step=step,

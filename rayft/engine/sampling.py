@@ -48,7 +48,6 @@ class LiveSampler:
         self._opened = OpenedModel(job.config.model)
         self._generation = self._opened.generation_config(job.end_ids)
         self._end_ids = self._generation.eos_token_id or ()
-        self._unspoken = framing_ids(skeleton.model.config, self._generation)
         self._samplers: dict[float, Sampler] = {}
 
     def sample(self, requests: Sequence[Request], temperature: float) -> Iterator[tuple[int, list[Sample]]]:
@@ -68,8 +67,12 @@ class LiveSampler:
         with self._with_whole_weights():
             yield from self._samplers[temperature].sample(requests, on_token)
 
-    def text_of(self, token_ids: list[int], whole: bool) -> str:
-        return spoken(self._opened.tokenizer, token_ids, () if whole else self._unspoken)
+    def text_of(self, token_ids: list[int], after: list[int] | None) -> str:
+        return spoken(self._opened.tokenizer, token_ids, self._unspoken if after else (), after or [])
+
+    @functools.cached_property
+    def _unspoken(self) -> set[int]:
+        return framing_ids(self._skeleton.model.config, self._generation, self._opened.tokenizer)
 
     @functools.cached_property
     def _whole_model(self) -> Any:

@@ -46,7 +46,8 @@ class Answerer:
             requests = [model.request(ids.tolist(), number) for number, ids in batch]
             for at, samples in model.sampler.sample(requests):
                 found[batch[at][0]] = [
-                    (model.text(one.token_ids), one.finish_reason, len(one.token_ids)) for one in samples
+                    (model.text(requests[at].prompt, one.token_ids), one.finish_reason, len(one.token_ids))
+                    for one in samples
                 ]
                 while pieces and all(number in found for number in pieces[0]):
                     yield {number: found.pop(number) for number in pieces.pop(0)}

@@ -52,14 +52,16 @@ def generate(
         data_format = stored.record.resolved.data_format
         if not (ids := prompt_ids(prompt, stored.config, vocabulary_for(stored.model), data_format, system)):
             raise DataError("The prompt is empty. Give the text that the model should continue.")
+        if not prompt.strip():
+            on_notice("The prompt is empty.")
         limit = min(max_new_tokens, room_to_answer(stored.model.architecture, len(ids)))
         model = LocalModel(stored, stored.config.parallel.device)
         request = dataclasses.replace(model.request(ids, 0), max_tokens=limit)
 
         def answer(speaker: Speaker) -> str:
-            stream = _Stream(model.text, functools.partial(on_text, speaker))
+            stream = _Stream(functools.partial(model.text, ids), functools.partial(on_text, speaker))
             ((_, (sample,)),) = model.sampler.sample([request], stream.add)
-            stream.send(text := model.text(sample.token_ids))
+            stream.send(text := model.text(ids, sample.token_ids))
             if sample.finish_reason == "length":
                 on_notice(f"The {speaker} model's answer was cut off after {limit} tokens.")
             return text

@@ -44,7 +44,7 @@ class LocalModel:
         self.model.to(self._device).eval()
         self.model.generation_config = settings = generation_config(run.record, run.model)
         ends, sampling = settings.eos_token_id or (), config.sampling
-        self._unspoken = {*framing_ids(self.model.config, settings), settings.pad_token_id}
+        self._unspoken = {*framing_ids(self.model.config, settings, self._tokenizer), settings.pad_token_id}
         self.sampler = Sampler(
             self.model, ends, temperature=sampling.temperature or 0.0, cache_tokens=sampling.cache_tokens
         )
@@ -68,8 +68,8 @@ class LocalModel:
         seeds = tuple(derived_seed(seed, "generate", row, one) for one in range(sampling.per_prompt or 1))
         return Request(prompt, seeds, sampling.max_tokens)
 
-    def text(self, ids: Sequence[int]) -> str:
-        return spoken(self._tokenizer, ids, self._unspoken)
+    def text(self, prompt: list[int], answer: Sequence[int]) -> str:
+        return spoken(self._tokenizer, answer, self._unspoken, prompt)
 
 
 def _place(parameters: int, dtype: torch.dtype, device: str) -> tuple[torch.device, torch.dtype]:

@@ -38,14 +38,8 @@ class PromptFile:
         self._run, self._system, self._spool = run, system, spool
         self._encoder = encoder_for(recipe_for(run.config.data, vocabulary_for(run.model)))
         self._format = run.record.resolved.data_format.split(", ")[0]
-        self.rows = self.skipped = 0
-        self.digest = ""
-
-    @property
-    def answers_follow_a_space(self) -> bool:
-        """rayft's plain template puts one after `Assistant:`. It is no part of the answer."""
-        recipe = self._encoder.recipe
-        return recipe.framing.is_causal and not recipe.templates and not self._encoder.is_plain(self._format)
+        self.rows = self.skipped = self._empty = 0
+        self.digest = self._first_empty = ""
 
     def read(self, sources: list[Source], notice: Callable[[str], None]) -> None:
         config, digest, first_fault = self._run.config, hashlib.sha256(), ""
@@ -56,7 +50,7 @@ class PromptFile:
         for chunk in chunks_as_prompts(corpus_of(config, "--data", sources)):
             for position, given in chunk.rows():
                 try:
-                    rows = self._rows_of(given, chunk)
+                    rows = self._rows_of(given, chunk, position)
                 except BadRow as fault:
                     cause = f"{place(chunk.name, position)}: {fault}."
                     if not config.data.skip_bad_rows:
@@ -78,6 +72,8 @@ class PromptFile:
             raise DataError(f"--data: {sources[0].path} has no row to answer. {first_fault or 'Check it.'}")
         if self.skipped:
             notice(f"{counted(self.skipped, 'row')} cannot be answered. The first is {first_fault}")
+        if self._empty:
+            notice(f"{counted(self._empty, 'row')} with an empty prompt (first: {self._first_empty}).")
         self.digest = digest.hexdigest()
 
     def __iter__(self) -> Iterator[Row]:
@@ -92,7 +88,7 @@ class PromptFile:
             if not is_done[number] and isinstance(ids := json.loads(line)[1], list):
                 yield number, np.array(ids, np.int32)
 
-    def _rows_of(self, given: dict[str, Any] | BadRow, chunk: Chunk) -> list[Row]:
+    def _rows_of(self, given: dict[str, Any] | BadRow, chunk: Chunk, position: int) -> list[Row]:
         encoder, rows = self._encoder, list[Row]()
         is_plain = encoder.is_plain(self._format)
         for asked, prompt in prompts_in(given, chunk, encoder, system=self._system, text_is_plain=is_plain):
@@ -105,6 +101,9 @@ class PromptFile:
                 room_to_answer(self._run.model.architecture, len(prompt.ids))
             except DataError as error:
                 raise BadRow(str(error).replace("The prompt", "its prompt").rstrip(".")) from None
+            if "empty_question" in asked.remarks:
+                self._empty += 1
+                self._first_empty = self._first_empty or place(chunk.name, position)
             rows.append((prompt.columns, prompt.ids))
         return rows
 

@@ -178,11 +178,10 @@ def _collect(
 def _with_answers(
     prompts: PromptFile, output: AnswerFile, counts: collections.Counter[str]
 ) -> Iterator[dict[str, Any]]:
-    space = " " * prompts.answers_follow_a_space
     for number, (columns, ids) in enumerate(prompts):
         answers = [] if isinstance(ids, str) else output.answers_to(number)
         reasons = [reason for _, reason, _ in answers]
         counts.update(reasons, tokens=sum(tokens for *_, tokens in answers))
-        texts = [text.removeprefix(space) for text, *_ in answers]
+        texts = [text for text, *_ in answers]
         skip = {"skip_reason": ids} if isinstance(ids, str) else {}
         yield columns | {"completions": texts, "finish_reasons": reasons} | skip

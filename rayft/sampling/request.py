@@ -1,11 +1,13 @@
 """What the sampler is asked, and what it gives back."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rayft.errors import DataError
+
+_SPEAKER = "Assistant:"  # ends the plain template's prompts. The space after it is no part of the answer
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,17 @@ def room_to_answer(architecture: Any, prompt_length: int) -> int:
     return positions - (1 if architecture.is_encoder_decoder else prompt_length)
 
 
-def framing_ids(architecture: Any, generation: Any) -> set[int]:
-    """The tokens that only end an answer or, as BART's first one does, begin it."""
-    names = ("bos_token_id", "forced_bos_token_id") if architecture.is_encoder_decoder else ()
-    starts = (getattr(generation, name, None) for name in names)
-    return {*(generation.eos_token_id or ()), *(one for one in starts if one is not None)}
+def framing_ids(architecture: Any, generation: Any, tokenizer: Any) -> set[int]:
+    """The tokens that only end an answer or, as BART's first one and mBART's language do, frame it."""
+    around = []
+    if architecture.is_encoder_decoder:
+        around = [generation.bos_token_id, generation.forced_bos_token_id, *tokenizer("")["input_ids"]]
+    return {*(generation.eos_token_id or ()), *(one for one in around if one is not None)}
 
 
-def spoken(tokenizer: Any, token_ids: Iterable[int], end_ids: Collection[int]) -> str:
+def spoken(tokenizer: Any, token_ids: Iterable[int], end_ids: Collection[int], prompt: Sequence[int]) -> str:
     """A sample's text. Special tokens other than its end stay: the model may have learned to write them."""
     ids = [one for one in token_ids if one not in end_ids]
-    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+    text = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+    has_speaker = text.startswith(" ") and tokenizer.decode(prompt[-len(_SPEAKER) :]).endswith(_SPEAKER)
+    return text[has_speaker:]
