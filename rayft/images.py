@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import io
 import json
 import math
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
@@ -16,7 +18,7 @@ import numpy as np
 import PIL.Image
 
 from rayft.batch import Image
-from rayft.errors import DataError, ModelError, SetupError
+from rayft.errors import DataError, ModelError
 from rayft.storage.location import open_folder
 
 MAX_PIXELS = 80_000_000
@@ -112,26 +114,22 @@ class Processor:
     @functools.cached_property
     def digest(self) -> str:
         """Of all that decides an image's tokens and pixels, but for the tokenizer."""
-        return hashlib.sha256(repr((self.settings_files, self.max_pixels)).encode()).hexdigest()
+        files = {name: one for name, one in self._files.items() if name.startswith("chat_template.")}
+        basis = sorted((files | self.settings_files).items()), self.max_pixels
+        return hashlib.sha256(repr(basis).encode()).hexdigest()
 
     @functools.cached_property
     def own(self) -> Any:
         """The transformers processor."""
-        from transformers import AutoProcessor
-        from transformers.utils import is_torchvision_available
-
-        # Without it some processors fall back to Pillow, whose pixels differ.
-        if not is_torchvision_available():
-            raise SetupError("Images need torchvision, which is not installed here. Run rayft doctor.")
         with tempfile.TemporaryDirectory() as folder:
             for name, content in self._files.items():
                 (path := Path(folder, name)).parent.mkdir(exist_ok=True, parents=True)
                 path.write_bytes(content)
             try:
-                processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+                processor = open_processor(folder)
             except Exception as error:
                 raise self._unusable(" ".join(str(error).replace(folder, self.name).split())) from error
-        if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
+        if not getattr(processor, "image_token", None):
             raise self._unusable(f"{type(processor).__name__} has no token that stands for an image.")
         return processor
 
@@ -201,6 +199,48 @@ class Processor:
             f"model.name: cannot use the processor of {self.name}: {cause}\n"
             "Choose another model, or remove the images from the data."
         )
+
+
+def open_processor(folder: str | Path) -> Any:
+    """What `AutoProcessor` opens, but for text and images only, and with Pillow doing the resizing.
+
+    torchvision's pixels differ a little, so a run would depend on whether a node has it. And a build of it
+    that does not fit torch breaks all of transformers, so rayft does not ask for it.
+    """
+    from transformers import AutoImageProcessor, AutoTokenizer
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    paths = (Path(folder, name) for name in (*PROCESSOR_FILES, "tokenizer_config.json", "config.json"))
+    stored = [json.loads(path.read_bytes()) for path in paths if path.is_file()]
+    named = (
+        one.get("processor_class") or PROCESSOR_MAPPING_NAMES.get(one.get("model_type")) for one in stored
+    )
+    kind = processor_class(next(filter(None, named), "no processor"))
+    parts = dict.fromkeys(kind.get_attributes()) | {
+        "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False),
+        "tokenizer": AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
+    }
+    return kind.from_dict(kind.get_processor_dict(folder)[0] | parts)
+
+
+def processor_class(name: str) -> Any:
+    """transformers' class of that name, which here takes None for its parts for video and audio."""
+    import transformers
+
+    is_missing = name == "PixtralProcessor" and not transformers.utils.is_torchvision_available()
+    own = _pixtral_processor() if is_missing else getattr(transformers, name)
+    return type(name, (own,), {"check_argument_for_proper_class": lambda *_: None})
+
+
+def _pixtral_processor() -> Any:
+    """Its module imports one function from torchvision's image processor. Pillow's has the same one."""
+    package = "transformers.models.pixtral"
+    absent = f"{package}.image_processing_pixtral"
+    sys.modules[absent] = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+    try:
+        return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+    finally:
+        del sys.modules[absent]
 
 
 def _with_fewer_tiles(settings_file: bytes, max_pixels: int | None) -> bytes:
