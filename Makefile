@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 TRITON := .venv/triton
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
-.PHONY: install demo test slow-tests gpu-check families mutations kernels histories autoscaling lint services image lock
+.PHONY: install demo test slow-tests recipes gpu-check families mutations kernels histories autoscaling lint services image lock
 
 install: $(INSTALLED)
 
@@ -44,6 +44,10 @@ slow-tests: install $(TRITON)
 	$(BIN)/python -m tests.support.hub_models
 	$(BIN)/python -m pytest -m 'slow and not cluster' --numprocesses 2 --dist loadfile
 	$(BIN)/python -m pytest -m 'slow and cluster'
+
+# The manual's recipes, each in an empty folder and with tiny models.
+recipes: install
+	$(BIN)/python -m tests.docs.recipes
 
 # Every model type in the installed transformers. It writes docs/reference/models.md.
 families: install

@@ -1,4 +1,4 @@
-# The walk-through of docs/guides/clusters.md: a small model on one cheap GPU.
+# The walk-through of docs/guides/kubernetes.md: a small model on one cheap GPU.
 name: first-run
 storage: s3://YOUR-BUCKET/runs
 model:

@@ -1,5 +1,5 @@
 # An MLflow server at http://mlflow:5000, with its records in PostgreSQL and its files in S3.
-# It has no login and no address outside the cluster. docs/guides/clusters.md fills in YOUR-BUCKET and the
+# It has no login and no address outside the cluster. docs/guides/kubernetes.md fills in YOUR-BUCKET and the
 # image, and makes the Secret `mlflow-database`.
 apiVersion: apps/v1
 kind: Deployment

@@ -300,7 +300,7 @@ def test_the_committed_manifests_are_the_generators():
 
 def test_the_default_image_is_this_release_everywhere():
     assert K8sConfig.image == f"rayft:{version('rayft')}"
-    for name in ("cluster/mlflow.yaml", "docs/guides/clusters.md"):
+    for name in ("cluster/mlflow.yaml", "docs/guides/kubernetes.md"):
         assert set(re.findall(r"rayft:[\d.]+\d", (REPOSITORY / name).read_text())) == {K8sConfig.image}
 
 
