@@ -79,7 +79,8 @@ def cases(memory_bytes: int) -> dict[str, Case]:
 
 def run_until(deadline: float, *arguments: str, on_one_device: bool = True) -> tuple[bool, str]:
     """Whether Python ran those well, and what it printed."""
-    variables = environment() if on_one_device else dict(os.environ)
+    # Tests run side by side, where each one's threads would spin on all the cores.
+    variables = environment() if on_one_device else {"OMP_NUM_THREADS": "2", **os.environ}
     variables |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         command, ending = [sys.executable, *arguments], ""

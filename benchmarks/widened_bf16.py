@@ -6,6 +6,7 @@ the CPU kernels reaches every thread and compiled code, and unlike a dispatch mo
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,23 +15,27 @@ _PRODUCTS = {"mm": False, "bmm": False, "addmm": True, "baddbmm": True}  # wheth
 
 
 @functools.cache  # which also keeps the library, and so its kernels, alive
-def widen_products() -> torch.library.Library:
+def widen_products(
+    widen: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.float,
+) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for product, in_place in _PRODUCTS.items():
         plain = torch.library.get_kernel(f"aten::{product}", "CPU")
         for name in (product, f"{product}.out", *([f"{product}_"] if in_place else [])):
             own = torch.library.get_kernel(f"aten::{name}", "CPU")
-            kernel = functools.partial(_product, own, plain, name.endswith("_"))
+            kernel = functools.partial(_product, widen, own, plain, name.endswith("_"))
             with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
                 library.impl(name, kernel, "CPU", with_keyset=True)
     return library
 
 
-def _product(own: Any, plain: Any, in_place: bool, keys: Any, *tensors: torch.Tensor, **named: Any) -> Any:
+def _product(
+    widen: Any, own: Any, plain: Any, in_place: bool, keys: Any, *tensors: torch.Tensor, **named: Any
+) -> Any:
     if any(tensor.dtype != torch.bfloat16 for tensor in tensors):
         return own.call_boxed(keys, *tensors, **named)
     out = tensors[0] if in_place else named.pop("out", None)
-    wide = plain.call_boxed(keys, *(tensor.float() for tensor in tensors), **named)
+    wide = plain.call_boxed(keys, *map(widen, tensors), **named)
     if out is None:
         return wide.bfloat16()
     return (out if out.shape == wide.shape else out.resize_(wide.shape)).copy_(wide)

@@ -121,7 +121,7 @@ def _weights_digest(job: Job, learner: Learner) -> str:
     if not parts:
         return _digest()
     bits = [part.value.view(_INTEGERS.get(part.value.itemsize, torch.uint8)) for part in parts.values()]
-    own = torch.stack([one.sum(dtype=one.dtype).long() for one in bits]).cpu()
+    own = torch.stack([one.sum(dtype=one.dtype).long().cpu() for one in bits])  # not all are offloaded
     first = ranks.rank - placement.shard_index
     of_replica = torch.stack(ranks.each(own)[first : first + placement.shard_count]).sum(dim=0)
     # ZeRO-3 empties a parameter, so only the skeleton knows its size.

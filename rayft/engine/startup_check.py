@@ -110,26 +110,34 @@ class StartupCheck:
         """`own` is the plan with none of rayft's kernels."""
         self._subject, self._own_plan, self._longest, self._seed = subject, own, longest, seed
         self._model, self._device, self._needs_scores = subject.model, subject.placement.device, False
-        lengths = [min(size, longest + 1) for size in _LENGTHS[self._device.type == "cpu"]]
-        self.trials = Trials(subject, own, lengths, seed)
+        self._lengths = [min(size, longest + 1) for size in _LENGTHS[self._device.type == "cpu"]]
+        self.trials = Trials(subject, own, self._lengths, seed)
         self._model.eval()
 
     def check_it_writes(self) -> None:
         """Refuses a model that needs more than text, or whose predictions change with later tokens."""
+        # Trials of its own, since what they measure would not hold once the adapters have random values.
+        trials = Trials(self._subject, self._own_plan, self._lengths, self._seed)
+        trials.margins = self.trials.margins
         self._model.follow(self._own_plan)
-        first, second = (example.input_ids for example in self.trials.examples)
+        first, second = (example.input_ids for example in trials.examples)
         half = len(second) // 2
         rows = first[: len(second)], np.concatenate([first[:half], second[half:]])
         remedy = "Use a causal language model or an encoder-decoder."
+
+        def early_losses(row: np.ndarray) -> Results:
+            torch.manual_seed(0)
+            return Results(trials.losses(trials.batch([Sequence(row, row)]), [1])[: half - 1])
+
         try:
-            own, other = (Results(self._seeded_losses(Sequence(row, row), 0)[: half - 1]) for row in rows)
+            own, other = map(early_losses, rows)
         except (TypeError, ValueError) as error:
             raise ModelError(
                 f"model.name: this model does not run on text alone. It says: {first_line(error)}. {remedy}"
             ) from error
         is_told = half > 1 and not self._model.model.config.is_encoder_decoder
         is_told = self._subject.ranks.all(is_told and bool(own.losses.isfinite().all()))
-        if is_told and self.trials.difference("later tokens", other, own):
+        if is_told and trials.difference("later tokens", other, own):
             raise ModelError(
                 f"model.name: this model's tokens see those after them, so it cannot learn to write. {remedy}"
             )
@@ -286,11 +294,13 @@ class StartupCheck:
 
         def together() -> Results:
             batch = trials.batch([first, second])
-            losses = trials.losses(batch)
+            losses = trials.losses(batch, [0, 1])
             # With the same shapes the arithmetic is the same, so this shows a leak far below the noise.
             other = Sequence(np.roll(first.input_ids, 1), np.roll(first.labels, 1))
             start = len(trials.batch([first]).targets)
-            change = (trials.losses(trials.batch([other, second])) - losses)[start:].cpu().abs().mean()
+            change = (
+                (trials.losses(trials.batch([other, second]), [0, 1]) - losses)[start:].cpu().abs().mean()
+            )
             if documents := batch.inputs.get("documents"):
                 self._needs_scores = documents.needs_scores
                 if documents.unsupported:
@@ -305,10 +315,10 @@ class StartupCheck:
         return trials.agreed(causes[0] if causes else fault)
 
     def _allowed_leak(self) -> float:
-        """The shapes of experts' products, and so their rounding, do depend on the other examples' tokens."""
+        """Under free routing, other examples' tokens change the shapes of products, and so their rounding."""
         dtype, names = self._subject.placement.dtype, (name for name, _ in self._model.named_modules())
         is_noise = dtype.itemsize == 2 and any(re.search("expert|moe", name) for name in names)
-        return math.inf if is_noise else _LEAK[dtype]
+        return math.inf if is_noise and not self.trials.routers else _LEAK[dtype]
 
     @torch.no_grad()
     def _logit_transform(self) -> LogitTransform | None:

@@ -5,6 +5,7 @@ model's own code runs once more, on values that are nudged by their last bit.
 
 Most of that noise is rounding that the later blocks magnify, and in 8 bits it would hide a gradient of zero.
 So a trial of gradients gives each block that rayft can fuse the same input as the model's own block had.
+In a mixture of such blocks, a token also keeps its experts in all trials: rounding would flip a near tie.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ from rayft.engine.ranks import Ranks
 from rayft.errors import LOST_PEER, OUT_OF_MEMORY, InputError
 from rayft.execution import ExecutionPlan, Margin
 from rayft.models.forward.collate import MicroBatch, moved
-from rayft.models.forward.fused.block import can_fuse
+from rayft.models.forward.fused.block import can_fuse, has_experts
+from rayft.models.forward.fused.mixture import router_of
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.names import plain_name
 from rayft.models.opened import OpenedModel
@@ -48,6 +50,7 @@ _SENTENCES = (
 LOSS = "loss"
 _TIMES_THE_NOISE = 3.0
 _MOST_MEASUREMENTS = 4  # one may miss a rare event, such as a token that goes to another expert
+_FEWEST_DISTINCT_TOKENS = 8  # in a sentence, from a tokenizer that can spell English
 # Smaller differences need no measurement to pass: those of losses, and those of gradients.
 _LEAST_TOLERANCE = {torch.float32: (2e-5, 2e-3), torch.float16: (1e-3, 1e-2), torch.bfloat16: (3e-3, 3e-2)}
 _FP8 = torch.float8_e4m3fn
@@ -89,6 +92,8 @@ class Trials:
         self._noise: dict[tuple[bool, bool], list[dict[str, float]]] = defaultdict(list)
         self._pinned_blocks = subject.blocks if can_fuse(subject.model.model, subject.blocks) else []
         self._outputs: dict[nn.Module, torch.Tensor] = {}  # of the model's own blocks, a row for each token
+        self.routers = [router_of(block.mlp) for block in self._pinned_blocks if has_experts(block)]
+        self._choices: dict[nn.Module, torch.Tensor] = {}  # of each router, a row for each token
         self.raised, self._loss_scale = 0, 1.0
 
     @functools.cached_property
@@ -113,8 +118,10 @@ class Trials:
         return self._model.batch(examples, self._subject.placement.device, seeds)
 
     @torch.no_grad()
-    def losses(self, batch: MicroBatch) -> torch.Tensor:
-        losses: torch.Tensor = self._backend.forward(batch)[1]
+    def losses(self, batch: MicroBatch, group: Collection[int] = ()) -> torch.Tensor:
+        """With the numbers of examples that are as long as the batch's, it is routed as those are."""
+        with self._routed(group, batch):
+            losses: torch.Tensor = self._backend.forward(batch)[1]
         return losses
 
     def trained(self) -> Results:
@@ -128,9 +135,9 @@ class Trials:
         for group, weight in groups:
             batch = self.batch([self.examples[at] for at in group], list(map(str, group)))
             # The backends average over ranks, and those that share a pass each have a part of its gradient.
-            with self._pinned(group, batch):
+            with self._routed(group, batch), self._pinned(group, batch):
                 loss, own, _ = self._backend.forward(batch, weight * plan.sequence * self._loss_scale)
-            self._backend.backward(loss, last=count - 1 in group)
+                self._backend.backward(loss, last=count - 1 in group)  # a recomputed block routes again
             losses.append(own)
         # An odd step does not keep to one column.
         parts = [grad[:: len(grad) // _SAMPLED | 1] for grad in self._backend.gradients()]
@@ -139,7 +146,7 @@ class Trials:
         return Results(torch.cat(losses), list(sample))
 
     def forward(self, count: int) -> Results:
-        return Results(self.losses(self.batch(self.examples[:count])))
+        return Results(self.losses(self.batch(self.examples[:count]), range(count)))
 
     def fault_in_training(self, name: str, plan: ExecutionPlan) -> str | None:
         """And in evaluation, which has compiled kernels of its own and passes on each block's real output."""
@@ -237,13 +244,7 @@ class Trials:
         """Each block's output gets the values of the model's own, and keeps its gradient."""
         if not self._outputs:
             return contextlib.nullcontext()
-        # Numbers in place of the ids show where the plan puts each token. Padding is 0.
-        ends = np.cumsum([len(one.input_ids) for one in self.examples])
-        each = np.split(1 + np.arange(ends[-1]), ends)
-        if (distinct := getattr(batch.inputs.get("documents"), "places", None)) is None:
-            places = self.batch([Sequence(each[at], each[at]) for at in group]).inputs["input_ids"]
-        else:  # prefixes are reused
-            places = moved(np.concatenate([each[at][:-1] for at in group]), distinct.device)[distinct][None]
+        places = self._places(group, batch)
 
         def pin(block: nn.Module, rows: torch.Tensor) -> torch.Tensor:
             own = functional.embedding((places - 1).clamp(min=0), self._outputs[block])
@@ -251,8 +252,39 @@ class Trials:
 
         return _hooked(self._pinned_blocks, pin)
 
+    @contextlib.contextmanager
+    def _routed(self, group: Collection[int], batch: MicroBatch) -> Iterator[None]:
+        """Each token goes to the experts that it had in its first pass, with this pass's weights for them."""
+
+        def route(places: torch.Tensor, router: nn.Module, given: tuple[Any, ...], output: Any) -> Any:
+            (rows,), (logits, weights, chosen) = given, output
+            own = places[rows.storage_offset() // rows.shape[-1] :][: len(rows)]  # the rows may be a tile
+            count = 1 + sum(len(one.input_ids) for one in self.examples)
+            kept = self._choices.setdefault(router, chosen.new_full((count, chosen.shape[1]), -1))
+            kept[own] = torch.where(kept[own] < 0, chosen, kept[own])
+            shares = logits.float().softmax(dim=1).gather(1, kept[own])
+            if getattr(router, "norm_topk_prob", True):
+                shares = shares / shares.sum(dim=1, keepdim=True)
+            return logits, shares.to(weights.dtype), kept[own]
+
+        with contextlib.ExitStack() as hooks:
+            if group and self.routers:
+                hook = functools.partial(route, self._places(group, batch).flatten())
+                for router in self.routers:
+                    hooks.enter_context(router.register_forward_hook(hook))
+            yield
+
+    def _places(self, group: Collection[int], batch: MicroBatch) -> torch.Tensor:
+        """Numbers in place of the ids show where the plan puts each token. Padding is 0."""
+        ends = np.cumsum([len(one.input_ids) for one in self.examples])
+        each = np.split(1 + np.arange(ends[-1]), ends)
+        if (distinct := getattr(batch.inputs.get("documents"), "places", None)) is not None:  # of prefixes
+            return moved(np.concatenate([each[at][:-1] for at in group]), distinct.device)[distinct][None]
+        places: torch.Tensor = self.batch([Sequence(each[at], each[at]) for at in group]).inputs["input_ids"]
+        return places
+
     def _each_alone(self) -> torch.Tensor:
-        return torch.cat([self.losses(self.batch([one])) for one in self.examples])
+        return torch.cat([self.losses(self.batch([one]), [at]) for at, one in enumerate(self.examples)])
 
     def _overflowed(self, own: Results) -> bool:
         """Or came so close to it that a sound trial might."""
@@ -318,7 +350,9 @@ def _text(subject: Subject, first_sentence: int, length: int) -> Sequence:
     with contextlib.suppress(InputError):  # a bare architecture has no tokenizer, and knows no language
         ids = subject.opened.tokenizer(text, verbose=False)["input_ids"]
     vocabulary = subject.opened.architecture.get_text_config().vocab_size
-    row = np.resize(ids if subject.ranks.all(bool(ids)) else list(text.encode()), length) % vocabulary
+    # One unknown token over and over would give attention nothing to choose between.
+    is_spelt = subject.ranks.all(len(set(ids)) >= _FEWEST_DISTINCT_TOKENS)
+    row = np.resize(ids if is_spelt else list(text.encode()), length) % vocabulary
     return Sequence(row, row)
 
 

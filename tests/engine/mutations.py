@@ -1,6 +1,6 @@
 """`make mutations`: does the start-up check catch each fused gradient when it is made wrong?
 
-python -m tests.engine.mutations [deep | mixture | smollm] [lora.r=16 | lora=null]
+python -m tests.engine.mutations [deep | qwen3_moe | gpt_oss | smollm] [lora.r=16 | lora=null] [sound | wrong]
 
 A figure is the trial's largest difference over its tolerance, so above 1 the trial fails. A run in fp8 must
 pass the trial in bf16 and then the one in fp8.
@@ -15,8 +15,9 @@ import types
 from pathlib import Path
 from unittest import mock
 
-from torch.nn import functional
+from torch import nn
 
+from benchmarks.widened_bf16 import widen_products
 from rayft.engine.job import Job
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
@@ -24,8 +25,9 @@ from rayft.engine.startup_check import StartupCheck
 from rayft.engine.trials import Subject
 from rayft.execution import ExecutionPlan
 from rayft.models.forward import head
-from rayft.models.forward.cpu.widening import widened
+from rayft.models.forward.cpu import widening
 from rayft.models.forward.fused import fp8, lora_down, mixture, pointwise, projections
+from rayft.models.forward.fused.block import has_experts
 from rayft.models.opened import OpenedModel
 from tests.support.hub_models import SMOLLM
 from tests.support.ranks import in_this_process
@@ -33,7 +35,12 @@ from tests.support.tiny import save_model, tiny_config
 
 FACTORS = {"bf16": (0.5, 1.5, 0, -1), "fp8": (0, -1)}
 LORA, FULL = "lora.r=16", "lora=null"
-_LINEAR, _PRODUCT = functional.linear, fp8.product
+PARTS = ("sound", "wrong")
+_PRODUCT = fp8.product
+# There the residual sum and the norm are one step.
+_AS_ON_A_GPU = mock.patch.object(
+    pointwise, "compiled", types.SimpleNamespace(is_worth_compiling=lambda _: True)
+)
 
 
 def scaled(owner, name, chosen=None, applies=lambda *_, **__: True):
@@ -56,12 +63,9 @@ def scaled(owner, name, chosen=None, applies=lambda *_, **__: True):
 
 
 def as_on_a_gpu(mutation):
-    """There the residual sum and the norm are one step."""
-
     @contextlib.contextmanager
     def patch(factor):
-        always = types.SimpleNamespace(is_worth_compiling=lambda _: True)
-        with mock.patch.object(pointwise, "compiled", always), mutation(factor):
+        with _AS_ON_A_GPU, mutation(factor):
             yield
 
     return patch
@@ -107,15 +111,18 @@ OF_EXPERTS = {
         "experts' A": experts(6, None, 3),
         "experts' B": experts(7, None, 3),
     },
-    FULL: {"routing weights": experts(3, 4), "experts' weights": experts(5, None, 3)},
+    FULL: {
+        "routing weights": experts(3, 4),
+        "experts' bias": experts(4, 5),
+        "experts' weights": experts(5, None, 3),
+    },
 }
 
 
-def save_mixture(folder):
-    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "initializer_range": 0.125, "head_dim": 16}
-    return save_model(
-        folder, "qwen3_moe", num_hidden_layers=8, num_experts=16, num_experts_per_tok=4, **sizes
-    )
+def save_mixture(folder, kind="qwen3_moe", blocks=8):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "initializer_range": 0.125, "head_dim": 16}
+    sizes |= {"moe_intermediate_size": 32, "num_local_experts": 16, "num_experts_per_tok": 4}
+    return save_model(folder, kind, num_hidden_layers=blocks, **sizes)
 
 
 def save_deep(folder, blocks=32, width=64):
@@ -123,42 +130,57 @@ def save_deep(folder, blocks=32, width=64):
     return save_model(folder, num_hidden_layers=blocks, attention_bias=True, **sizes)
 
 
-def figures(send, model, tuning, seeds):
-    """For each precision, the sound path's figure under each seed, and each mutation's under each factor."""
+MODELS = {
+    "deep": save_deep,
+    "qwen3_moe": save_mixture,
+    "gpt_oss": functools.partial(save_mixture, kind="gpt_oss"),
+    "smollm": lambda _: SMOLLM,
+}
+
+
+def subject_of(model, *settings):
+    """And the plan that the start-up check chose for it in bf16."""
     with tempfile.TemporaryDirectory() as folder:
-        config = tiny_config(model, folder, tuning, "model.precision=bf16", "parallel.reshard=false")
-        learner, _ = load(Job(config, folder, 1, 64, False, 0, "bare", (1,)), Ranks())
+        config = tiny_config(model, folder, "model.precision=bf16", "parallel.reshard=false", *settings)
+        learner, notices = load(Job(config, folder, 1, 256, False, 0, "bare", (1,)), Ranks())
+    assert learner.plan.fused_blocks, notices
     parts = learner.skeleton.blocks, learner.backend, learner.placement, learner.ranks, learner.trained
-    subject = Subject(OpenedModel(config.model), learner.model, *parts)
-    assert learner.plan.fused_blocks
-    plans = {"bf16": learner.plan, "fp8": dataclasses.replace(learner.plan, fp8_products=True)}
-    lacks = {"layer's bias"} if not any(name.endswith("bias") for name in learner.trained) else set()
-    mutations = MUTATIONS[tuning]
-    if hasattr(subject.blocks[0].mlp, "experts"):
-        mutations, plans = OF_EXPERTS[tuning], {"bf16": learner.plan}  # mixtures are refused in fp8
+    return Subject(OpenedModel(config.model), learner.model, *parts), learner.plan
+
+
+def figure(trials, plan):
+    trials.margins.clear()
+    fault = trials.fault_in_training("", plan)
+    assert not trials.raised, fault
+    used = max(margin.used for margin in trials.margins)
+    assert bool(fault) == (used > 1)
+    return used
+
+
+def figures(send, model, tuning, seeds, parts=PARTS):
+    """For each precision, the sound path's figure under each seed, and each mutation's under each factor."""
+    subject, plan = subject_of(model, tuning)
+    plans, mutations = {"bf16": plan, "fp8": dataclasses.replace(plan, fp8_products=True)}, MUTATIONS[tuning]
+    if has_experts(subject.blocks[0]):
+        plans, mutations = {"bf16": plan}, OF_EXPERTS[tuning]  # mixtures are refused in fp8
+    has_biases = any(name.endswith("bias") for name in subject.trained)
+    mutations = {name: one for name, one in mutations.items() if has_biases or not name.endswith("bias")}
     sound, wrong = {precision: [] for precision in plans}, {}
-
-    def figure(trials, precision):
-        trials.margins.clear()
-        fault = trials.fault_in_training("", plans[precision])
-        assert not trials.raised, fault
-        used = max(margin.used for margin in trials.margins)
-        assert bool(fault) == (used > 1)
-        return used
-
-    for seed in range(seeds):
-        trials = StartupCheck(subject, ExecutionPlan(), 64, seed).trials
+    for seed in range(seeds if "sound" in parts else 1):
+        # The model's own results and its noise are found once, for all trials under this seed.
+        trials = StartupCheck(subject, ExecutionPlan(), 256, seed).trials
         with trials.with_random_lora_b(0):
             for precision in plans:
-                sound[precision].append(figure(trials, precision))
+                with _AS_ON_A_GPU if seed % 2 else contextlib.nullcontext():
+                    sound[precision].append(figure(trials, plans[precision]))
             send(f"sound, seed {seed}: {', '.join(f'{one} {sound[one][-1]:.2f}' for one in plans)}")
-            for name, mutation in mutations.items() if seed == 0 else ():
-                cases = [(one, factor) for one in plans for factor in FACTORS[one] if name not in lacks]
+            for name, mutation in mutations.items() if seed == 0 and "wrong" in parts else ():
+                cases = [(one, factor) for one in plans for factor in FACTORS[one]]
                 cases = [case for case in cases if name != "fp8 product" or case[0] == "fp8"]
                 for precision, factor in cases:
                     with mutation(factor):
-                        wrong[name, precision, factor] = figure(trials, precision)
-                send(f"{name}: {', '.join(f'{p} x{f} {wrong[name, p, f]:.2f}' for p, f in cases) or 'none'}")
+                        wrong[name, precision, factor] = figure(trials, plans[precision])
+                send(f"{name}: {', '.join(f'{p} x{f} {wrong[name, p, f]:.2f}' for p, f in cases)}")
     return sound, wrong
 
 
@@ -170,41 +192,45 @@ def missed(wrong):
     ]
 
 
-def linear_as_hardware_rounds(rows, weight, bias=None):
-    """Without bf16 instructions, PyTorch's own is ten times slower."""
-    return _LINEAR(widened(rows), widened(weight), None if bias is None else widened(bias)).to(rows.dtype)
+# No trial changes a large weight, and a CPU would spend most of each on converting those again.
+
+
+def widened_once(tensor):
+    whole = tensor if tensor._base is None else tensor._base
+    if not isinstance(whole, nn.Parameter) or whole.numel() < 100_000:
+        return tensor.float()
+    if "wide" not in vars(whole):
+        whole.wide = whole.detach().float()
+    start = tensor.storage_offset() - whole.storage_offset()
+    return whole.wide.as_strided(tensor.shape, tensor.stride(), start)
 
 
 def product_with_kept_weights(rows, layer, matrix, *, of_gradient):
-    """A CPU would spend most of each trial on rounding the same weights to 8 bits again."""
     if "held_in_fp8" not in vars(layer):
         both = fp8._forward_weight(matrix), fp8._backward_weight(matrix)
         vars(layer)["held_in_fp8"] = [one._replace(values=one.values.float()) for one in both]
     return _PRODUCT(rows, layer, matrix, of_gradient=of_gradient)
 
 
-@mock.patch.object(fp8, "product", product_with_kept_weights)
-@mock.patch.object(functional, "linear", linear_as_hardware_rounds)
 def main(words):
-    names, tunings = (
-        [one for one in words if one not in MUTATIONS],
-        [one for one in words if one in MUTATIONS],
+    if unknown := set(words) - {*MODELS, *MUTATIONS, *PARTS}:
+        sys.exit(f"{min(unknown)} is not among the choices.\n\n{__doc__}")
+    names, tunings, parts = (
+        [one for one in all if one in words] or all for all in (MODELS, MUTATIONS, PARTS)
     )
-    faults = 0
+    # On any CPU, each product then has factors in bf16 and is rounded once, as on a GPU.
+    widen_products(widened_once)
+    widening.cpu_is_faster_in_bf16, fp8.product = lambda: True, product_with_kept_weights
+    faults, show = [], functools.partial(print, " ", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        for name in names or ("deep", "mixture", "smollm"):
-            model = (
-                SMOLLM
-                if name == "smollm"
-                else {"deep": save_deep, "mixture": save_mixture}[name](Path(folder, name))
-            )
-            for tuning in tunings or MUTATIONS:
+        for name in names:
+            model = MODELS[name](Path(folder, name))
+            for tuning in tunings:
                 print(f"\n{name}, {tuning}")
-                show = functools.partial(print, " ", flush=True)
-                [(sound, wrong)] = in_this_process(1, figures, model, tuning, 10, on_message=show)
-                faults += sum(used > 1 for found in sound.values() for used in found)
-                faults += len(missed(wrong))
-    sys.exit(f"{faults} verdicts are wrong." if faults else 0)
+                [(sound, wrong)] = in_this_process(1, figures, model, tuning, 10, parts, on_message=show)
+                faults += [f"{name}, {tuning}: {case} passes" for case in missed(wrong)]
+                faults += [f"{name}, {tuning}: sound {one} fails" for one in sound if max(sound[one]) > 1]
+    sys.exit("\n".join(faults) or 0)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 from transformers.models.llama import modeling_llama as llama_code
 
 from rayft.engine import loading
 from rayft.engine.ranks import Ranks
 from rayft.engine.trials import Trials
-from rayft.execution import CheckResult
+from rayft.execution import CheckResult, ExecutionPlan
 from rayft.models.forward.fused import lora_down, pointwise
 from rayft.sharding.fsdp import FsdpBackend
 from tests.engine import mutations
@@ -101,6 +103,55 @@ def test_each_wrong_gradient_of_a_deep_model_is_caught_and_the_sound_ones_pass(t
         [(sound, wrong)] = on_ranks(1, mutations.figures, model, tuning, 3, on_message=print)
         assert max(sound["bf16"] + sound["fp8"]) <= 1
         assert mutations.missed(wrong) == []
+
+
+def faults_where_every_tie_flips(_, model):
+    """With the routing kept and with it free. Tiles and recomputed blocks each route again."""
+    subject, plan = mutations.subject_of(model, "lora=null")
+    plan = dataclasses.replace(plan, recomputed_blocks=1, mlp_in_tiles=True)
+    kept, free = (Trials(subject, ExecutionPlan(), [13, 7]) for _ in range(2))
+    while free.routers:
+        free.routers.pop().register_forward_hook(
+            lambda _, __, own: (*own[:2], (own[2] + subject.model.plan.fused_blocks) % 16)
+        )
+    return [trials.fault_in_training("", plan) for trials in (kept, free)]
+
+
+def test_a_token_that_would_change_experts_does_not_count_against_a_kernel(tmp_path):
+    model = mutations.save_mixture(tmp_path, blocks=2)
+    [(kept, free)] = on_ranks(1, faults_where_every_tie_flips, model)
+    assert kept is None and free.startswith("a trial gave")
+
+
+def run_measuring_noise_in_the_first_trial(send, job, feed):
+    """As where sums have no fixed order, so that the same tokens give slightly other losses."""
+    real = Trials.difference
+
+    def difference(trials, name, found, *others):
+        if name == "later tokens":
+            found = found._replace(losses=found.losses * (1 + 1.5e-5))
+        return real(trials, name, found, *others)
+
+    Trials.difference = difference
+    return run_engine(send, job, feed)
+
+
+def test_what_is_measured_before_the_adapters_are_drawn_is_not_used_after(llama, rows, tmp_path):
+    config = tiny_config(llama, tmp_path, "train.max_steps=1")
+    run = train_bare(config, rows, function=run_measuring_noise_in_the_first_trial)
+    assert (run.plan.fused_blocks, run.notices) == (True, [])
+
+
+def test_a_tokenizer_that_cannot_spell_english_does_not_leave_one_token_to_try(tmp_path):
+    model = save_model(tmp_path)
+    core = Tokenizer(models.WordLevel({"<unk>": 0, "A": 1}, unk_token="<unk>"))
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(model)
+    [ids] = on_ranks(1, ids_that_are_tried, model)
+    assert len(set(ids)) > 5
+
+
+def ids_that_are_tried(_, model):
+    return Trials(mutations.subject_of(model)[0], ExecutionPlan(), [13]).examples[0].input_ids.tolist()
 
 
 def run_with_a_wrong_fp8_product(send, job, feed):

@@ -39,8 +39,13 @@ class SequenceParallel:
     @classmethod
     def formed(cls, degree: int) -> "SequenceParallel":
         """Every rank must call it."""
-        group, _ = dist.new_subgroups(degree, timeout=default_pg_timeout)  # NCCL's own is a third of it
-        return cls(group, degree, dist.get_rank() % degree)
+        return cls(_neighbours(dist.group.WORLD, degree), degree, dist.get_rank() % degree)
+
+
+@functools.cache
+def _neighbours(_world: Any, degree: int) -> Any:
+    """Made once, however often the start-up check changes plans: NCCL never frees a group's buffers."""
+    return dist.new_subgroups(degree, timeout=default_pg_timeout)[0]  # NCCL's own is a third of it
 
 
 class Pieces:

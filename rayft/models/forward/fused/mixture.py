@@ -20,7 +20,7 @@ Clamped = tuple[float, float] | None  # gpt-oss's gate: the slope of its sigmoid
 
 
 def through_experts(mlp: Any, rows: torch.Tensor) -> torch.Tensor:
-    _, weights, chosen = (mlp.router if hasattr(mlp, "router") else mlp.gate)(rows)
+    _, weights, chosen = router_of(mlp)(rows)
     experts, adapters, tensors = bare_experts(mlp), expert_adapters(mlp.experts), []
     for name in _PROJECTIONS:
         matrices, adapter = getattr(experts, name), adapters.get(name)
@@ -32,6 +32,11 @@ def through_experts(mlp: Any, rows: torch.Tensor) -> torch.Tensor:
         return output
     by_expert = rows.new_zeros(len(rows), experts.num_experts).scatter(1, chosen, weights)
     return output + by_expert @ experts.down_proj_bias
+
+
+def router_of(mlp: Any) -> Any:
+    """It returns each token's logits, its experts' weights, and their numbers."""
+    return mlp.router if hasattr(mlp, "router") else mlp.gate
 
 
 def bare_experts(mlp: Any) -> Any:

@@ -12,6 +12,8 @@ from rayft.models.forward.gpu.compiled import OPTIONS
 
 _BLOCK = 128
 _SHORTEST = 2 * _BLOCK  # a shorter pass would be given a kernel of its own, for decoding
+# Training and evaluation, frozen keys, split examples and a teacher multiply them. One too many raises.
+_MOST_VARIANTS = 64
 
 
 def is_available(device: torch.device) -> bool:
@@ -75,9 +77,9 @@ def run_kernel(
     from torch.nn.attention.flex_attention import AuxRequest
 
     options = {"block_mask": mask, "scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
-    output, extra = _kernel()(
-        *parts, score_mod=capping(softcap, parts[0].device) if softcap else None, **options
-    )
+    options["score_mod"] = capping(softcap, parts[0].device) if softcap else None
+    with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):
+        output, extra = _kernel()(*parts, **options)
     return output, extra.lse
 
 
