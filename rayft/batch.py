@@ -107,3 +107,8 @@ def from_row(ids: np.ndarray, labels: np.ndarray) -> Example:
         Sequence(ids[at + 1 : end], labels[at + 1 : end], bool(ids[at] == CHOSEN_MARK))
         for at, end in zip(marks, [*marks[1:], None], strict=True)
     )
+
+
+def image_hashes(sequence: Sequence) -> bytes:
+    """Its ids do not tell one image from another, so whatever identifies a sequence adds these."""
+    return bytes.fromhex("".join(image.digest for image in sequence.images))

@@ -12,27 +12,30 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import PIL.Image
 
 from rayft.batch import Image
 from rayft.errors import DataError, ModelError
 from rayft.storage.location import open_folder
 
+if TYPE_CHECKING:  # the engine runs on text without Pillow
+    from PIL.Image import Image as Picture
+
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_KEPT_SPELLINGS = 1024
 _ORIENTATION = 0x0112
 _TURNS = {
-    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
-    3: PIL.Image.Transpose.ROTATE_180,
-    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
-    5: PIL.Image.Transpose.TRANSPOSE,
-    6: PIL.Image.Transpose.ROTATE_270,
-    7: PIL.Image.Transpose.TRANSVERSE,
-    8: PIL.Image.Transpose.ROTATE_90,
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
 }
 
 
@@ -53,8 +56,10 @@ def content_of(image: Image) -> bytes:
     )
 
 
-def decode(content: bytes) -> PIL.Image.Image:
+def decode(content: bytes) -> "Picture":
     """The picture as a viewer shows it: upright, on white, in 8-bit RGB. Of several frames, the first."""
+    import PIL.Image
+
     too_large = BadImage(f"has more than {MAX_PIXELS:,} pixels. Scale it down")
     try:
         with warnings.catch_warnings(action="ignore"):  # of odd metadata, and of sizes that are refused here
@@ -73,10 +78,12 @@ def decode(content: bytes) -> PIL.Image.Image:
     except Exception as error:  # each format's reader fails in its own ways
         raise BadImage(f"is damaged ({error}). Replace it") from None
     rgb.info = {}  # so that nothing turns it again
-    return rgb if turn is None else rgb.transpose(turn)
+    return rgb if turn is None else rgb.transpose(PIL.Image.Transpose[turn])
 
 
-def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+def _as_rgb(image: "Picture") -> "Picture":
+    import PIL.Image
+
     if image.mode in ("I", "F"):
         raise BadImage("has signed or 32-bit values, whose range is unknown. Save it with 8 or 16 bits")
     if image.mode.startswith("I;16"):  # Pillow would clip it to white
@@ -88,10 +95,30 @@ def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
     return image.convert("RGB")
 
 
-def as_png(picture: PIL.Image.Image) -> Image:
-    file = io.BytesIO()
-    picture.save(file, "PNG")
+def as_png(picture: "Picture") -> Image:
+    """Without loss, and with its rotation. What PNG cannot hold becomes a TIFF."""
+    import PIL.Image
+
+    file, exif = io.BytesIO(), PIL.Image.Exif()
+    picture.load()
+    exif[_ORIENTATION] = picture.getexif().get(_ORIENTATION, 1)
+    is_plain = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    picture.save(file, "PNG" if is_plain else "TIFF", exif=exif, compress_level=1)
     return Image.of(file.getvalue())
+
+
+def file_of(picture: "Picture") -> bytes:
+    """The bytes of the file that it was opened from, if it is still unread. Else it is compressed anew."""
+    name = getattr(picture, "filename", None)
+    if name and getattr(picture, "tile", None) and not picture.tell():
+        return Path(name).read_bytes()
+    return content_of(as_png(picture))
+
+
+def _blank() -> "Picture":
+    import PIL.Image
+
+    return PIL.Image.new("RGB", (64, 64))
 
 
 class Processor:
@@ -102,11 +129,14 @@ class Processor:
 
     def __init__(self, name: str, files: Mapping[str, bytes], max_pixels: int | None = None) -> None:
         self.name, self.max_pixels = name, max_pixels
-        # What an export needs, so that it treats images as training did.
-        self.settings_files = {
-            file: _with_fewer_tiles(files[file], max_pixels) for file in PROCESSOR_FILES if file in files
+        stored = {file: files[file] for file in PROCESSOR_FILES if file in files}
+        limited = {
+            file: one for file in stored if max_pixels and (one := _with_limit(stored[file], max_pixels))
         }
+        self.settings_files = stored | limited  # what an export needs, to treat images as training did
+        self._scaled_to = None if limited else max_pixels
         self._files = {**files, **self.settings_files}
+        self._spellings: dict[tuple[int, int], str] = {}  # by the size of an image
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Processor, (self.name, self._files, self.max_pixels)
@@ -143,21 +173,35 @@ class Processor:
         """The ids that the model takes for parts of an image. No text may hold one."""
         return [number for number in self.own.image_token_ids if number is not None]
 
-    def picture(self, image: Image) -> PIL.Image.Image:
+    def picture(self, image: Image) -> "Picture":
         """What the processor is given."""
-        picture = decode(content_of(image))
-        if not self.max_pixels or picture.width * picture.height <= self.max_pixels:
+        return self._scaled(decode(content_of(image)))
+
+    def _scaled(self, picture: "Picture") -> "Picture":
+        if not self._scaled_to or picture.width * picture.height <= self._scaled_to:
             return picture
-        scale = math.sqrt(self.max_pixels / (picture.width * picture.height))
+        scale = math.sqrt(self._scaled_to / (picture.width * picture.height))
         width, height = (max(1, int(side * scale)) for side in picture.size)
-        return picture.resize((width, height), PIL.Image.Resampling.BICUBIC)
+        return picture.resize((width, height))
 
     def spelling(self, image: Image) -> str:
         """The text that takes the placeholder's place. Its ends may form tokens with the text around it."""
-        made = self._run([image], return_text_replacement_offsets=True)
-        if replaced := made.get("text_replacement_offsets"):
-            return replaced[0][0]["replacement"]
-        return self.own.tokenizer.decode(made["input_ids"][0], clean_up_tokenization_spaces=False)
+        picture = decode(content_of(image))
+        if picture.size not in self._spellings:  # a processor is far slower than the decoder
+            if len(self._spellings) >= _KEPT_SPELLINGS:
+                self._spellings.clear()
+            made = self._run([self._scaled(picture)], return_text_replacement_offsets=True)
+            replaced, tokenizer = made.get("text_replacement_offsets"), self.own.tokenizer
+            self._spellings[picture.size] = (
+                replaced[0][0]["replacement"] if replaced else tokenizer.decode(made["input_ids"][0])
+            )
+        return self._spellings[picture.size]
+
+    @functools.cached_property
+    def treats_images_alone(self) -> bool:
+        """Whether an image gets the same tokens beside another. LLaVA-OneVision gives it fewer."""
+        one, two = (self._run([_blank()] * count)["input_ids"] for count in (1, 2))
+        return 2 * np.isin(one, self.token_ids).sum() == np.isin(two, self.token_ids).sum()
 
     def ids(self, image: Image) -> list[int]:
         """The ids of its spelling alone."""
@@ -165,7 +209,7 @@ class Processor:
 
     def inputs(self, images: Iterable[Image]) -> dict[str, Any]:
         """The model's tensors for those images of one sequence: `pixel_values`, and grids, sizes or masks."""
-        made = self._run(images)
+        made = self._run(list(map(self.picture, images)))
         of_text = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
         return {name: value for name, value in made.items() if name not in of_text}
 
@@ -175,7 +219,7 @@ class Processor:
 
     @functools.cached_property
     def _token_type_names(self) -> list[str]:
-        made = self._run([as_png(PIL.Image.new("RGB", (64, 64)))])
+        made = self._run([_blank()])
         expected = np.isin(made["input_ids"], self.token_ids)
         names = [
             name for name in ("token_type_ids", "mm_token_type_ids") if name in made and made[name].any()
@@ -184,9 +228,8 @@ class Processor:
             raise self._unusable("it marks other tokens than an image's own.")
         return names
 
-    def _run(self, images: Iterable[Image], **options: Any) -> Any:
-        pictures, processor = list(map(self.picture, images)), self.own
-        text = " ".join([self.placeholder] * len(pictures))
+    def _run(self, pictures: list["Picture"], **options: Any) -> Any:
+        processor, text = self.own, " ".join([self.placeholder] * len(pictures))
         try:
             return processor(
                 text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", **options
@@ -243,14 +286,22 @@ def _pixtral_processor() -> Any:
         del sys.modules[absent]
 
 
-def _with_fewer_tiles(settings_file: bytes, max_pixels: int | None) -> bytes:
-    """A processor that enlarges every image to a fixed edge, and cuts it into tiles, would undo the limit."""
-    if not max_pixels:
-        return settings_file
+def _with_limit(settings_file: bytes, max_pixels: int) -> bytes | None:
+    """The file with the limit among the processor's own settings, or None if it has no place for one."""
     whole = json.loads(settings_file)
     settings = whole.get("image_processor", whole)
-    if not (settings.get("do_image_splitting") and isinstance(settings.get("max_image_size"), dict)):
-        return settings_file
-    tile, size = settings["max_image_size"]["longest_edge"], settings["size"]
-    size["longest_edge"] = min(size["longest_edge"], max(1, math.isqrt(max_pixels) // tile) * tile)
+    size = settings.get("size")
+    if not isinstance(size, dict):
+        return None
+    if settings.get("do_image_splitting") and isinstance(settings.get("max_image_size"), dict):
+        # As SmolVLM's, it enlarges every image to that edge and cuts it into tiles.
+        tile = settings["max_image_size"]["longest_edge"]
+        size["longest_edge"] = min(size["longest_edge"], max(1, math.isqrt(max_pixels) // tile) * tile)
+    elif {"merge_size", "temporal_patch_size"} <= settings.keys():
+        # As Qwen's, it counts pixels, under either pair of names.
+        for limits in (settings, size):
+            names = filter(limits.get, ("min_pixels", "max_pixels", "shortest_edge", "longest_edge"))
+            limits |= {name: min(limits[name], max_pixels) for name in names}
+    else:
+        return None
     return json.dumps(whole, indent=2).encode()

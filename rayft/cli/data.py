@@ -54,7 +54,7 @@ def preview(
             config, vocabulary = _for_a_new_run(config)
             rows = rows if as_json else rows or _SHOWN_ROWS
             most = rows if as_json else max(rows or 0, SUMMARY_EXAMPLES)
-            examples = training_examples(config, vocabulary, print_notice, most)
+            examples = training_examples(config, vocabulary, print_notice, most, rows)
         if as_json:
             _print_json(examples, rows, with_places=bool(step))
         else:
@@ -152,14 +152,17 @@ def _print_json(examples: Iterable["Previewed"], rows: int | None, *, with_place
         if rows is None or index < rows:
             sides = {name: as_lists(side) for name, side in named_sequences(row.example).items()}
             place = {"source": row.place} if with_places else {}
-            print(json.dumps({**sides.get("", sides), **place}))
+            images = (
+                {"images": [one.digest for one in row.example[0].images]} if row.example[0].images else {}
+            )
+            print(json.dumps({**sides.get("", sides), **images, **place}))
 
 
 def _print_text(examples: Iterable["Previewed"], rows: int | None, vocabulary: "Vocabulary") -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from rayft.data.preparing.preview import named_sequences, stretches, summary
+    from rayft.data.preparing.preview import described, named_sequences, stretches, summary
 
     console = Console(soft_wrap=True, highlight=False)
     coloured = console.color_system is not None and not console.no_color
@@ -170,6 +173,9 @@ def _print_text(examples: Iterable["Previewed"], rows: int | None, vocabulary: "
         if rows is None or len(lengths) <= rows:
             text = Text()
             text.append(f"{printable(row.place)} (tokens: {row.tokens:,}, targets: {row.targets:,})", "bold")
+            for number, image in enumerate(row.example[0].images, 1):
+                assert vocabulary.processor
+                text.append(f"\nimage {number}: {described(image, vocabulary.processor)}", "bold")
             for name, side in named_sequences(row.example).items():
                 text.append(f"\n{name}:\n" if name else "\n", "bold")
                 for piece, learned in stretches(side, vocabulary):

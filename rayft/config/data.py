@@ -72,6 +72,8 @@ class Columns:
     """The column that holds the other answer."""
     label: str | None = None
     """The column that says whether an answer is good, as true or false."""
+    images: str | None = None
+    """The column that holds an image or a list of them: paths, data URLs, bytes or PIL images."""
     unused: tuple[str, ...] = ()
     """Columns to leave out, although their names suggest that they play a part."""
 
@@ -104,6 +106,8 @@ class Source:
     """A function from a row to no, one or several rows, as `module:function` or `file.py:function`."""
     template: bool = True
     """`false` uses prompts and answers as they are, for text that already holds the chat template."""
+    image_folder: str | None = None
+    """The folder or `s3://` URI that its rows' image paths are relative to. `null` is each file's folder."""
 
     def __post_init__(self) -> None:
         if isinstance(self.path, list) or dataset_library(self.path):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rayft.batch import Example, RankBatch, Sequence, as_row
+from rayft.batch import Example, RankBatch, Sequence, as_row, image_hashes
 from rayft.engine.ranks import Ranks
 from rayft.execution import Arrangement, ExecutionPlan
 from rayft.framing import Framing
@@ -182,7 +182,8 @@ class Splitter:
 
     def _hash(self, example: Example) -> int:
         ids = self._framing.fed(as_row(example))
-        return int.from_bytes(hashlib.sha256(ids.astype("<i8").tobytes()).digest()[:7], "little")
+        content = ids.astype("<i8").tobytes() + image_hashes(example[0])
+        return int.from_bytes(hashlib.sha256(content).digest()[:7], "little")
 
 
 def _digest(hashes: np.ndarray) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from rayft.batch import IGNORED, Sequence
+from rayft.batch import IGNORED, Sequence, image_hashes
 from rayft.engine.job import Job
 from rayft.engine.ranks import Ranks
 from rayft.storage.folder import Folder
@@ -21,6 +21,7 @@ from rayft.storage.tensors import as_bytes, read_elements, read_header, write_te
 
 FORMAT_VERSION = 1
 FOLDER = "reference"
+_FOR_IMAGES = ("max_image_pixels", "train_vision")  # unless they are set, they are not in the name
 
 
 class ReferenceLogprobs:
@@ -44,6 +45,7 @@ class ReferenceLogprobs:
             "precision": precision,
             "name": config.model.revision and config.model.name,
         }
+        model = {name: one for name, one in model.items() if one or name not in _FOR_IMAGES}
         lora = config.lora and {**vars(config.lora), "init_from": None}
         order = config.seed, config.data.shuffle, config.data.max_length, config.train.batch_size
         basis = FORMAT_VERSION, job.contents, model, lora, config.objective.name, order
@@ -119,6 +121,7 @@ class ReferenceLogprobs:
 
 def _key(sequence: Sequence) -> int:
     content = np.concatenate([sequence.input_ids, sequence.labels]).astype("<i8").tobytes()
+    content += image_hashes(sequence)
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
 
 

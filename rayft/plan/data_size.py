@@ -28,6 +28,7 @@ class DataSize:
     examples: int | None  # in an epoch
     tokens: int | None
     longest: int  # tokens in a forward pass of the longest example
+    has_images: bool = False
 
 
 def assumed_size(config: Config, framing: Framing) -> DataSize:
@@ -45,7 +46,7 @@ def data_size(config: Config, vocabulary: Vocabulary, unread_length: int | None)
     if _in_cache(config, vocabulary, corpora):
         data = prepare(config, vocabulary, on_cluster=False, notice=lambda _: None)
         longest = longest_example(config, recipe.framing, with_samples(config, data.longest))
-        return DataSize("counted", data.train_examples, data.train_tokens, longest)
+        return DataSize("counted", data.train_examples, data.train_tokens, longest, data.has_images)
     read = [Excerpt(corpus, recipe, tokens=SAMPLE_TOKENS // len(corpora)) for corpus in corpora]
     batches, holdout = with_holdout(read, config)
     samples = [_Measured(*one, holdout, recipe.framing) for one in zip(read, batches, strict=True)]
@@ -59,6 +60,7 @@ def data_size(config: Config, vocabulary: Vocabulary, unread_length: int | None)
         sum(quotas),
         tokens,
         longest_example(config, recipe.framing, with_samples(config, longest)),
+        any(one.tally.images for one in read),
     )
 
 

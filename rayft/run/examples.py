@@ -15,8 +15,16 @@ from rayft.data.encoding.recipe import Vocabulary
 from rayft.data.preparing.cache import cache_in, read_manifest
 from rayft.data.preparing.corpus import KEYS, TRAIN, Corpus, corpus_of, source_groups
 from rayft.data.preparing.hashes import Hashes, transformed_digest
+from rayft.data.preparing.image_survey import ImageSurvey, has_same_images
 from rayft.data.preparing.overlap import shared_prompts
-from rayft.data.preparing.prepare import Cached, check_sources, is_prepared, prepare, prepared_from
+from rayft.data.preparing.prepare import (
+    Cached,
+    check_sources,
+    copy_images,
+    is_prepared,
+    prepare,
+    prepared_from,
+)
 from rayft.data.preparing.workers import SMALL_BYTES, Here, workers_for
 from rayft.data.store.prepared import Origin, PreparedData
 from rayft.data.store.shards import MANIFEST
@@ -63,6 +71,12 @@ class RunExamples:
         for one in (one for own in self._own.values() for one in own):
             calls_transform = self._is_branch and one.origin.rows
             if calls_transform or Hashes(self._root, one.corpus.files).unread_bytes > SMALL_BYTES:
+                return True
+            origin = one.origin
+            if (
+                origin.images
+                and not ImageSurvey(self._root, one.corpus, origin.content, origin.rows).is_quick()
+            ):
                 return True
         others = [key for key in self._keys if not self._unchanged(key, Here(), remember=False)]
         return bool(others) and not is_prepared(self._config, self._vocabulary, keys=others)
@@ -195,6 +209,8 @@ class RunExamples:
             content = Hashes(self._root, files).digest(workers, remember=remember) if files else content
             if one.origin.content not in (None, content):
                 return []
+            if not has_same_images(self._root, one.corpus, one.origin, workers, remember):
+                return []
             if self._is_branch and one.origin.rows:
                 corpus = corpus_of(self._config, key, one.corpus.sources)
                 if transformed_digest(corpus, self._config.data.join_text, workers) != one.origin.rows:
@@ -208,6 +224,7 @@ class RunExamples:
         """Shards from elsewhere are copied: the nodes may not see them, and that place may be given up."""
         target = self._root / one.origin.folder
         if target.uri != one.folder.uri:
+            copy_images(one, self._root)
             for name in sorted(one.folder.files(), key=lambda name: name == MANIFEST):
                 with one.folder.open_read(name) as source, target.open_write(name) as copy:
                     shutil.copyfileobj(source, copy)
@@ -251,13 +268,15 @@ def _settings(config: Config, key: str) -> tuple[object, ...]:
     """All that may differ from an earlier run's config and decides that setting's tokens, but for places."""
     data, template = storable(config.data), config.model.chat_template
     sources = [
-        dataclasses.replace(source, path="", transform=posixpath.basename(source.transform or ""))
+        dataclasses.replace(
+            source, path="", image_folder=None, transform=posixpath.basename(source.transform or "")
+        )
         for source in listed(data.train if key == TRAIN else data.eval)
     ]
     with contextlib.suppress(ConfigError):
         template = template and chat_template_text(template)
     shared = dataclasses.replace(data, train="", eval=None, shuffle=True)
-    return sources, shared, template, config.model.template_arguments
+    return sources, shared, template, config.model.template_arguments, config.model.max_image_pixels
 
 
 def _paths(sources: list[Source]) -> list[str]:

@@ -60,12 +60,16 @@ def vocabulary_for(opened: OpenedModel) -> Vocabulary:
     size = max(text.vocab_size, len(opened.tokenizer)) if opened.settings.add_tokens else text.vocab_size
     named = [getattr(text, name, None) for name in ("bos_token_id", "eos_token_id")]
     ids = [number for one in named for number in (one if isinstance(one, list) else [one])]
+    processor = opened.processor if opened.framing.is_causal else None
     return Vocabulary(
         opened.tokenizer,
         size,
         opened.framing,
         opened.settings.template_arguments,
         boundary_ids=tuple(number for number in ids if number is not None),
+        processor=processor,
+        image_id=getattr(opened.architecture, "image_token_id", None) if processor else None,
+        has_own_template=opened.settings.chat_template is None,
     )
 
 

@@ -8,8 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayft.batch import ExampleKind
-from rayft.data.encoding.content import NO_ANSWER, Content, LeftOut, Preference, Side, Text, TokenIds
+from rayft.data.encoding.content import (
+    NO_ANSWER,
+    Content,
+    LeftOut,
+    Preference,
+    Side,
+    Text,
+    TokenIds,
+    sides_of,
+)
 from rayft.data.encoding.conversation import CellReader, Conversation, messages_in
+from rayft.data.encoding.image_cells import media_in
 from rayft.data.encoding.sides import has_sides, preference_from
 from rayft.data.encoding.values import (
     ABSENT,
@@ -24,6 +34,7 @@ from rayft.data.encoding.values import (
     token_ids_from,
 )
 from rayft.data.reading.row_format import (
+    MEDIA,
     PAIRS,
     WHOLE_TEXTS,
     RowFormat,
@@ -54,8 +65,11 @@ def read_row(row: dict[str, Any], row_format: RowFormat, kind: ExampleKind) -> R
             f"the row out. To learn it all the same, set {_without(row_format, columns['label'])}"
         )
     content = _supervised(reader) if kind == "sequences" else preference_from(reader, kind)
-    sides = list(content.sides.values()) if isinstance(content, Preference) else [content]
+    sides: list[Any] = [content] if isinstance(content, LeftOut) else sides_of(content)
     said = [side for side in sides if isinstance(side, Conversation)]
+    if isinstance(sides[0], Text | TokenIds):
+        _check_no_media(cells, columns, row_format)
+        left |= {columns[part]: cells[part] for part in MEDIA if not is_empty(cells.get(part))}
     name, unused = row_format.name, {*left, *(columns[part] for part in reader.passed_over)}
     if name == PAIRS and isinstance(sides[0], TokenIds):
         name = "pre-tokenized"
@@ -79,14 +93,14 @@ def read_prompt(row: dict[str, Any], row_format: RowFormat) -> tuple[Side | Pref
     """
     cells, columns, left = _sorted_cells(row, row_format, needed=set(_NEEDED) - {"completion"})
     if "input_ids" in cells:
+        _check_no_media(cells, columns, row_format)
         return TokenIds(*token_ids_from(cells)), True
     if "text" in cells:
         cells["prompt"] = cells.pop("text")
     reader = CellReader(cells)
     content = preference_from(reader, "labelled") if has_sides(cells) else _asked(reader)
     assert not isinstance(content, LeftOut)
-    sides = content.sides.values() if isinstance(content, Preference) else [content]
-    said = [side for side in sides if isinstance(side, Conversation)]
+    said = [side for side in sides_of(content) if isinstance(side, Conversation)]
     _check_passed_over(reader.passed_over, columns, row_format, said)
     more = {name: left[name] for name in left if looks_like(name, row_format.name) in ("prompt", "input")}
     _check_left(more, row_format, said)
@@ -149,6 +163,14 @@ def _sorted_cells(
         if isinstance(prompt, str) and isinstance(context, str) and context.strip() in prompt:
             del cells["input"]
     return cells, columns, left
+
+
+def _check_no_media(cells: dict[str, Any], columns: dict[str, str], row_format: RowFormat) -> None:
+    for name in (columns[part] for part in media_in(cells)):
+        raise BadRow(
+            f"plain text and token ids have no place for its column {shown(name)}. To learn from images, "
+            f"give a prompt and a completion, or messages. To do without it, set {_without(row_format, name)}"
+        )
 
 
 def _check_nothing_else(row_format: RowFormat, left: list[str]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rayft.batch import IGNORED
 from rayft.data.encoding.conversation import Conversation
+from rayft.data.encoding.image_cells import in_parts
 from rayft.data.store.examples import checksum
 
 
@@ -46,14 +47,18 @@ Content = Side | Preference | LeftOut
 NO_ANSWER = LeftOut("dropped_no_answer")
 
 
+def sides_of(content: Side | Preference) -> list[Side]:
+    return list(content.sides.values()) if isinstance(content, Preference) else [content]
+
+
 def prompt_key(content: Side | Preference) -> int:
     """A number that rows share if their prompts are equal, whatever their format and the template.
 
     By it, rows are held out together and compared with the training data.
     """
-    sides = content.sides.values() if isinstance(content, Preference) else [content]
+    sides = sides_of(content)
     texts = [side.text for side in sides if isinstance(side, Text)]
-    prompt = os.path.commonprefix(texts) if len(texts) > 1 else _prompt(next(iter(sides)))  # noqa: RUF071
+    prompt = os.path.commonprefix(texts) if len(texts) > 1 else _prompt(sides[0])  # noqa: RUF071
     return checksum(repr(prompt).encode())
 
 
@@ -69,4 +74,7 @@ def _prompt(side: Side) -> object:
     if isinstance(side, Text):
         return side.text
     before = side.messages[: max(side.answers, default=None)]
-    return [message["content"] for message in before if message["role"] != "assistant"] or side.messages
+    asked = [message["content"] for message in before if message["role"] != "assistant"]
+    if side.images:
+        return [[*map(in_parts, asked)], [one.image.digest for one in side.images]]
+    return asked or side.messages

@@ -1,9 +1,10 @@
 """The one type that every chat-like format becomes."""
 
-import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from rayft.batch import Image
+from rayft.data.encoding.image_cells import MARK, ImageSource, RowImages, media_in, medium_of, not_for_rayft
 from rayft.data.encoding.tools import calls_from, has_null, result_from, result_message, tools_from
 from rayft.data.encoding.values import (
     as_flag,
@@ -46,24 +47,32 @@ _PARTS = {
 # Each key, and the value with which it keeps a message out of the loss.
 _FLAGS = dict.fromkeys(("weight", "loss_weight", "loss", "loss_scale", "train", "training"), False)
 _FLAGS["masked"] = True
-_MEDIA_FILE = re.compile(
-    r"^data:|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|webm|avi|wav|flac|ogg)$", re.IGNORECASE
-)
 
 Message = dict[str, Any]
 Turn = tuple[Message, bool]  # and whether it is learned
 
 
+class SpelledImage(NamedTuple):
+    image: Image
+    spelling: str  # what the model's processor writes for it
+
+
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[Message]  # every content is a string, and a thought is under THOUGHT
+    messages: list[
+        Message
+    ]  # every content is a string with a MARK for each image. A thought is under THOUGHT
     answers: list[int]  # the assistant messages to learn
     tools: list[Any] | None = None
     remarks: set[str] = field(default_factory=set)  # keys of the tally's wording
     unused: set[str] = field(default_factory=set)  # keys that hold something and play no part
+    sources: tuple[ImageSource, ...] = ()  # of its images, as the row gives them
+    images: tuple[SpelledImage, ...] = ()  # once they are read
 
     def ending_with(self, answer: int) -> "Conversation":
-        return Conversation(self.messages[: answer + 1], [answer], self.tools)
+        messages = self.messages[: answer + 1]
+        count = sum(len(MARK.findall(message["content"])) for message in messages) if self.images else 0
+        return Conversation(messages, [answer], self.tools, images=self.images[:count])
 
 
 def messages_in(cell: Any, *, ends_in_answer: bool) -> list[Any] | None:
@@ -81,20 +90,11 @@ def _role_of(message: dict[str, Any]) -> str | None:
     return _ROLES.get(str(message.get("role") or message.get("from")).strip().lower())
 
 
-def _check_text_only(fields: dict[str, Any], what: str) -> None:
-    for name in MEDIA:
-        value = fields.get(name)
-        # An `image` may as well be a container's.
-        is_name = isinstance(value, str) and not name.endswith("s") and not _MEDIA_FILE.search(value)
-        if value is not None and not is_name and not is_empty(value):
-            raise BadRow(f"{what} has {name}, and rayft trains on text only. Remove the row or its {name}")
-
-
 class CellReader:
     """Reads messages from a row's cells, which are given by the part that they play."""
 
     def __init__(self, cells: dict[str, Any]) -> None:
-        self.cells = cells
+        self.cells, self._images = cells, RowImages(cells)
         self.remarks: set[str] = set()
         self.unused: set[str] = set()
         self.passed_over: dict[str, Any] = {}  # cells for which the messages have something of their own
@@ -102,8 +102,7 @@ class CellReader:
     def conversation(self, turns: list[Turn] | None = None) -> Conversation:
         """The row's own turns, or those given, with what the row has around them."""
         cells = self.cells
-        _check_text_only(cells, "it")
-        self.unused.update(name for name in MEDIA if name in cells and not is_empty(cells[name]))
+        self.unused.update({name for name in MEDIA if not is_empty(cells.get(name))} - {*media_in(cells)})
         if turns is None and "messages" in cells:
             turns = self.turns(cells["messages"], "messages")
         elif turns is None:
@@ -116,13 +115,14 @@ class CellReader:
                 self.passed_over["system"] = system
         if has_lost_null(cells.get("tools")):
             self.remarks.add("lost_null")
-        messages = [message for message, _ in turns]
+        messages, sources = self._images.placed([message for message, _ in turns])
         if any(message["role"] == "user" and not message["content"].strip() for message in messages):
             self.remarks.add("empty_question")
         answers = [
             i for i, (message, learned) in enumerate(turns) if learned and message["role"] == "assistant"
         ]
-        return Conversation(messages, answers, tools_from(cells.get("tools")), set(self.remarks), self.unused)
+        tools = tools_from(cells.get("tools"))
+        return Conversation(messages, answers, tools, set(self.remarks), self.unused, sources)
 
     def prompt(self) -> list[Turn]:
         value, context = self.cells.get("prompt"), optional_text(self.cells.get("input"), "input")
@@ -200,7 +200,10 @@ class CellReader:
         content = fields.pop(next((key for key in _CONTENT_KEYS if key in fields), ""), None)
         if "candidates" in fields:
             raise BadRow(f"{what} holds candidates. In a last message, objective.name=dpo learns from those")
-        _check_text_only(fields, what)
+        for name in media_in(fields):
+            if name.startswith("image"):
+                raise BadRow(f"{what} has {name} beside its content. Give images as parts, or in a column")
+            raise not_for_rayft(what, name)
         if speaker in ("function_call", "tool_call"):
             content, given = None, content
         else:
@@ -266,11 +269,13 @@ class CellReader:
         return parts
 
     def _part(self, part: dict[str, Any], what: str) -> tuple[str, Any]:
+        if (medium := medium_of(part)) == "image":
+            return "text", self._images.mark_for(part, what)
+        if medium:
+            raise not_for_rayft(what, medium)
         key = next((key for key in _PARTS if not is_missing(part.get(key))), None)
         if key is None or (part.get("type") or "text") not in _TEXT_TYPES + _THOUGHT_TYPES:
-            raise BadRow(
-                f"{what} has the part {shown(part)}, and rayft trains on text only. Remove that part"
-            )
+            raise BadRow(f"{what} has the part {shown(part)}, which is neither text nor an image. Remove it")
         others = (name for name, value in part.items() if not is_empty(value))
         self.unused.update(f"{name} (of a part)" for name in others if name not in ("type", "thought", key))
         value = part[key]

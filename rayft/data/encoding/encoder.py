@@ -10,13 +10,15 @@ from collections.abc import Collection, Set
 from dataclasses import dataclass
 from typing import Any
 
-from rayft.batch import IGNORED
+from rayft.batch import IGNORED, Image
 from rayft.data.encoding.content import Preference, Side, Text, TokenIds
-from rayft.data.encoding.conversation import THOUGHT, Conversation, Message
+from rayft.data.encoding.conversation import THOUGHT, Conversation, Message, SpelledImage
+from rayft.data.encoding.image_cells import MARK
+from rayft.data.encoding.image_tokens import spelled_out
 from rayft.data.encoding.labelling.labeller import Labelled, Labeller, untemplated
 from rayft.data.encoding.recipe import LONGEST, Recipe
 from rayft.data.encoding.template import PLAIN_TEMPLATE, TAG, ChatTemplate
-from rayft.data.encoding.text_tokenizer import TextTokenizer, any_of, escaped
+from rayft.data.encoding.text_tokenizer import ESCAPE, TextTokenizer, any_of, escaped
 from rayft.data.reading.row_format import CONVERSATIONS, UNTEMPLATED
 from rayft.data.reading.rows import MAX_ROW_SIZE, BadRow, shown
 from rayft.errors import ModelError
@@ -30,6 +32,7 @@ class Encoded:
     labels: list[int] | None  # None when the ids are their own labels
     cut: bool = False
     unknown: str = ""  # characters of its answers that the tokenizer lacks
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Encoder:
         self._eos_text = recipe.special_tokens.get("eos_token", "")
         eos = self.tokenizer.id_of(self._eos_text)
         self._eos = [] if eos is None else [eos]
+        self._image_token = any_of([recipe.image_token])
+        self._labellers: dict[tuple[str, str], Labeller] = {}
 
     def encode(self, content: Side | Preference, use_template: bool = True) -> EncodedRow:
         if isinstance(content, TokenIds):
@@ -68,30 +73,33 @@ class Encoder:
     def prompt_ids(self, text: str, format_name: str, system: str | None = None) -> list[int]:
         if self.is_plain(format_name):
             joined = f"{system}\n\n{text}" if system else text
-            return self._with_head(self.tokenizer.tokens(joined, LONGEST).ids)
+            return self._with_head(self.tokenizer.tokens(escaped(joined, self._image_token), LONGEST).ids)
         opening = [{"role": "system", "content": system}] if system else []
         return self.prompt(Conversation([*opening, {"role": "user", "content": text}], []))
 
     def prompt(self, asked: Conversation, use_template: bool = True) -> list[int]:
         """The ids that training has before an answer to those messages."""
-        if not use_template:
-            return self._with_head(self.tokenizer.tokens(untemplated(asked, self._ends).text, LONGEST).ids)
-        if self.template.is_in_prompt(asked.messages):
+        if use_template and self.template.is_in_prompt(asked.messages):
             asked.remarks.add("templated_prompt")
-        labeller = self._tool_labeller if asked.tools else self._labeller
-        ids = self.tokenizer.tokens(labeller.prompt(self._as_text(asked)), LONGEST).ids
-        return ids if self.recipe.templates else self._with_head(ids)
+        if use_template:
+            labelled = Labelled(self._labeller_for(asked).prompt(self._as_text(asked)), {})
+        else:
+            labelled = self._untemplated(asked)
+        if asked.images:
+            labelled, _ = spelled_out(labelled, asked.images, self._placeholder)
+        ids = self.tokenizer.tokens(labelled.text, LONGEST).ids
+        return self._with_head(ids) if self._needs_head(use_template, asked.images) else ids
 
     def taught(self, said: Conversation, use_template: bool = True) -> str:
         """What training has a model write for the last message, with its thought and calls but no end."""
         at, content = len(said.messages) - 1, self._without_end(said.messages[-1]["content"])
         if not (use_template and self.recipe.framing.is_causal):
             return content
-        labeller = self._tool_labeller if said.tools else self._labeller
-        labelled = labeller.labelled(self._as_text(said).ending_with(at))
+        labelled = self._labeller_for(said).labelled(self._as_text(said).ending_with(at))
         text = "".join(labelled.text[start:end] for start, end in labelled.spans[at]).rstrip()
         ends = itertools.chain(self._ends, self.tokenizer.added.values())  # a call may have an end of its own
         text = text.removesuffix(next(filter(text.endswith, ends), ""))
+        text = text.replace(ESCAPE, "")
         return content if text.strip() == content.strip() else text
 
     def end_of_turn_ids(self, formats: Collection[str]) -> tuple[int, ...]:
@@ -112,22 +120,37 @@ class Encoder:
 
     @property
     def template(self) -> ChatTemplate:
-        return self._labeller.template
+        return self._labeller_for(Conversation([], [])).template
 
-    @functools.cached_property
-    def _labeller(self) -> Labeller:
-        if not self.recipe.templates and not self._eos:
+    def _labeller_for(self, said: Conversation) -> Labeller:
+        """Rows with images get the processor's template, as they will when the model is served."""
+        templates, placeholder = self.recipe.templates, self._placeholder if said.images else ""
+        if said.images and self.recipe.processor and self.recipe.has_own_template:
+            own = self.recipe.processor.own.chat_template
+            templates = {"default": own} if isinstance(own, str) else own or templates
+        if not templates and not self._eos:
             raise ModelError("The tokenizer has no chat template and no EOS token. Set model.chat_template.")
-        return self._compiled(self.recipe.templates.get("default", PLAIN_TEMPLATE))
+        source = (said.tools and templates.get("tool_use")) or templates.get("default", PLAIN_TEMPLATE)
+        if (source, placeholder) not in self._labellers:
+            variables = self.recipe.special_tokens | self.recipe.template_arguments
+            template = ChatTemplate(source, variables, list(self.tokenizer.added.values()), placeholder)
+            self._labellers[source, placeholder] = Labeller(template)
+        return self._labellers[source, placeholder]
 
-    @functools.cached_property
-    def _tool_labeller(self) -> Labeller:
-        source = self.recipe.templates.get("tool_use")
-        return self._compiled(source) if source else self._labeller
+    @property
+    def _placeholder(self) -> str:
+        assert self.recipe.processor
+        return self.recipe.processor.placeholder
 
-    def _compiled(self, source: str) -> Labeller:
-        variables = self.recipe.special_tokens | self.recipe.template_arguments
-        return Labeller(ChatTemplate(source, variables, list(self.tokenizer.added.values())))
+    def _untemplated(self, said: Conversation) -> Labelled:
+        messages = escaped(said.messages, self._image_token) if self.recipe.image_token else said.messages
+        if said.images:
+            messages = [one | {"content": MARK.sub(self._placeholder, one["content"])} for one in messages]
+        return untemplated(dataclasses.replace(said, messages=messages), self._ends)
+
+    def _needs_head(self, use_template: bool, images: tuple[SpelledImage, ...]) -> bool:
+        """A processor adds it where its template has not, as LLaVA's has not. A tokenizer does not."""
+        return bool(images) or not (use_template and self.recipe.templates)
 
     def _with_head(self, ids: list[int]) -> list[int]:
         head = self.tokenizer.head
@@ -141,9 +164,9 @@ class Encoder:
 
     @functools.cached_property
     def _boundaries(self) -> re.Pattern[str]:
-        """Finds the spelling of a token that opens or ends a turn or a text."""
+        """Finds the spelling of a token that opens or ends a turn or a text, or stands for an image."""
         turns = self.template.turn_tokens if self.recipe.framing.is_causal else ()
-        return any_of({*turns, *self._ends, *self.recipe.boundary_tokens})
+        return any_of({*turns, *self._ends, *self.recipe.boundary_tokens, self.recipe.image_token})
 
     def _as_text(self, conversation: Conversation) -> Conversation:
         """The conversation, such that nothing that it says can open or end a turn."""
@@ -157,7 +180,7 @@ class Encoder:
             if is_answer and (content := self._without_end(message["content"])) != message["content"]:
                 message = message | {"content": content}
                 conversation.remarks.add("own_end")
-            messages.append(message if is_bare and not is_answer else escaped(message, boundaries))
+            messages.append(escaped(message, self._image_token if is_bare and not is_answer else boundaries))
         tools = escaped(conversation.tools, boundaries)
         return dataclasses.replace(conversation, messages=messages, tools=tools)
 
@@ -183,25 +206,26 @@ class Encoder:
             remarks.add("lost_stop")
 
         whole = self._as_text(given) if use_template else given
-        labeller = self._tool_labeller if given.tools else self._labeller
-        label = labeller.labelled if use_template else functools.partial(untemplated, ends=self._ends)
+        labeller = self._labeller_for(given)
+        label = labeller.labelled if use_template else self._untemplated
         if train_on != "each_answer":
-            labelled = label(Conversation(whole.messages, learned, whole.tools))
+            labelled = label(Conversation(whole.messages, learned, whole.tools, images=whole.images))
             lost = labelled.lost(learned)
             # Templates keep the thought of a last answer, and some take the text beside a call for one.
             curable = lost.intersection(("lost_thought", "lost_aside")).difference(self.recipe.keep_rows_with)
             if not (curable and len(learned) > 1 and self.recipe.kind == "sequences"):
                 remarks.update(lost)
-                return [self._labelled(labelled, use_template)]
+                return [self._labelled(labelled, use_template, whole.images)]
             remarks.add("split")
         examples = []
         for part in _one_for_each(whole, learned):
             labelled = label(part)
             remarks.update(labelled.lost(part.answers))
-            examples.append(self._labelled(labelled, use_template))
+            examples.append(self._labelled(labelled, use_template, part.images))
         return examples
 
-    def _labelled(self, labelled: Labelled, use_template: bool) -> Encoded:
+    def _labelled(self, labelled: Labelled, use_template: bool, images: tuple[SpelledImage, ...]) -> Encoded:
+        labelled, places = spelled_out(labelled, images, self._placeholder) if images else (labelled, [])
         limit, text, added = self.recipe.max_length, labelled.text, self.tokenizer.added
         tokens = self.tokenizer.tokens(text, limit)
         ids, span_of = tokens.ids, tokens.token_to_chars  # a list of all offsets is slow to make
@@ -216,14 +240,26 @@ class Encoder:
             last = bisect.bisect_left(range(len(ids)), end, first, key=lambda at: span_of(at)[0])
             labels[first:last] = ids[first:last]
         unknown = self.tokenizer.unknown_characters(text, tokens, labels)
-        if not (use_template and self.recipe.templates):
+        if self._needs_head(use_template, images):
             ids = self._with_head(ids)
             labels = [IGNORED] * (len(ids) - len(labels)) + labels
-        learns_all = self.recipe.train_on == "all"
-        return Encoded(ids[:limit], None if learns_all else labels[:limit], len(ids) > limit, unknown)
+        is_cut, learns_all = len(ids) > limit, self.recipe.train_on == "all"
+        if not images:
+            return Encoded(ids[:limit], None if learns_all else labels[:limit], is_cut, unknown)
+        labels, whole, own = list(ids) if learns_all else labels, [], range(len(tokens.ids))
+        for (start, end), (image, _) in zip(places, images, strict=True):
+            first = bisect.bisect_right(own, start, key=lambda at: span_of(at)[1]) + len(ids) - len(own)
+            last = bisect.bisect_left(own, end, key=lambda at: span_of(at)[0]) + len(ids) - len(own)
+            if last > limit:  # an image is never cut
+                limit = min(limit, first)
+                break
+            labels[first:last] = [IGNORED] * (last - first)
+            whole.append(image)
+        return Encoded(ids[:limit], labels[:limit], is_cut, unknown, tuple(whole))
 
     def _text(self, given: Text) -> Any:
         text, ids = given.text, array("i")
+        text = escaped(text, self._image_token) if self.recipe.image_token else text
         if given.opens and given.closes and not text.strip():
             return ids
         if given.closes and self._eos and text.rstrip().endswith(self._eos_text):
@@ -251,7 +287,7 @@ class Encoder:
     def _pre_tokenized(self, given: TokenIds) -> EncodedRow:
         ids = list(itertools.compress(given.ids, given.kept))
         labels, limit = self.given_labels(given.labels, given.kept)
-        self.check_ids(ids, "input_ids")
+        self.check_given_ids(ids)
         if labels is None:
             return self._continued(array("i", ids), [])
         self.check_ids([label for label in labels if label != IGNORED], "labels")
@@ -263,6 +299,14 @@ class Encoder:
         if labels is not None and len(labels) != len(kept):
             raise BadRow(f"it has {len(kept)} input_ids and {len(labels)} labels. Give one label for each id")
         return labels and list(itertools.compress(labels, kept)), self.recipe.max_length
+
+    def check_given_ids(self, ids: list[int]) -> None:
+        self.check_ids(ids, "input_ids")
+        if self.recipe.image_token and self.tokenizer.id_of(self.recipe.image_token) in ids:
+            raise BadRow(
+                f"input_ids has the token {self.recipe.image_token}, which needs an image. Give the row as "
+                "messages with their images"
+            )
 
     def check_ids(self, ids: list[int], what: str) -> None:
         size = self.recipe.vocabulary_size

@@ -39,7 +39,8 @@ class PreferenceEncoder(Encoder):
             if chosen.ids == rejected.ids and _first_target(chosen) is not None:
                 differ = cut and given[0] != given[1]
                 return EncodedRow([], {"equal_once_cut" if differ else "equal_pair"})
-        if None in map(_first_target, sides.values()):
+        images = {side.images for side in sides.values()}  # cutting may have left one side more of them
+        if None in map(_first_target, sides.values()) or len(images) > 1:
             return EncodedRow([Encoded([], None, cut)])
         if len(sides) == 2 and not isinstance(given[0], TokenIds):
             sides = _after_one_prompt(sides)
@@ -51,7 +52,7 @@ class PreferenceEncoder(Encoder):
                 for name, side in sorted(sides.items())
             )
         )
-        encoded = Encoded(row.input_ids.tolist(), row.labels.tolist(), cut, unknown)
+        encoded = Encoded(row.input_ids.tolist(), row.labels.tolist(), cut, unknown, images.pop())
         if self.recipe.kind == "labelled":
             remarks.update(sides)  # counted to see that there are answers of both kinds
         return EncodedRow([encoded], remarks, unused)

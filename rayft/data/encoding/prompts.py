@@ -17,6 +17,8 @@ from rayft.data.encoding.cells import read_prompt
 from rayft.data.encoding.content import Preference, Side, Text, TokenIds, prompt_key
 from rayft.data.encoding.conversation import Conversation
 from rayft.data.encoding.encoder import Encoder
+from rayft.data.encoding.image_cells import MARK, as_written, in_parts, without_bytes
+from rayft.data.encoding.image_tokens import sources_in, with_images
 from rayft.data.reading.chunks import Chunk
 from rayft.data.reading.row_format import WHOLE_TEXTS
 from rayft.data.reading.rows import BadRow
@@ -48,6 +50,7 @@ def prompts_in(
     for one, row_format in chunk.transformed(row):
         assert isinstance(row, dict)
         content, is_text = read_prompt(one, row_format)
+        content = with_images(content, chunk.image_folder, encoder.recipe.processor)
         side, is_good = _better_side(content)
         name, remarks = row_format.name, set[str]()
         if isinstance(side, TokenIds):
@@ -62,8 +65,9 @@ def prompts_in(
         if not prompt.ids:
             raise BadRow("its prompt is empty. Fill it in")
         encoder.check_ids(prompt.ids, "it")
+        columns = without_bytes(row | one, sources_in(content)) if prompt.images else row | one
         prompt = dataclasses.replace(
-            prompt, answer=prompt.answer if is_good else None, columns=as_plain_data(row | one)
+            prompt, answer=prompt.answer if is_good else None, columns=as_plain_data(columns)
         )
         yield Asked(name, prompt_key(content), remarks & {"templated_prompt", "empty_question"}), prompt
 
@@ -93,10 +97,17 @@ def _of_messages(
     ids = encoder.prompt(dataclasses.replace(said, messages=before, answers=[]), use_template)
     answer = encoder.taught(said, use_template) if as_taught else last["content"]
     has_answer = len(before) in said.answers and answer.strip()
+    if said.images:
+        spoken = as_written if is_text else in_parts
+        before = [
+            one | {"content": spoken(one["content"])} if MARK.search(one["content"]) else one
+            for one in before
+        ]
     return Prompt(
         ids,
         before[-1]["content"] if is_text else as_plain_data(before),
         answer if has_answer else None,
+        images=tuple(one.image for one in said.images),
     )
 
 
@@ -115,7 +126,7 @@ def _parted(pair: Preference, side: Text) -> Conversation:
 def _of_ids(given: TokenIds, encoder: Encoder) -> Prompt:
     """Without labels that set an answer apart, all of it is the prompt."""
     ids, framing, answer = list(itertools.compress(given.ids, given.kept)), encoder.recipe.framing, None
-    encoder.check_ids(ids, "input_ids")
+    encoder.check_given_ids(ids)
     labels = None if given.labels is None else encoder.given_labels(given.labels, given.kept)[0]
     if labels and (targets := [label for label in labels if label != IGNORED]):
         encoder.check_ids(targets, "labels")

@@ -13,9 +13,11 @@ from rayft.config.data import DataConfig
 from rayft.data.reading.row_format import CONVERSATIONS
 from rayft.errors import ConfigError, ModelError
 from rayft.framing import Framing
+from rayft.images import Processor
 
 LONGEST = 2**20  # tokens in an example, for a model that states no context
 PREFERENCES = ("pairs", "labelled")
+_FOR_IMAGES = ("processor", "image_token", "has_own_template")
 _BOUNDARY_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "cls_token", "sep_token")
 
 
@@ -26,6 +28,9 @@ class Vocabulary:
     framing: Framing
     template_arguments: dict[str, Any] = field(default_factory=dict)
     boundary_ids: tuple[int, ...] = ()  # what begins and ends a text, by the model's config
+    processor: Processor | None = None  # of a model that takes images
+    image_id: int | None = None  # the token that such a model replaces with a part of an image
+    has_own_template: bool = True  # `model.chat_template` is not set
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,15 @@ class Recipe:
     join_text: bool
     skip_bad_rows: bool
     kind: ExampleKind
-    digest: str = ""
+    digest: str = ""  # of all above, which is all that matters to text
+    processor: Processor | None = None
+    image_token: str = ""
+    has_own_template: bool = True
+
+    @property
+    def image_digest(self) -> str:
+        """Of what else matters to images."""
+        return f"{self.processor and self.processor.digest} {self.image_token} {self.has_own_template}"
 
     def uses_template(self, formats: Iterable[str]) -> bool:
         return self.framing.is_causal and not CONVERSATIONS.isdisjoint(formats)
@@ -100,9 +113,15 @@ def recipe_for(data: DataConfig, vocabulary: Vocabulary, kind: ExampleKind = "se
         join_text=data.join_text,
         skip_bad_rows=data.skip_bad_rows,
         kind=kind,
+        processor=vocabulary.processor,
+        image_token="".join(
+            one["content"] for one in saved["added_tokens"] if one["id"] == vocabulary.image_id
+        ),
+        has_own_template=vocabulary.has_own_template,
     )
     # Objectives that take pairs share their shards, and `max_left_out` changes no token.
-    fields = vars(recipe) | {"max_left_out": None}
+    fields = {name: one for name, one in vars(recipe).items() if name not in _FOR_IMAGES}
+    fields["max_left_out"] = None
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode()).hexdigest()
     return dataclasses.replace(recipe, digest=digest)
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
 import re
 from os.path import commonprefix
 from typing import Any
 
+from rayft.data.encoding.image_cells import MARK, in_parts
 from rayft.data.encoding.text_tokenizer import any_of
 from rayft.data.reading.rows import BadRow
 from rayft.errors import ModelError
@@ -48,8 +50,11 @@ class ChatTemplate:
     closings: list[str]  # what ends the last answer and, if that differs, an earlier one
     ends_at_next_header: bool  # as in GLM's template, where an answer has no end of its own
 
-    def __init__(self, source: str, variables: dict[str, Any], added_tokens: list[str]) -> None:
-        self.source = source
+    def __init__(
+        self, source: str, variables: dict[str, Any], added_tokens: list[str], placeholder: str = ""
+    ) -> None:
+        """With the `placeholder` that it writes for an image, it takes contents with images' marks."""
+        self.source, self._placeholder = source, placeholder
         self._variables: dict[str, Any] = {"documents": None, "strftime_now": _TODAY.strftime, **variables}
         self.token = re.compile(rf"\s*({any_of(added_tokens).pattern})")
         self._piece = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
@@ -86,6 +91,8 @@ class ChatTemplate:
         self._last_marker = re.compile(rf"(?:{marker.pattern})\s*\w*\Z")
 
     def render(self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool = False) -> str:
+        if self._placeholder:
+            messages = list(map(self._with_images, messages))
         if self._takes_parts:
             messages = list(map(_in_parts, messages))
         try:
@@ -110,6 +117,24 @@ class ChatTemplate:
         text = messages[0]["content"]
         opening = self._opening.match(text)
         return bool(opening and self._last_marker.search(text[opening.end() :].rstrip()[-100:]))
+
+    def _with_images(self, message: dict[str, Any]) -> dict[str, Any]:
+        content = message["content"]
+        if not (isinstance(content, str) and MARK.search(content)):
+            return message
+        if self._takes_images:
+            return message | {"content": in_parts(content)}
+        return message | {"content": MARK.sub(lambda _: self._placeholder, content)}
+
+    @functools.cached_property
+    def _takes_images(self) -> bool:
+        """Whether it writes the placeholder for a part. If not, the placeholder goes in the text."""
+        (question,) = stand_ins("user")
+        parts = [{"type": "image"}, {"type": "text", "text": question["content"]}]
+        with contextlib.suppress(BadRow):
+            text = self.render([question | {"content": parts}], self._probe_tools)
+            return self._placeholder in text and question["content"] in text
+        return False
 
     def _gaps(self, *roles: str) -> list[str]:
         """The template's own text before each of such messages, or nothing if it refuses them."""

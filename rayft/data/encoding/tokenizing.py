@@ -1,23 +1,24 @@
 """Tokenizing one chunk: the unit of work, here or in a Ray Data task."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
 import numpy as np
 
-from rayft.batch import IGNORED
+from rayft.batch import IGNORED, Image
 from rayft.config.data import Flaw
 from rayft.data.encoding.cells import read_row
 from rayft.data.encoding.content import LeftOut, prompt_key
 from rayft.data.encoding.encoder import Encoded, EncodedRow, Encoder
 from rayft.data.encoding.encoders import encoder_for
+from rayft.data.encoding.image_tokens import with_images
 from rayft.data.encoding.prompts import prompts_in
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.reading.chunks import Chunk
 from rayft.data.reading.row_format import CONVERSATIONS, PROMPTS, UNTEMPLATED
 from rayft.data.reading.rows import BadRow
-from rayft.data.store.examples import TOKEN, Examples, prompt_as_row
+from rayft.data.store.examples import TOKEN, Examples, images_as_row, prompt_as_row
 from rayft.errors import DataError
 from rayft.text import place
 
@@ -37,9 +38,12 @@ class Tokenized:
     remarks: dict[str, list[int]] = field(default_factory=dict)  # positions of rows that are "cut", ...
     bad_rows: list[tuple[int, str]] = field(default_factory=list)
     unknown: set[str] = field(default_factory=set)  # characters of answers that the tokenizer lacks
+    images: int = 0  # of the examples, however often they are the same
+    image_bytes: int = 0
 
 
-def tokenize(chunk: Chunk, recipe: Recipe) -> Tokenized:
+def tokenize(chunk: Chunk, recipe: Recipe, keep: Callable[[Image], object] = lambda _: None) -> Tokenized:
+    """Examples hold only their images' hashes. `keep` is given each of those images."""
     encoder, result = encoder_for(recipe), Tokenized(chunk.file, chunk.progress, chunk.reading.source)
     kept, prompts, unused = [], [], set[str]()
     encode = _encoded_prompts if recipe.kind == "prompts" else _encoded
@@ -62,7 +66,7 @@ def tokenize(chunk: Chunk, recipe: Recipe) -> Tokenized:
             if isinstance(one, LeftOut):
                 remarks.add(one.reason)
                 continue
-            stored, said = _stored(one, encoder, result)
+            stored, said = _stored(one, encoder, result, keep)
             kept += [(numbers, inputs, chunk.file, position) for numbers, inputs in stored]
             prompts += [prompt] * len(stored)
             unused.update(one.unused)
@@ -86,6 +90,7 @@ def _encoded(
             yield content, 0
         else:
             _take_format(read.format, row_format.columns, chunk, encoder, result)
+            content = with_images(content, chunk.image_folder, encoder.recipe.processor)
             yield encoder.encode(content, chunk.reading.template), prompt_key(content)
 
 
@@ -99,7 +104,10 @@ def _encoded_prompts(
         if len(prompt.ids) + encoder.recipe.framing.is_causal > encoder.recipe.max_length:
             yield LeftOut("too_long"), 0
         else:
-            yield EncodedRow([Encoded(*prompt_as_row(prompt))], asked.remarks), asked.key
+            yield (
+                EncodedRow([Encoded(*prompt_as_row(prompt), images=prompt.images)], asked.remarks),
+                asked.key,
+            )
 
 
 def _take_format(
@@ -123,7 +131,7 @@ def _take_format(
 
 
 def _stored(
-    row: EncodedRow, encoder: Encoder, result: Tokenized
+    row: EncodedRow, encoder: Encoder, result: Tokenized, keep: Callable[[Image], object]
 ) -> tuple[list[tuple[np.ndarray, int]], set[str]]:
     """The ids and labels of each example that is kept, with the number of ids; and the remarks on the row."""
     recipe, remarks, examples = encoder.recipe, set(row.remarks), row.examples
@@ -144,6 +152,12 @@ def _stored(
         numbers = np.fromiter(encoded.ids if own_labels else encoded.ids + encoded.labels, TOKEN)
         if unknown_id is not None and not unknown and unknown_id in numbers:
             remarks.add("unknown")
+        if encoded.images:
+            numbers = np.concatenate([numbers, images_as_row(encoded.images)])
+        for image in encoded.images:
+            keep(image)
+            result.images += 1
+            result.image_bytes += len(image.content or b"")
         stored.append((numbers, len(encoded.ids)))
     return stored, remarks | {"cut"} if cut else remarks
 

@@ -15,6 +15,7 @@ from rayft.objectives.choice import objective_of
 from rayft.text import place
 
 _READ_TOKENS = 2**19  # of one rank, in one read
+_READ_IMAGE_BYTES = 2**24  # likewise
 _READ_EXAMPLES = 2**13  # of all ranks, since each rank works out the whole spread
 _READ_STEPS = 128  # with small batches, reading further ahead only slows each restart
 
@@ -45,8 +46,9 @@ class Schedule:
         if first_step > last_step:
             return
         length = max(shards.tokens / shards.examples for shards in self.sets)
-        rank_tokens = length * max(1, self.batch_size / self.world_size)
-        most = max(1, int(min(_READ_TOKENS / rank_tokens, _READ_EXAMPLES / self.batch_size, _READ_STEPS)))
+        examples = min(_READ_TOKENS / length, _READ_IMAGE_BYTES / max(1, *(s.image_bytes for s in self.sets)))
+        steps = examples / max(1, self.batch_size / self.world_size)
+        most = max(1, int(min(steps, _READ_EXAMPLES / self.batch_size, _READ_STEPS)))
         count = max(1, most // 4)
         while first_step <= last_step:
             yield range(first_step, min(first_step + count, last_step + 1))
@@ -84,7 +86,7 @@ def read_batches(schedule: Schedule, reads: Iterable[range]) -> Iterator[list[Ra
             lengths = [schedule.framing.tokens(entry.inputs, entry.labels) for _, entry in batch]
             places.append(spread(lengths, schedule.world_size)[schedule.rank])
         wanted = [[batch[index] for index in mine] for batch, mine in zip(batches, places, strict=True)]
-        own = _from_each(readers, ShardReader.examples, wanted)
+        own = _from_each(readers, lambda one, entries: one.with_contents(one.examples(entries)), wanted)
         yield [
             RankBatch([example for _, example in examples], mine, len(batch), schedule.sets[0].title)
             for examples, mine, batch in zip(own, places, batches, strict=True)

@@ -28,9 +28,9 @@ from rayft.text import without_secrets
 
 # Raise it when the stored form changes, and also when the same rows would get other tokens or labels.
 CACHE_VERSION = 4
+IMAGES_VERSION = 1  # likewise, for what only a corpus with images has
 KEPT, HELD_OUT = "examples", "held-out"
 REPORT, _PARTS = "skipped.jsonl", "parts"
-_NOT_IN_KEY = ("source", "transform", "kind", "as_prompts")  # the hashes and the recipe stand for them
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Manifest:
     tally: dict[str, Any]  # the fields of a Tally, as its version has them
     sets: dict[str, Written]
     version: int = CACHE_VERSION
+    images_version: int = IMAGES_VERSION
 
 
 def cache_in(storage: str) -> Folder:
@@ -46,15 +47,13 @@ def cache_in(storage: str) -> Folder:
 
 def key_of(corpus: Corpus, content: str, rows: str | None, recipe: Recipe) -> str:
     """`content` is the digest of the files, and `rows` that of what their transforms give."""
-    readings = [
-        (file.suffix, {name: value for name, value in vars(file.reading).items() if name not in _NOT_IN_KEY})
-        for file in corpus.files
-    ]
-    return json_hash([CACHE_VERSION, recipe.digest, content, rows, readings, corpus.slices])[:32]
+    basis = [CACHE_VERSION, recipe.digest, content, rows, corpus.readings, corpus.slices]
+    of_images = [IMAGES_VERSION, recipe.image_digest, corpus.images.digest] if corpus.images else []
+    return json_hash(basis + of_images)[:32]
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """None unless the cache is whole."""
+    """None unless the cache is whole. Images are too many to list, and each is checked when it is read."""
     try:
         stored = json.loads(folder.read(MANIFEST))
         if stored.pop("checksum") != json_hash(stored):
@@ -84,7 +83,7 @@ def build(
     advance: Callable[[float], None],
 ) -> list[Manifest]:
     """Makes corpora that hold out the same prompts. `advance` is told of their bytes as they are done."""
-    if sum(one.size for one in corpora) <= SMALL_BYTES and not any(one.has_transform for one in corpora):
+    if sum(one.size for one in corpora) <= SMALL_BYTES and all(one.is_small for one in corpora):
         workers = Here()
     try:
         drafts, holdout = [], None
@@ -93,7 +92,9 @@ def build(
                 notice(f"{corpus.key}: the tokenized data in {folder} is damaged, and is made again.")
             advance(0)
             corpus = with_windows(corpus, recipe.join_text, workers)
-            parts = make_parts(folder / _PARTS, corpus, recipe, workers, notice, advance)
+            parts = make_parts(
+                folder / _PARTS, cache_in(config.storage), corpus, recipe, workers, notice, advance
+            )
             drafts.append(_Draft(folder, corpus, parts, recipe, workers))
         if fraction := config.data.eval_fraction:
             sizes, surveys = [one.size for one in drafts], [one.held_draws for one in drafts]

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rayft.config.data import DataConfig, Source, listed
 from rayft.config.sections import Config
@@ -21,9 +21,21 @@ TRAIN, EVAL = KEYS = "data.train", "data.eval"
 _PARTS = 256  # of a corpus, within the bounds on their size
 _LARGEST_PART_BYTES = 2**25
 _FILE_BYTES = 2**9  # opening a file costs about as much as tokenizing this
+FEW_IMAGES = 16  # read sooner in this process than a task has started
+_IMAGES_IN_A_PART = 64
+# The hashes and the recipe stand for them.
+_NOT_IN_KEY = ("source", "transform", "kind", "as_prompts", "image_folder")
 
 R = TypeVar("R")
 Piece = list[tuple[int, SourceFile]]  # files that follow each other, with their numbers
+
+
+@dataclass(frozen=True)
+class FoundImages:
+    count: int
+    files: int  # those that the rows name and do not hold
+    digest: str  # of those files
+    on_disk: str  # one of them, by which a node can tell whether it sees them. Or empty
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Corpus:
     sources: list[Source]
     files: list[SourceFile]
     slices: list[tuple[int, int, str]]  # a source's first file, the one after its last, and its slice
+    images: FoundImages | None = None  # once they are surveyed
 
     @property
     def weight(self) -> float:
@@ -47,6 +60,21 @@ class Corpus:
     def names(self) -> list[str]:
         return [file.name for file in self.files]
 
+    @property
+    def readings(self) -> list[tuple[str, dict[str, Any]]]:
+        """How each file is read, for the cache's keys. A column of images counts only if it is named."""
+        found = []
+        for file in self.files:
+            reading = {name: one for name, one in vars(file.reading).items() if name not in _NOT_IN_KEY}
+            columns = {part: one for part, one in vars(reading["columns"]).items() if one or part != "images"}
+            found.append((file.suffix, reading | {"columns": columns}))
+        return found
+
+    @property
+    def is_small(self) -> bool:
+        has_many_images = self.images and self.images.files > FEW_IMAGES
+        return self.size <= SMALL_BYTES and not (self.has_transform or has_many_images)
+
     @functools.cached_property
     def size(self) -> int:
         return sum(file.size for file in self.files)
@@ -54,7 +82,8 @@ class Corpus:
     @property
     def part_bytes(self) -> int:
         """It does not depend on the cluster, so that a prepare can go on at another size."""
-        return min(max(self.size // _PARTS, CHUNK_BYTES), _LARGEST_PART_BYTES)
+        least = self.size * _IMAGES_IN_A_PART // self.images.count + 1 if self.images else CHUNK_BYTES
+        return min(max(self.size // _PARTS, min(least, CHUNK_BYTES)), _LARGEST_PART_BYTES)
 
 
 def find_corpora(config: Config, keys: Sequence[str] = KEYS) -> list[Corpus]:

@@ -11,6 +11,7 @@ import json
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -20,9 +21,10 @@ from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing.corpus import Corpus, Piece, pieces_of
 from rayft.data.preparing.tally import Tally
 from rayft.data.preparing.workers import Here, OnCluster
-from rayft.data.reading.chunks import Chunk, read_chunks
+from rayft.data.reading.chunks import CHUNK_BYTES, Chunk, read_chunks
 from rayft.data.reading.source_file import NotAsListed
 from rayft.data.store.examples import Examples
+from rayft.data.store.shards import write_image
 from rayft.errors import DataError, SetupError
 from rayft.storage.folder import Folder
 
@@ -60,17 +62,31 @@ class _Unseen:
     first_file: int
 
 
+class _ImagesUnseen(DataError):
+    """This node does not see the disk that has the images."""
+
+
 def make_parts(
     folder: Folder,
+    root: Folder,
     corpus: Corpus,
     recipe: Recipe,
     workers: Here,
     notice: Callable[[str], None],
     advance: Callable[[float], None],
 ) -> list[Part]:
+    """The parts go in `folder`, and the images under `root`."""
     folder.write(_BEGUN, b"")
-    work, files = functools.partial(_part_of, folder, recipe), list(enumerate(corpus.files))
-    return each_bundle(work, corpus, files, recipe.join_text, workers, notice, advance)
+    image, files = corpus.images.on_disk if corpus.images else "", list(enumerate(corpus.files))
+    work = functools.partial(_part_of, folder, root, recipe, image)
+    with contextlib.suppress(_ImagesUnseen):
+        return each_bundle(work, corpus, files, recipe.join_text, workers, notice, advance)
+    notice(
+        f"{corpus.key}: not every node sees {image}, so the driver prepares the images alone. From S3 or a "
+        "shared folder, they are prepared sooner."
+    )
+    work = functools.partial(_part_of, folder, root, recipe, "")
+    return each_bundle(work, corpus, files, recipe.join_text, Here(), notice, advance)
 
 
 def each_bundle(
@@ -152,7 +168,7 @@ def _bundles(join_text: bool, size: int, piece: Piece) -> Iterator[Bundle]:
     for number, file in piece:
         progress = 0.0
         try:
-            for chunk in read_chunks(file, number, join_text):
+            for chunk in read_chunks(file, number, join_text, min(size, CHUNK_BYTES)):
                 chunks.append(chunk)
                 total += chunk.size
                 passed, progress = passed + (chunk.progress - progress) * file.size, chunk.progress
@@ -182,7 +198,7 @@ def _worked_on(function: Callable[[Bundle], R], bundle: Bundle | _Unseen) -> Ite
     yield bundle if isinstance(bundle, _Unseen) else _Done(bundle.name, bundle.source_bytes, function(bundle))
 
 
-def _part_of(folder: Folder, recipe: Recipe, bundle: Bundle) -> Part:
+def _part_of(folder: Folder, root: Folder, recipe: Recipe, image: str, bundle: Bundle) -> Part:
     if bundle.name and folder.exists(bundle.name):
         with contextlib.suppress(DataError):  # a damaged one is made again
             stored = facts_of(folder, bundle.name)["part"]
@@ -192,7 +208,10 @@ def _part_of(folder: Folder, recipe: Recipe, bundle: Bundle) -> Part:
             f"A node cannot see {folder}, which the driver has just made. Every node must see the same "
             "storage: use a shared folder or s3://."
         )
-    results, tally = [tokenize(chunk, recipe) for chunk in bundle.chunks], Tally()
+    if image and not Path(image).exists():  # each row would count as bad
+        raise _ImagesUnseen(image)
+    keep = functools.partial(write_image, root)
+    results, tally = [tokenize(chunk, recipe, keep) for chunk in bundle.chunks], Tally()
     for result in results:
         tally.add(result)
     examples = Examples.joined([result.examples for result in results])

@@ -1,19 +1,23 @@
 """Tokenizing a config's data once, into the cache."""
 
+import contextlib
+import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from rayft.batch import Image
 from rayft.config.sections import Config
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
 from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing import cache
 from rayft.data.preparing.cache import HELD_OUT, KEPT, Manifest, cache_in
-from rayft.data.preparing.corpus import KEYS, TRAIN, Corpus, find_corpora
+from rayft.data.preparing.corpus import FEW_IMAGES, KEYS, TRAIN, Corpus, find_corpora
 from rayft.data.preparing.hashes import Hashes, json_hash, transformed_digest
 from rayft.data.preparing.holdout import none_held_out
+from rayft.data.preparing.image_survey import ImageSurvey, has_same_images
 from rayft.data.preparing.overlap import overlap_warning, shared_prompts
 from rayft.data.preparing.sample import nothing_left
 from rayft.data.preparing.tally import Tally
@@ -21,7 +25,8 @@ from rayft.data.preparing.workers import SMALL_BYTES, Here, workers_for
 from rayft.data.reading.chunks import read_chunks
 from rayft.data.store.order import quotas_for
 from rayft.data.store.prepared import Origin, PreparedData, ShardSet
-from rayft.errors import storage_errors
+from rayft.data.store.shards import ShardReader, write_image
+from rayft.errors import DataError, storage_errors
 from rayft.framing import Framing
 from rayft.objectives.choice import objective_of
 from rayft.storage.folder import Folder
@@ -45,7 +50,7 @@ def check_sources(config: Config, vocabulary: Vocabulary, keys: Sequence[str] = 
     """A quick look, without Ray: the sources exist, and the first rows of the first files can be used."""
     recipe = recipe_for(config.data, vocabulary, objective_of(config).examples)
     for group in _groups(config, keys):
-        if not (_is_known(config, group, 0) and _is_cached(config, group, recipe)):
+        if not (_is_known(config, group, recipe, 0) and _is_cached(config, group, recipe)):
             for corpus in group:
                 _check_first_rows(corpus, recipe)
 
@@ -55,10 +60,8 @@ def is_prepared(
 ) -> bool:
     """Whether `prepare` needs no cluster: all is in the cache, and `budget` bytes of reading show that."""
     groups = _groups(config, keys)
-    if not all(_is_known(config, group, budget) for group in groups):
-        return False
     recipe = recipe_for(config.data, vocabulary, objective_of(config).examples)
-    return all(_is_cached(config, group, recipe) for group in groups)
+    return all(_is_known(config, one, recipe, budget) and _is_cached(config, one, recipe) for one in groups)
 
 
 def prepare(
@@ -124,33 +127,55 @@ def data_digest(sets: Sequence[str], quotas: Sequence[int] = ()) -> str | None:
     return hashlib.sha256(" ".join([*sets, *map(str, quotas)]).encode()).hexdigest()[:32] if sets else None
 
 
+def copy_images(one: Cached, root: Folder) -> None:
+    """Those of its examples, into another storage's cache."""
+    for name in one.manifest.sets if one.manifest.tally.get("images") else ():
+        for example, _ in ShardReader(_shard_set(one, name)).in_order():
+            for image in example[0].images:
+                write_image(root, image)
+
+
 def _groups(config: Config, keys: Sequence[str]) -> list[list[Corpus]]:
     """The corpora that are made together. What one holds out depends on all the others."""
     corpora = find_corpora(config, keys)
     return [corpora] if config.data.eval_fraction and corpora else [[corpus] for corpus in corpora]
 
 
-def _origins(config: Config, group: list[Corpus], recipe: Recipe, workers: Here | None) -> list[Origin]:
-    """Without `workers` it only reads, in this process."""
+def _origins(
+    config: Config, group: list[Corpus], recipe: Recipe, workers: Here | None
+) -> tuple[list[Corpus], list[Origin]]:
+    """With the corpora, which now know their images. Without `workers` it only reads, in this process."""
     root = cache_in(config.storage)
     contents = [Hashes(root, one.files).digest(workers or Here(), remember=bool(workers)) for one in group]
     rows = [transformed_digest(corpus, recipe.join_text, workers or Here()) for corpus in group]
+    if recipe.processor:
+        surveys = [ImageSurvey(root, *one) for one in zip(group, contents, rows, strict=True)]
+        found = [one.found(recipe.join_text, workers or Here(), remember=bool(workers)) for one in surveys]
+        group = [dataclasses.replace(one, images=images) for one, images in zip(group, found, strict=True)]
     keys = [cache.key_of(*one, recipe) for one in zip(group, contents, rows, strict=True)]
     if config.data.eval_fraction:
         keys = [json_hash([key, keys, config.data.eval_fraction, config.seed])[:32] for key in keys]
-    return [Origin(group[0].key, *one) for one in zip(keys, contents, rows, strict=True)]
+    images = [one.images.digest if one.images else None for one in group]
+    return group, [Origin(group[0].key, *one) for one in zip(keys, contents, rows, images, strict=True)]
 
 
-def _is_known(config: Config, group: list[Corpus], budget: int) -> bool:
+def _is_known(config: Config, group: list[Corpus], recipe: Recipe, budget: int) -> bool:
     """Whether their keys can be had by reading `budget` bytes, and calling no transform."""
     root = cache_in(config.storage)
-    return not any(one.has_transform or Hashes(root, one.files).unread_bytes > budget for one in group)
+    for one in group:
+        if one.has_transform or (hashes := Hashes(root, one.files)).unread_bytes > budget:
+            return False
+        content = recipe.processor and hashes.digest(Here(), remember=False)
+        if content and not ImageSurvey(root, one, content, None).is_quick(budget):
+            return False
+    return True
 
 
 def _is_cached(config: Config, group: list[Corpus], recipe: Recipe) -> bool:
     root = cache_in(config.storage)
     with storage_errors(f"keep tokenized data in {root}"):
-        return all(cache.read_manifest(root / one.folder) for one in _origins(config, group, recipe, None))
+        _, origins = _origins(config, group, recipe, None)
+        return all(cache.read_manifest(root / one.folder) for one in origins)
 
 
 def _cached(
@@ -169,18 +194,32 @@ def _cached(
         done += size
         progress(min(done / max(total, 1), 1.0))
 
-    for group in groups:
-        origins = _origins(config, group, recipe, workers)
+    for listed in groups:
+        group, origins = _origins(config, listed, recipe, workers)
         folders = [root / origin.folder for origin in origins]
         if not (manifests := cache.read_manifests(folders)):
             manifests = cache.build(group, folders, config, recipe, workers, notice, advance)
+            for corpus, origin, folder in zip(listed, origins, folders, strict=True):
+                if not has_same_images(root, corpus, origin, workers):
+                    folder.delete_all()
+                    raise DataError(f"{corpus.key}: an image changed while it was being read. Run again.")
         cached += map(Cached, group, origins, folders, manifests)
     if 0 < done < total:
         progress(1.0)
     return cached
 
 
+class _Enough(Exception):
+    """The rest of the images are for tasks to read."""
+
+
 def _check_first_rows(corpus: Corpus, recipe: Recipe) -> None:
+    images = itertools.count(1)
+
+    def count(_: Image) -> None:
+        if next(images) >= FEW_IMAGES:
+            raise _Enough
+
     in_slices = {number for first, end, _ in corpus.slices for number in range(first, end)}
     files = [file for number, file in enumerate(corpus.files) if number not in in_slices and file.is_at_hand]
     is_empty = len(corpus.files) == len(files) <= _CHECKED_FILES
@@ -188,14 +227,18 @@ def _check_first_rows(corpus: Corpus, recipe: Recipe) -> None:
         for chunk in itertools.islice(read_chunks(file, 0, recipe.join_text, _CHECKED_BYTES), 1):
             is_empty = False
             if chunk.size <= _MOST_CHECKED_BYTES:  # a book is not tokenized twice
-                tokenize(chunk, recipe)
+                with contextlib.suppress(_Enough):
+                    tokenize(chunk, recipe, count)
     if is_empty:
         raise nothing_left(corpus, recipe, Tally())
 
 
 def _shard_set(one: Cached, name: str) -> ShardSet:
     written, title = one.manifest.sets[name], one.corpus.sources[0].name
-    return ShardSet(one.folder.uri, name, written.examples, written.tokens, (*one.corpus.names,), title)
+    examples = sum(own.examples for own in one.manifest.sets.values())
+    image_bytes = -(-one.manifest.tally.get("image_bytes", 0) // examples)
+    names = (*one.corpus.names,)
+    return ShardSet(one.folder.uri, name, written.examples, written.tokens, names, title, image_bytes)
 
 
 def _summary(made: list[Cached], prepared: PreparedData, recipe: Recipe) -> Iterator[str]:

@@ -2,22 +2,25 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rayft.batch import IGNORED, Example, Sequence
+from rayft.batch import IGNORED, Example, Image, Sequence
 from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Vocabulary, recipe_for
 from rayft.data.preparing.corpus import TRAIN, find_corpora
 from rayft.data.preparing.holdout import none_held_out
 from rayft.data.preparing.overlap import count_shared, overlap_warning
 from rayft.data.preparing.sample import Excerpt, with_holdout
+from rayft.data.store.examples import with_images
 from rayft.framing import Framing
+from rayft.images import Processor, content_of, decode
 from rayft.objectives.choice import objective_of
-from rayft.text import place
+from rayft.text import counted, place
 
 SUMMARY_EXAMPLES = 10_000
 
@@ -36,17 +39,23 @@ class Previewed:
 
 
 def training_examples(
-    config: Config, vocabulary: Vocabulary, notice: Callable[[str], None], most: int | None = None
+    config: Config,
+    vocabulary: Vocabulary,
+    notice: Callable[[str], None],
+    most: int | None = None,
+    shown: int | None = None,
 ) -> Iterator[Previewed]:
     """In file order, and at most `most` of each weighted source. A source's notices follow its examples.
 
     The notices are those of `prepare`, about the rows that were read. As many are read for evaluation.
+    Images are slow to read, so with them it may end soon after the examples that are `shown`.
     """
     recipe = recipe_for(config.data, vocabulary, objective_of(config).examples)
     fraction, enough = config.data.eval_fraction, most or math.inf
     if fraction:  # what is held out depends on all that is read
         enough = max(enough / (1 - fraction), SUMMARY_EXAMPLES)
-    samples = [Excerpt(corpus, recipe, examples=enough) for corpus in find_corpora(config)]
+    needed = (shown or math.inf) / (1 - (fraction or 0))
+    samples = [Excerpt(corpus, recipe, examples=enough, needed=needed) for corpus in find_corpora(config)]
     all_batches, holdout = with_holdout(samples, config)
     trained: list[np.ndarray] = []
     evaluated: list[np.ndarray] = []
@@ -58,7 +67,11 @@ def training_examples(
             evaluated.append(batch.prompts[~is_trained])
             kept = batch.where(is_trained)
             for example, entry in itertools.islice(zip(kept, kept.entries, strict=True), room):
+                if images := example[0].images:
+                    example = with_images(example, tuple(sample.images.get(one, one) for one in images))
                 yield Previewed.of(example, place(names[entry["file"]], entry["position"]), recipe.framing)
+            if not fraction:  # else the coming batches are read already
+                sample.images.clear()
             room = room and max(room - len(kept), 0)
         notice(f"{corpus.key}: {'the first ' * (sample.share_read < 1)}{tally.description(names, recipe)}.")
         for warning in tally.warnings(names, recipe, None):
@@ -87,9 +100,20 @@ def stretches(sequence: Sequence, vocabulary: Vocabulary) -> list[tuple[str, boo
     for end in ends:
         # Decoded from the beginning, because a token's text can depend on what precedes it.
         stop = max(start, len(_decoded(tokenizer, sequence.input_ids[:end])))
-        pieces.append((whole[start:stop], bool(learned[end - 1])))
+        piece = whole[start:stop]
+        if sequence.images and vocabulary.image_id is not None:
+            token = tokenizer.convert_ids_to_tokens(vocabulary.image_id)
+            runs = re.split(f"((?:{re.escape(token)}){{2,}})", piece)
+            runs[1::2] = [f"{token}*{len(run) // len(token)}" for run in runs[1::2]]
+            piece = "".join(runs)
+        pieces.append((piece, bool(learned[end - 1])))
         start = stop
     return pieces
+
+
+def described(image: Image, processor: Processor) -> str:
+    width, height = decode(content_of(image)).size
+    return f"{width}x{height} pixels, {counted(len(processor.ids(image)), 'token')}"
 
 
 def summary(lengths: list[int], targets: int) -> str:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rayft.batch import Example, Prompt
+from rayft.batch import Prompt
 from rayft.config.sections import Config
 from rayft.data.encoding.encoder import Encoder
 from rayft.data.encoding.encoders import encoder_for
@@ -16,10 +16,11 @@ from rayft.data.encoding.recipe import Vocabulary, recipe_for
 from rayft.data.preparing.cache import HELD_OUT, cache_in
 from rayft.data.preparing.corpus import Corpus, corpus_of, source_groups, with_windows
 from rayft.data.preparing.hashes import Hashes
+from rayft.data.preparing.image_survey import has_same_images
 from rayft.data.preparing.workers import Here
 from rayft.data.reading.chunks import Chunk, read_chunks
 from rayft.data.reading.rows import BadRow
-from rayft.data.store.order import BLOCK_ROWS
+from rayft.data.store.examples import image_name, stored_image
 from rayft.data.store.prepared import PreparedData, ShardSet
 from rayft.data.store.shards import ShardReader, read_prompts
 from rayft.errors import DataError, storage_errors
@@ -62,7 +63,7 @@ def _prompts_of(
 ) -> Iterator[Prompt]:
     """Shards of answers hold only tokens, so the rows are read once more, and then kept beside them."""
     if encoder.recipe.kind == "prompts":
-        return (example[0].prompt for example, _ in _examples(shards) if example[0].prompt)
+        return (example[0].prompt for example, _ in ShardReader(shards).in_order() if example[0].prompt)
     if config.data.join_text:
         return iter(())
     folder, name = open_folder(shards.cache) / shards.name, _file_name(most)
@@ -74,9 +75,13 @@ def _prompts_of(
         found = list(itertools.islice(_from_rows(shards, corpus, encoder), most))
         with contextlib.suppress(OSError):  # a cache that is only read still serves
             folder.write(name, json.dumps(found).encode())
-    return (
-        Prompt(**fields | {"place": shards.place(file, position), "set_name": shards.title})
-        for file, position, fields in found
+    return (_as_prompt(shards, *one) for one in found)
+
+
+def _as_prompt(shards: ShardSet, file: int, position: int, fields: dict[str, Any]) -> Prompt:
+    images = tuple(stored_image(shards.root, digest) for digest in fields.get("images", ()))
+    return Prompt(
+        **fields | {"place": shards.place(file, position), "set_name": shards.title, "images": images}
     )
 
 
@@ -91,8 +96,10 @@ def _unchanged_corpus(shards: ShardSet, config: Config, data: PreparedData) -> C
         corpus = corpus_of(config, origin.key, source_groups(config.data, origin.key)[siblings.index(origin)])
     except DataError:
         return None
-    content = Hashes(cache_in(config.storage), corpus.files).digest(Here(), remember=False)
-    return corpus if content == origin.content else None
+    root = cache_in(config.storage)
+    if Hashes(root, corpus.files).digest(Here(), remember=False) != origin.content:
+        return None
+    return corpus if has_same_images(root, corpus, origin, Here(), remember=False) else None
 
 
 def _from_rows(shards: ShardSet, corpus: Corpus, encoder: Encoder) -> Iterator[_Found]:
@@ -114,9 +121,16 @@ def _from_rows(shards: ShardSet, corpus: Corpus, encoder: Encoder) -> Iterator[_
                 continue
             for asked, prompt in given:
                 is_text = asked.format == "text" or (asked.format == "pre-tokenized" and not prompt.answer)
-                if not is_text and len(prompt.ids) <= room and (keys is None or asked.key in keys):
+                digests = [image.digest for image in prompt.images]
+                is_stored = all(open_folder(shards.root).exists(image_name(one)) for one in digests)
+                if (
+                    not is_text
+                    and is_stored
+                    and len(prompt.ids) <= room
+                    and (keys is None or asked.key in keys)
+                ):
                     has_any = True
-                    yield chunk.file, position, vars(prompt)
+                    yield chunk.file, position, vars(prompt) | {"images": digests}
     if first_fault and not has_any:
         raise DataError(first_fault)
 
@@ -129,20 +143,13 @@ def _from_tokens(shards: ShardSet, config: Config, encoder: Encoder) -> Iterator
             "have changed. Put them back, or set data.eval=FILE."
         )
     text = encoder.tokenizer.text
-    for example, where in _examples(shards):
+    for example, where in ShardReader(shards).in_order():
         for one in (one for one in example if one.is_chosen is not False):
             ids, answer = (part.tolist() for part in encoder.recipe.framing.last_exchange(one))
-            if ids:
+            image_id = encoder.tokenizer.id_of(encoder.recipe.image_token)
+            if ids and not (one.images and image_id in one.input_ids[len(ids) :].tolist()):
                 content, expected = (
                     text(ids, with_special_tokens=True),
                     text(answer, with_special_tokens=False),
                 )
-                yield Prompt(ids, content, expected, {}, where, shards.title)
-
-
-def _examples(shards: ShardSet) -> Iterator[tuple[Example, str]]:
-    reader = ShardReader(shards)
-    for start in range(0, shards.examples, BLOCK_ROWS):
-        entries = reader.entries(range(start, min(start + BLOCK_ROWS, shards.examples)))
-        for entry, example in zip(entries, reader.examples(entries), strict=True):
-            yield example, shards.place(entry.file, entry.position)
+                yield Prompt(ids, content, expected, {}, where, shards.title, one.images)

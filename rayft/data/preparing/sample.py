@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from rayft.batch import Image
 from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.encoding.tokenizing import tokenize
@@ -13,17 +14,31 @@ from rayft.data.preparing.corpus import Corpus, with_windows
 from rayft.data.preparing.holdout import Holdout, choose_holdout
 from rayft.data.preparing.tally import Tally
 from rayft.data.preparing.workers import Here
-from rayft.data.reading.chunks import read_chunks
+from rayft.data.reading.chunks import CHUNK_BYTES, read_chunks
 from rayft.data.store.examples import Examples
 from rayft.errors import DataError
 
+_MOST_IMAGES = 256
+_CHUNK_BYTES_WITH_IMAGES = 2**14  # a row that names an image is short, and slow to read
+
 
 class Excerpt:
-    """Reading ends once there are that many examples or tokens."""
+    """Reading ends once there are that many examples or tokens, or a few hundred images.
+
+    Images do not end it before there are `needed` examples.
+    """
 
     def __init__(
-        self, corpus: Corpus, recipe: Recipe, *, examples: float = math.inf, tokens: float = math.inf
+        self,
+        corpus: Corpus,
+        recipe: Recipe,
+        *,
+        examples: float = math.inf,
+        tokens: float = math.inf,
+        needed: float = 0,
     ) -> None:
+        self._needed = needed
+        self.images: dict[Image, Image] = {}  # the same, but with their bytes or files
         self.corpus, self._recipe, self._examples_left, self._tokens_left = corpus, recipe, examples, tokens
         self.tally = Tally()
         self.share_read = 1.0
@@ -33,6 +48,7 @@ class Excerpt:
         is_empty = True
         for batch in self._blocks() if self._recipe.join_text else self._rows():
             self._examples_left -= len(batch)
+            self._needed -= len(batch)
             self._tokens_left -= batch.measured(self._recipe.framing)[0]
             is_empty = is_empty and not batch
             yield batch
@@ -43,17 +59,22 @@ class Excerpt:
 
     def _rows(self) -> Iterator[Examples]:
         join_text, before, share = self._recipe.join_text, 0, 0.0
+        size = _CHUNK_BYTES_WITH_IMAGES if self._recipe.processor else CHUNK_BYTES
         for number, file in enumerate(with_windows(self.corpus, join_text, Here()).files):
-            for chunk in read_chunks(file, number, join_text):
+            for chunk in read_chunks(file, number, join_text, size):
                 # A compressed file is read ahead, so it can seem to be at its end while rows remain.
-                if min(self._examples_left, self._tokens_left) <= 0 and 0 < share < 1:
+                images_left = max(_MOST_IMAGES - self.tally.images, self._needed)
+                if min(self._examples_left, self._tokens_left, images_left) <= 0 and 0 < share < 1:
                     self.share_read = share
                     return
-                result = tokenize(chunk, self._recipe)
+                result = tokenize(chunk, self._recipe, self._keep)
                 self.tally.add(result)
                 yield result.examples
                 share = (before + chunk.progress * file.size) / max(self.corpus.size, 1)
             before += file.size
+
+    def _keep(self, image: Image) -> None:
+        self.images[image] = image.as_reference()
 
     def _blocks(self) -> Iterator[Examples]:
         length, rest = self._recipe.max_length, Examples.joined([])

@@ -42,20 +42,23 @@ class Tally:
     leftover_tokens: int = 0
     sources: dict[str, list[int]] = field(default_factory=dict)  # rows, and those left out for a flaw
     unknown: str = ""  # characters of answers that the tokenizer lacks
+    images: int = 0  # of the examples, however often they are the same
+    image_bytes: int = 0
 
     def add(self, tokenized: Tokenized) -> None:
         positions = tokenized.remarks | {"bad": [position for position, _ in tokenized.bad_rows]}
         remarks = {name: [len(rows), tokenized.file, rows[0]] for name, rows in positions.items() if rows}
         flawed = {row for flaw in _FLAWS for row in positions.get(f"dropped_{flaw}", ())}
         sources, unknown = {tokenized.source: [tokenized.rows, len(flawed)]}, "".join(tokenized.unknown)
+        images = tokenized.images, tokenized.image_bytes
         self.extend(
-            Tally(
-                tokenized.rows, tokenized.formats, tokenized.unused, remarks, sources=sources, unknown=unknown
-            )
+            Tally(tokenized.rows, tokenized.formats, tokenized.unused, remarks, 0, sources, unknown, *images)
         )
 
     def extend(self, later: "Tally") -> None:
         self.rows += later.rows
+        self.images += later.images
+        self.image_bytes += later.image_bytes
         self.formats = list(dict.fromkeys([*self.formats, *later.formats]))
         unused = dict.fromkeys([*self.unused_columns, *later.unused_columns])
         self.unused_columns = list(unused)[: _NAMED_COLUMNS + 1]
@@ -103,6 +106,7 @@ class Tally:
             ", ".join(names) if len(names) <= 3 else f"{len(names):,} files from {names[0]} to {names[-1]}"
         )
         text = f"{counted(self.rows, 'row')} of {files}, read as {' and '.join(self.formats) or 'nothing'}"
+        text += f" with {counted(self.images, 'image')}" * bool(self.images)
         if recipe.uses_template(self.formats):
             plain = "in the plain User:/Assistant: format, as the tokenizer has no chat template"
             text += ", through the chat template" if recipe.templates else f", {plain}"

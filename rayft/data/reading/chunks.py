@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from rayft.data.reading import text_files
 from rayft.data.reading.arrow_files import arrow_batches, arrow_rows, as_stream
+from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.json_files import json_records
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
 from rayft.data.reading.rows import NOT_UTF8, TOO_LARGE, BadFile, BadRow, RawRow, parse_row
@@ -40,6 +41,7 @@ class Chunk:
     first_row: int  # of a table, from 1
     size: int
     progress: float  # how much of the file is read, roughly
+    image_folder: ImageFolder
 
     def rows(self) -> Iterator[tuple[int, dict[str, Any] | BadRow]]:
         if isinstance(self.content, bytes):
@@ -64,7 +66,8 @@ def read_chunks(file: SourceFile, number: int, join_text: bool, size: int = CHUN
             _tables(file, raw, size) if file.kind == "arrow" else _groups(file, raw, join_text, size)
         ):
             done = done + piece[-1] if file.held else file.size if raw.closed else raw.tell()
-            yield Chunk(number, file.name, file.reading, *piece, min(done / max(file.size, 1), 1.0))
+            progress = min(done / max(file.size, 1), 1.0)
+            yield Chunk(number, file.name, file.reading, *piece, progress, file.image_folder)
 
 
 def count_rows(file: SourceFile, join_text: bool) -> int:

@@ -1,5 +1,6 @@
 """Rows that only the driver holds: a dataset from the Hugging Face hub, and data given from Python."""
 
+import base64
 import contextlib
 import datetime
 import decimal
@@ -9,11 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
 import pyarrow as pa
 
 from rayft.config.data import FromPython, Source, dataset_library
 from rayft.data.reading.arrow_files import arrow_rows
-from rayft.data.reading.rows import BadRow
+from rayft.data.reading.image_files import ImageFolder
+from rayft.data.reading.rows import BadRow, plain_data
 from rayft.data.reading.source_file import Held, Reading, SourceFile
 from rayft.data.reading.splits import choose_split, split_and_slice
 from rayft.errors import ConfigError, DataError, RayftError
@@ -25,11 +28,14 @@ _UNKNOWN_BYTES = 2**26  # large enough to be given to the cluster
 
 
 def hub_file(source: Source, reading: Reading, key: str) -> SourceFile:
+    from huggingface_hub.constants import HF_HOME
+
     dataset = hub_dataset(source, key)
     table = dataset.with_format("arrow")[:]  # mapped from the datasets cache
     times = [Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]
     stamp = (max(times), *times) if times else ()
-    return SourceFile(source.path, table.nbytes, stamp, reading, Held(lambda: iter(table.to_batches())))
+    held = Held(ImageFolder(HF_HOME, (HF_HOME,)), lambda: iter(table.to_batches()))
+    return SourceFile(source.path, table.nbytes, stamp, reading, held)
 
 
 @functools.cache
@@ -57,18 +63,21 @@ def hub_dataset(source: Source, key: str) -> Any:
 
 def python_file(source: Source, given: FromPython, reading: Reading, key: str) -> SourceFile:
     """It has no stamp, so it is read again at each start."""
-    data, library = given.value, dataset_library(given.value)
+    data, library, here = given.value, dataset_library(given.value), ImageFolder(str(Path.cwd()))
     if isinstance(data, Mapping):
         data = data[choose_split([str(name) for name in data], source, key)]
     elif split_and_slice(source, key)[0] not in (None, "train"):
         raise ConfigError(f"{key}: {given} has no splits. Remove split, or give only a slice such as [:20%].")
     if library == "ray":
-        size, held = _UNKNOWN_BYTES, Held(records=_RayRows(data, key).records, is_lazy=True)
+        size, held = _UNKNOWN_BYTES, Held(here, records=_RayRows(data, key).records, is_lazy=True)
     elif library and data.format["type"] != "custom":  # which applies a function as rows are read
-        size, held = data.data.nbytes, Held(batches=functools.partial(_dataset_batches, data))
+        size, held = data.data.nbytes, Held(here, batches=functools.partial(_dataset_batches, data))
     else:
         sample = [len(_as_json(data[row])) for row in range(min(len(data), _SAMPLE_ROWS))]
-        size, held = sum(sample) * len(data) // max(len(sample), 1), Held(records=lambda: map(_as_json, data))
+        size, held = (
+            sum(sample) * len(data) // max(len(sample), 1),
+            Held(here, records=lambda: map(_as_json, data)),
+        )
     return SourceFile(str(given), size, (), reading, held)
 
 
@@ -121,7 +130,7 @@ def _in_order_and_quiet(context: Any) -> Iterator[None]:
 def _as_json(row: Any) -> str:
     try:
         return json.dumps(row, ensure_ascii=False, default=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError, BadRow) as error:
         return json.dumps(f"a row that is no plain data: {error}")  # a bad row, as it is no object
 
 
@@ -132,6 +141,9 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    if isinstance(value, bytes) and value.decode(errors="replace").encode() == value:
-        return value.decode()
+    if isinstance(value, PIL.Image.Image | Path):
+        return plain_data(value)
+    if isinstance(value, bytes):
+        is_text = value.decode(errors="replace").encode() == value
+        return value.decode() if is_text else {"base64": base64.b64encode(value).decode()}
     return {"a Python object": type(value).__name__}  # refused wherever it would be learned

@@ -18,15 +18,17 @@ MEDIA = ("images", "videos", "audios", "image", "video", "audio")
 _Names = dict[str, tuple[str, ...]]  # parts, and the usual names of the columns that play them
 _Formats = tuple[tuple[str, _Names, _Names], ...]  # a name, the parts that it needs, those that it may have
 
+_MEDIA: _Names = {name: (name,) for name in MEDIA}
 _CHAT: _Names = {
     "system": ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction"),
     "tools": ("tools", "functions", "toolconfig"),
     "label": ("label", "kto_tag"),
-    **{name: (name,) for name in MEDIA},
+    **_MEDIA,
 }
 _PROMPTED: _Names = {"input": ("input", "context"), "history": ("history",), **_CHAT}
+_BESIDE_IDS: _Names = {"labels": ("labels",), "mask": ("attention_mask",), **_MEDIA}
 _LEARNED: _Formats = (
-    ("pre-tokenized", {"input_ids": ("input_ids",)}, {"labels": ("labels",), "mask": ("attention_mask",)}),
+    ("pre-tokenized", {"input_ids": ("input_ids",)}, _BESIDE_IDS),
     ("messages", {"messages": ("messages",)}, _CHAT),
     ("ShareGPT", {"messages": ("conversations", "conversation")}, _CHAT),
     ("Vertex contents", {"messages": ("contents",)}, _CHAT),
@@ -52,7 +54,7 @@ _PAIRS: _Formats = (
 _CANDIDATES: _Formats = ((PAIRS, {"messages": ("messages",)}, _CHAT),)  # Nova's: both in the last message
 _ANSWERED = _PROMPTED | {"completion": ("completion", "response", "output", "answer", "solution")}
 _ANSWER_PARTS = ("completion", "chosen", "rejected", "label", "labels")
-_TEXT: tuple[str, _Names, _Names] = ("text", {"text": ("text",)}, {})
+_TEXT: tuple[str, _Names, _Names] = ("text", {"text": ("text",)}, _MEDIA)
 # The first that fits is read, and a row is refused if that leaves out a part of another.
 _FORMATS: dict[ExampleKind, _Formats] = {
     "sequences": (*_LEARNED, _TEXT),

@@ -1,8 +1,13 @@
 """What a row is before it has a meaning: its place, its limits, and its JSON."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
+
+import PIL.Image
+
+from rayft.images import file_of
 
 MAX_ROW_SIZE = 16 * 2**20  # characters
 MAX_NESTING = 64
@@ -53,7 +58,14 @@ def has_lost_null(value: Any) -> bool:
 
 
 def plain_data(value: Any) -> Any:
-    """With lists for tuples and arrays, and Python's numbers for NumPy's."""
+    """With lists for tuples and arrays, Python's numbers for NumPy's, and a PIL image's bytes."""
+    if isinstance(value, PIL.Image.Image):
+        try:
+            return {"bytes": file_of(value)}
+        except (OSError, ValueError) as error:
+            raise BadRow(f"its image is damaged ({error}). Replace it") from None
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from rayft.batch import ExampleKind
 from rayft.config.data import Columns
+from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.row_format import RowFormat, detect, why_nothing_fits
 from rayft.data.reading.rows import BadRow
 from rayft.data.reading.streams import DECOMPRESSORS
@@ -35,6 +37,7 @@ class NotAsListed(DataError):
 class Held:
     """A hub dataset, or data from Python. It has batches or records."""
 
+    image_folder: ImageFolder
     batches: Callable[[], Iterator[pa.RecordBatch]] | None = None
     records: Callable[[], Iterator[str | BadRow]] | None = None  # each row as JSON
     is_lazy: bool = False
@@ -51,6 +54,7 @@ class Reading:
     kind: ExampleKind = "sequences"
     template: bool = True
     as_prompts: bool = False  # rows need no answers, and keep all their columns
+    image_folder: str | None = None
 
     def row_format(self, names: Iterable[str]) -> RowFormat | None:
         """Prompts are found where training would find them, if it could read such rows."""
@@ -84,6 +88,17 @@ class SourceFile:
         if self.held:
             return "arrow" if self.held.batches else "json"
         return KINDS.get(self.suffix)
+
+    @property
+    def image_folder(self) -> ImageFolder:
+        if self.held:
+            own = self.held.image_folder
+        elif self.name.startswith("s3://"):
+            own = ImageFolder(posixpath.dirname(self.name), ("/".join(self.name.split("/")[:3]),))
+        else:
+            own = ImageFolder(posixpath.dirname(posixpath.abspath(self.name)))
+        given = self.reading.image_folder
+        return ImageFolder(given, own.bounds and (given, *own.bounds)) if given else own
 
     @property
     def is_at_hand(self) -> bool:

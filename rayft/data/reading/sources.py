@@ -25,6 +25,7 @@ from rayft.data.reading.source_file import (
 from rayft.data.reading.splits import choose_split, files_of_split, split_and_slice
 from rayft.data.reading.transforms import transform_from
 from rayft.errors import ConfigError, DataError
+from rayft.storage.location import open_folder
 from rayft.user_code import with_located_file
 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
@@ -41,7 +42,8 @@ def with_absolute_sources(data: DataConfig, locate: Callable[[str], str]) -> Dat
     def located(item: Any) -> Any:
         if isinstance(item, Source):
             transform = with_located_file(item.transform, locate)
-            return dataclasses.replace(item, path=located(item.path), transform=transform)
+            paths = {"path": located(item.path), "image_folder": located(item.image_folder)}
+            return dataclasses.replace(item, transform=transform, **paths)
         if isinstance(item, str):
             return item if "://" in item or not item.strip() else locate(item)
         return tuple(map(located, item)) if isinstance(item, tuple | list) else item
@@ -95,7 +97,13 @@ def _reading(source: Source, columns: Columns, key: str, kind: ExampleKind) -> R
     transform = None if source.transform is None else transform_from(source.transform, key)
     name = json.dumps([str(source.path), source.config, source.split, source.revision, key])
     columns = source.columns or columns
-    return Reading(name, columns, source.encoding, transform, kind, source.template, kind == "prompts")
+    folder = source.image_folder
+    if folder and "://" in folder and not folder.startswith(("s3://", "file://")):
+        raise ConfigError(f"{key}: image_folder must be a folder or an s3:// URI. Download the images first.")
+    folder = folder and open_folder(folder).uri
+    return Reading(
+        name, columns, source.encoding, transform, kind, source.template, kind == "prompts", folder
+    )
 
 
 def _check_no_hub_settings(source: Source, key: str) -> None:

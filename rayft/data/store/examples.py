@@ -1,5 +1,6 @@
 """Many tokenized examples in flat arrays: how they travel between processes and into shards."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -8,16 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayft import batch
-from rayft.batch import CHOSEN_MARK, IGNORED, REJECTED_MARK, Example, Prompt, from_row
+from rayft.batch import CHOSEN_MARK, IGNORED, REJECTED_MARK, Example, Image, Prompt, from_row
 from rayft.framing import Framing
 
-_PROMPT_MARK = -3
+_PROMPT_MARK, _IMAGES_MARK = -3, -4
+_HASH_PIECE = np.dtype(">u2")  # no piece is negative, as the marks are
+_HASH_PIECES = 16
 TOKEN = np.dtype("<i4")
 PROMPT = np.dtype("<u8")
 ENTRY = np.dtype(
     [
         ("inputs", "<u4"),  # how many ids
-        ("labels", "<u4"),  # how many labels follow them; 0 when the ids are their own labels
+        ("labels", "<u4"),  # how many labels and images' numbers follow; 0 when the ids are their own labels
         ("checksum", "<u8"),  # of both
         ("file", "<u4"),
         ("position", "<i8"),
@@ -42,7 +45,35 @@ def prompt_as_row(prompt: Prompt) -> tuple[list[int], list[int]]:
     ).tolist()
 
 
-def as_example(stored: np.ndarray, inputs: int, place: str = "", set_name: str | None = None) -> Example:
+def images_as_row(images: Sequence[Image]) -> np.ndarray:
+    """What follows the labels of an example with images: their hashes, their number and a mark."""
+    pieces = np.frombuffer(bytes.fromhex("".join(image.digest for image in images)), _HASH_PIECE)
+    return np.append(pieces, [len(images), _IMAGES_MARK]).astype(TOKEN)
+
+
+def image_name(digest: str) -> str:
+    """Its file in `<storage>/.shards`, which all corpora share."""
+    return f"images/{digest[:2]}/{digest}"
+
+
+def stored_image(root: str, digest: str) -> Image:
+    return Image(digest, root and f"{root}/{image_name(digest)}")
+
+
+def with_images(example: Example, images: tuple[Image, ...]) -> Example:
+    prompt = example[0].prompt and dataclasses.replace(example[0].prompt, images=images)
+    return tuple(dataclasses.replace(one, images=images, prompt=prompt) for one in example)
+
+
+def as_example(
+    stored: np.ndarray, inputs: int, place: str = "", set_name: str | None = None, root: str = ""
+) -> Example:
+    """Its images come without their bytes, which are under `root`."""
+    if stored[-1] == _IMAGES_MARK:
+        end = len(stored) - 2 - _HASH_PIECES * int(stored[-2])
+        hashes = stored[end:-2].astype(_HASH_PIECE).reshape(-1, _HASH_PIECES)
+        images = tuple(stored_image(root, one.tobytes().hex()) for one in hashes)
+        return with_images(as_example(stored[:end], inputs, place, set_name), images)
     if stored[0] == _PROMPT_MARK:
         content, answer, columns = json.loads(stored[inputs:].tobytes())
         ids = stored[1:inputs].astype(np.int64)
@@ -88,7 +119,7 @@ class Examples:
         inputs, labels = self.entries["inputs"].astype(np.int64), self.entries["labels"]
         tokens = int(framing.tokens(inputs, labels).sum())
         if not len(self) or self.tokens[0] >= 0:
-            return tokens, int(max(inputs.max(initial=0), labels.max(initial=0)))
+            return tokens, int(max(inputs.max(initial=0), 0 if framing.is_causal else labels.max(initial=0)))
         if self.tokens[0] == _PROMPT_MARK:
             return int(inputs.sum()) - len(self), int(inputs.max()) - 1
         marks = np.flatnonzero((self.tokens == CHOSEN_MARK) | (self.tokens == REJECTED_MARK))

@@ -21,6 +21,12 @@ class ShardSet:
     tokens: int
     files: tuple[str, ...]  # the source files, as they are named now
     title: str | None = None  # an evaluation set's name in the config
+    image_bytes: int = 0  # in an average example
+
+    @property
+    def root(self) -> str:
+        """`<storage>/.shards`, which has the images."""
+        return self.cache.rpartition("/")[0]
 
     def place(self, file: int, position: int) -> str:
         """A number stands in for the name of a file that the sources no longer have."""
@@ -35,6 +41,7 @@ class Origin:
     folder: str  # its name in `<storage>/.shards`
     content: str | None  # a digest of the source files
     rows: str | None  # a digest of what their transforms gave
+    images: str | None = None  # a digest of the image files that they name, if any row has an image
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,10 @@ class PreparedData:
     end_of_turn_ids: tuple[int, ...]
     origins: tuple[Origin, ...] = ()
     order_version: int = ORDER_VERSION
+
+    @property
+    def has_images(self) -> bool:
+        return any(shards.image_bytes for shards in (*self.train, *self.eval))
 
     @property
     def train_examples(self) -> int:

@@ -4,6 +4,7 @@ Shard N is three files. `N.tokens` holds each example's ids and then its labels,
 `N.index` holds, for each block of rows, the block's byte offset in `N.tokens`, an entry for each row, and a
 checksum. Blocks have a fixed size, so any row is two range reads away, and both reads are verified.
 `N.prompts` has a number for each row's prompt. Training does not need it.
+An example's images follow its labels as their hashes. Each is a file of its own, named for its hash.
 """
 
 import contextlib
@@ -16,12 +17,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayft.batch import Example
-from rayft.data.store.examples import ENTRY, PROMPT, TOKEN, Examples, as_example, checksum, sizes
+from rayft.batch import Example, Image
+from rayft.data.store.examples import (
+    ENTRY,
+    PROMPT,
+    TOKEN,
+    Examples,
+    as_example,
+    checksum,
+    image_name,
+    sizes,
+    with_images,
+)
 from rayft.data.store.order import BLOCK_ROWS, WINDOW_BLOCKS
 from rayft.data.store.prepared import ShardSet
 from rayft.errors import DataError
 from rayft.framing import Framing
+from rayft.images import content_of
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 
@@ -90,6 +102,11 @@ def write_shard(folder: Folder, number: int, batches: Iterable[Examples], framin
     return Shard(len(entries), tokens, longest, offset)
 
 
+def write_image(root: Folder, image: Image) -> None:
+    if not root.exists(name := image_name(image.digest)):
+        root.write(name, content_of(image))
+
+
 def read_prompts(sets: Iterable[ShardSet]) -> Iterator[np.ndarray]:
     """Yields the examples' prompts, a shard at a time."""
     for shards in sets:
@@ -149,12 +166,35 @@ class ShardReader:
         examples = []
         for entry, content, (name, _, _) in zip(entries, self._read(ranges), ranges, strict=True):
             if checksum(content) != entry.checksum:
-                raise self._damaged(name)
+                raise self._damaged(f"{self._folder}/{name}")
             place = self._shards.place(entry.file, entry.position)
-            examples.append(
-                as_example(np.frombuffer(content, TOKEN), entry.inputs, place, self._shards.title)
-            )
+            stored = np.frombuffer(content, TOKEN)
+            examples.append(as_example(stored, entry.inputs, place, self._shards.title, self._shards.root))
         return examples
+
+    def in_order(self) -> Iterator[tuple[Example, str]]:
+        """Every example, with its file and line."""
+        for start in range(0, self._shards.examples, BLOCK_ROWS):
+            entries = self.entries(range(start, min(start + BLOCK_ROWS, self._shards.examples)))
+            for entry, example in zip(entries, self.examples(entries), strict=True):
+                yield example, self._shards.place(entry.file, entry.position)
+
+    def with_contents(self, examples: list[Example]) -> list[Example]:
+        """The examples, with the bytes of their images."""
+        if not (images := {image for example in examples for image in example[0].images}):
+            return examples
+        with ThreadPoolExecutor(_REMOTE_READERS) as pool:
+            read = dict(zip(images, pool.map(self._image, images), strict=True))
+        return [with_images(one, tuple(read[image] for image in one[0].images)) for one in examples]
+
+    def _image(self, image: Image) -> Image:
+        folder, name = open_folder(self._shards.root), image_name(image.digest)
+        with contextlib.suppress(FileNotFoundError):
+            if (found := Image.of(folder.read(name), image.uri)) == image:
+                return found
+        with contextlib.suppress(OSError):
+            folder.delete(name)  # or tokenizing would take it as stored
+        raise self._damaged(image.uri)
 
     def indexes(self) -> Iterator[np.ndarray]:
         """The entries of all examples, a shard at a time."""
@@ -173,7 +213,7 @@ class ShardReader:
         for block, stored, (name, _, _) in zip(blocks, self._read(ranges), ranges, strict=True):
             content = stored[: -_NUMBER.size]
             if stored[-_NUMBER.size :] != _block_checksum(block, content):
-                raise self._damaged(name)
+                raise self._damaged(f"{self._folder}/{name}")
             entries = np.frombuffer(content, ENTRY, offset=_NUMBER.size)
             row_bytes = sizes(entries) * TOKEN.itemsize
             indexes[block] = entries, _NUMBER.unpack_from(content)[0] + np.cumsum(row_bytes) - row_bytes
@@ -209,13 +249,10 @@ class ShardReader:
             ) from None
         return contents
 
-    def _damaged(self, name: str) -> DataError:
+    def _damaged(self, uri: str) -> DataError:
         with contextlib.suppress(OSError):
             open_folder(self._shards.cache).delete(MANIFEST)
-        return DataError(
-            f"The tokenized data {self._folder}/{name} is damaged. "
-            "Run the same command again to tokenize anew."
-        )
+        return DataError(f"The tokenized data {uri} is damaged. Run the same command again to tokenize anew.")
 
 
 def _runs(ranges: Iterable[_Range], gap: int) -> Iterator[list[_Range]]:

@@ -249,12 +249,6 @@ def test_a_vendors_thought_is_learned_as_one(saved, thought):
     assert samples.read(path, vocabulary(samples.REASONING))[0][1] == f"<think>hm</think>a{END}"
 
 
-@pytest.mark.parametrize("part", [{"image": {"format": "png"}}, {"fileData": {"fileUri": "a.png"}}])
-def test_a_vendors_image_makes_a_bad_row(saved, part):
-    with pytest.raises(DataError, match="text only"):
-        sides_of(saved({"messages": chat([part, {"text": "q"}], "a")}))
-
-
 def test_an_answer_with_loss_false_is_not_learned(saved):
     messages = chat("2 + 2?", "5", "Check again.", "4")
     messages[1]["loss"], messages[3]["loss"] = False, True

@@ -1,6 +1,5 @@
 """The cache: what it is keyed by, what it announces, and what happens when it is damaged."""
 
-import functools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +72,7 @@ def tiny_parts(monkeypatch):
     """Parts of a few rows, and shards of one block."""
     monkeypatch.setattr(corpus, "CHUNK_BYTES", 300)
     monkeypatch.setattr(corpus, "_PARTS", 60)
-    monkeypatch.setattr(parts, "read_chunks", functools.partial(parts.read_chunks, size=300))
+    monkeypatch.setattr(parts, "CHUNK_BYTES", 300)
     monkeypatch.setattr(shards, "SHARD_BLOCKS", 1)
     for module in (shards, assembly):
         monkeypatch.setattr(module, "SHARD_ROWS", 256)

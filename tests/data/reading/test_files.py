@@ -234,7 +234,7 @@ GOOD = '{"prompt": "q", "completion": "a"}\n'
         ('{"prompt": [{"role": "robot", "content": "q"}], "completion": "a"}', "role 'robot'"),
         (
             '{"prompt": [{"role": "user", "content": [{"type": "image_url"}]}], "completion": "a"}',
-            "text only",
+            "0 images and 1 placeholder",
         ),
         pytest.param('{"x": ' + "[" * 65 + "]" * 65 + "}", "nested more than 64", id="deep"),
         pytest.param('{"x": ' + "[" * 10**5, "nested more than 64", id="very deep"),
