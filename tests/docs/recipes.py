@@ -87,7 +87,7 @@ def passes(script: str, real: bool) -> bool:
             save_stand_in(name, folder / name)
         (home / "recipe.sh").write_text(script)
         shell = subprocess.Popen(
-            ["bash", "-euxo", "pipefail", home / "recipe.sh"],
+            ["bash", "-euvo", "pipefail", home / "recipe.sh"],
             cwd=folder,
             env=environment(home),
             stdin=subprocess.PIPE,
