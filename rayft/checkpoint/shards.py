@@ -6,10 +6,13 @@ tensor, so a reader verifies what it reads without reading the rest.
 
 import contextlib
 import hashlib
+import math
 import threading
 import zlib
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import torch
@@ -17,7 +20,15 @@ import torch
 from rayft.checkpoint.manifest import CheckpointManifest, ShardFile
 from rayft.errors import DamagedCheckpointError
 from rayft.storage.folder import Folder
-from rayft.storage.tensors import Header, WeightSource, as_bytes, read_elements, read_header, write_tensors
+from rayft.storage.tensors import (
+    Header,
+    TensorEntry,
+    WeightSource,
+    as_bytes,
+    read_elements,
+    read_header,
+    write_tensors,
+)
 
 _CHUNK_ELEMENTS = 1 << 18
 _CRC_DIGITS = 8
@@ -34,7 +45,28 @@ def write_shard(folder: Folder, name: str, tensors: Mapping[str, torch.Tensor]) 
 
 
 def _checksums(tensor: torch.Tensor) -> str:
-    return "".join(f"{zlib.crc32(as_bytes(chunk)):08x}" for chunk in tensor.split(_CHUNK_ELEMENTS))
+    content, size = as_bytes(tensor), _CHUNK_ELEMENTS * tensor.itemsize
+    return "".join(f"{zlib.crc32(content[at : at + size]):08x}" for at in range(0, len(content) or 1, size))
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The elements of one file's tensor that belong in `target`."""
+
+    index: int
+    key: str
+    offset: int
+    target: torch.Tensor
+
+    def span(self, header: Header) -> range:
+        """Return where its chunks lie, in elements from the start of the file."""
+        entry = header.entries[self.key]
+        start = self.offset - self.offset % _CHUNK_ELEMENTS
+        stop = min(
+            math.ceil((self.offset + len(self.target)) / _CHUNK_ELEMENTS) * _CHUNK_ELEMENTS, entry.numel
+        )
+        before = entry.offset // torch.float32.itemsize
+        return range(before + start, before + stop)
 
 
 class CheckpointReader(WeightSource, contextlib.ExitStack):
@@ -51,51 +83,75 @@ class CheckpointReader(WeightSource, contextlib.ExitStack):
 
     def fill(self, targets: Iterable[tuple[str, str, int, torch.Tensor]]) -> None:
         """Read into flat tensors, several at a time. Each comes after its name, kind and first element."""
-
-        def read_into(name: str, kind: str, start: int, target: torch.Tensor) -> None:
-            target.copy_(self.read(name, start, start + len(target), kind))
-
+        by_file = defaultdict(list)
+        for name, kind, start, target in targets:
+            for at in range(0, len(target), _ELEMENTS_IN_ONE_READ):
+                for part in self._parts(name, kind, start + at, target[at : at + _ELEMENTS_IN_ONE_READ]):
+                    by_file[part.index].append(part)
         readers = ThreadPoolExecutor(_READERS, "checkpoint")
         try:
-            reads = [
-                readers.submit(read_into, name, kind, start + at, target[at : at + _ELEMENTS_IN_ONE_READ])
-                for name, kind, start, target in targets
-                for at in range(0, len(target), _ELEMENTS_IN_ONE_READ)
-            ]
-            for read in reads:
-                read.result()
+            runs = [run for of_file in readers.map(self._neighbours, by_file.values()) for run in of_file]
+            list(readers.map(self._read_together, runs))
         finally:
             readers.shutdown(cancel_futures=True)
 
     def read(self, name: str, start: int, stop: int, kind: str = "value") -> torch.Tensor:
-        stride = self._manifest.parameters[name].stride
-        at, target = start, torch.empty(stop - start, dtype=torch.float32)
-        while at < stop:
-            index, offset = divmod(at, stride)
-            count = min(stop - at, stride - offset)
-            target[at - start : at - start + count].copy_(
-                self.verified(index, f"{name}/{kind}", offset, count)
-            )
-            at += count
+        target = torch.empty(stop - start, dtype=torch.float32)
+        for part in self._parts(name, kind, start, target):
+            self._read_together([part])
         return target
 
-    def verified(self, index: int, key: str, offset: int, count: int) -> torch.Tensor:
-        first, last = offset // _CHUNK_ELEMENTS, (offset + count - 1) // _CHUNK_ELEMENTS
-        piece = (index, key, offset, count)
-        place = f"{self._folder}/{self._manifest.files[index].name}"
+    def verify(self, index: int, key: str, offset: int, count: int) -> None:
+        self._read_together([_Part(index, key, offset, torch.empty(count, dtype=torch.float32))])
+
+    def _parts(self, name: str, kind: str, start: int, target: torch.Tensor) -> Iterator[_Part]:
+        stride, at = self._manifest.parameters[name].stride, 0
+        while at < len(target):
+            index, offset = divmod(start + at, stride)
+            yield _Part(index, f"{name}/{kind}", offset, target[at : at + stride - offset])
+            at += stride - offset
+
+    def _neighbours(self, parts: list[_Part]) -> list[list[_Part]]:
+        """Group one file's parts into reads. Adapters have thousands, and in S3 each read is a round trip."""
+        with self._blaming(parts[0]):
+            header = self._file(parts[0].index)[1]
+        runs: list[list[_Part]] = []
+        begin = end = 0
+        for span, part in sorted(((part.span(header), part) for part in parts), key=lambda one: one[0].start):
+            if not runs or span.start - end > _CHUNK_ELEMENTS or span.stop - begin > _ELEMENTS_IN_ONE_READ:
+                runs.append([])
+                begin = span.start
+            runs[-1].append(part)
+            end = span.stop
+        return runs
+
+    def _read_together(self, parts: list[_Part]) -> None:
+        with self._blaming(parts[-1]):
+            file, header = self._file(parts[0].index)
+            spans = [part.span(header) for part in parts]
+            begin, end = spans[0].start, max(span.stop for span in spans)
+            values = read_elements(file, TensorEntry(torch.float32, (end,), 0), begin, end)
+        for part, span in zip(parts, spans, strict=True):
+            chunks = values[span.start - begin : span.stop - begin]
+            first, skipped = divmod(part.offset, _CHUNK_ELEMENTS)
+            if not header.metadata[part.key].startswith(_checksums(chunks), first * _CRC_DIGITS):
+                raise self._damage(part, f"is altered: {part.key} fails its checksum")
+            part.target.copy_(chunks[skipped : skipped + len(part.target)])
+
+    @contextlib.contextmanager
+    def _blaming(self, part: _Part) -> Iterator[None]:
         try:
-            file, header = self._file(index)
-            entry = header.entries[key]
-            chunks = read_elements(
-                file, entry, first * _CHUNK_ELEMENTS, min((last + 1) * _CHUNK_ELEMENTS, entry.numel)
-            )
+            yield
         except FileNotFoundError:
-            raise DamagedCheckpointError(f"{place} is missing", piece) from None
+            raise self._damage(part, "is missing") from None
         except ValueError:
-            raise DamagedCheckpointError(f"{place} is truncated or altered", piece) from None
-        if _checksums(chunks) != header.metadata[key][first * _CRC_DIGITS : (last + 1) * _CRC_DIGITS]:
-            raise DamagedCheckpointError(f"{place} is altered: {key} fails its checksum", piece)
-        return chunks[offset % _CHUNK_ELEMENTS :][:count]
+            raise self._damage(part, "is truncated or altered") from None
+
+    def _damage(self, part: _Part, fault: str) -> DamagedCheckpointError:
+        piece = part.index, part.key, part.offset, len(part.target)
+        return DamagedCheckpointError(
+            f"{self._folder}/{self._manifest.files[part.index].name} {fault}", piece
+        )
 
     def _file(self, index: int) -> tuple[BinaryIO, Header]:
         shard, key = self._manifest.files[index], (threading.get_ident(), index)

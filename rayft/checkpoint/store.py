@@ -81,7 +81,7 @@ class CheckpointStore:
         try:
             with CheckpointReader(self.folder(step), self.checked(step)) as reader:
                 if piece:
-                    reader.verified(*piece)
+                    reader.verify(*piece)
         except (DamagedCheckpointError, FileNotFoundError):
             return True
         return False

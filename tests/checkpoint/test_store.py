@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -13,8 +14,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayft.checkpoint.manifest import Progress
-from rayft.checkpoint.shards import CheckpointReader
+from rayft.checkpoint import shards
+from rayft.checkpoint.manifest import CheckpointManifest, Progress, StoredParameter
+from rayft.checkpoint.shards import CheckpointReader, write_shard
 from rayft.checkpoint.store import CheckpointStore, pinned
 from rayft.config.sections import CheckpointConfig
 from rayft.errors import DamagedCheckpointError, SetupError
@@ -95,8 +97,33 @@ def test_any_range_is_read_back_whatever_the_number_of_writers(writers, numel, d
     with tempfile.TemporaryDirectory() as place:
         store = CheckpointStore(LocalFolder(Path(place)))
         with CheckpointReader(store.folder(1), write_shards(store, 1, writers, numel)) as reader:
-            part = reader.read("w", start, start + len(part))
+            reader.fill([("w", "value", start, part)])
+            assert torch.equal(part, reader.read("w", start, start + len(part)))
     assert torch.equal(part, tensor_of(1, numel)[start : start + len(part)])
+
+
+def test_many_small_tensors_take_few_reads_and_damage_to_one_is_still_found(store):
+    """They are asked for in another order than they were written in, and a large one is not wanted."""
+    tensors = {str(at): tensor_of(at, 2**19 if at == 50 else 99) for at in range(100)}
+    file = write_shard(store.folder(1), "shard", {f"{name}/value": one for name, one in tensors.items()})
+    layout = {name: StoredParameter(tuple(one.shape), len(one)) for name, one in tensors.items()}
+    store.commit(CheckpointManifest(Progress(1), layout, [file]))
+    halves = {name: torch.empty(50) for name in sorted(tensors) if name != "50"}
+
+    def fill():
+        with CheckpointReader(store.folder(1), store.checked(1)) as reader:
+            reader.fill((name, "value", 49, half) for name, half in halves.items())
+
+    with mock.patch.object(shards, "read_elements", wraps=shards.read_elements) as read:
+        fill()
+    assert read.call_count == 2
+    assert all(torch.equal(half, tensors[name][49:]) for name, half in halves.items())
+    content = bytearray(store.folder(1).read("shard"))
+    content[-500] ^= 1
+    store.folder(1).write("shard", bytes(content))
+    with pytest.raises(DamagedCheckpointError, match="98/value fails") as raised:
+        fill()
+    assert store.confirms(1, raised.value.piece)
 
 
 def test_a_change_to_any_byte_of_any_file_is_noticed(store):
