@@ -146,8 +146,8 @@ class WorkerGroup:
         self.hangs.observe(seconds)
 
     def states(self, roster: Roster) -> dict[int, ProcessState]:
-        """Return what each rank's process is doing, where its node has said."""
-        agents = {node.seen.id: node.seen.agent for node in roster.among(self.chosen)}
+        """Return what each rank's process is doing, where its node has said so and is still there."""
+        agents = {node.seen.id: node.seen.agent for node in roster.among(self.chosen) if not node.is_away}
         return {
             one.rank: agent.report.states[one.pid]
             for one in self.workers

@@ -13,7 +13,7 @@ from rayft.config.loading import load_config
 from rayft.engine.job import Planned
 from rayft.errors import DataError, NotFiniteError
 from rayft.host import ControlGroup
-from rayft.launch.messages import DeadWorker, GroupOrder, LastHeartbeat, Mailbox
+from rayft.launch.messages import DeadWorker, GroupOrder, LastHeartbeat, Mailbox, NodeReport, Worker
 from rayft.launch.policy.failures import (
     Failure,
     failure_from,
@@ -21,8 +21,10 @@ from rayft.launch.policy.failures import (
     first_cause,
     smaller_micro_batches_could_help,
 )
-from rayft.launch.policy.group import HangDetector
+from rayft.launch.policy.group import HangDetector, WorkerGroup
+from rayft.launch.policy.orders import AgentSeen, NodeSeen
 from rayft.launch.policy.recovery import Retries, backoff_event, remembered_backoffs
+from rayft.launch.policy.roster import Roster
 from rayft.launch.policy.silence import Patience
 from rayft.launch.policy.sizing import WorkerRange, choose_nodes, growth_repays, probation_s, worker_range
 from rayft.tracking.log.events import Start, event_from
@@ -161,6 +163,17 @@ def test_silence_counts_only_from_when_a_worker_last_waited_for_a_core_but_not_f
         return seconds_until_frozen(watch_with_steps(1), lambda at: "starved" if at <= last else "idle")
 
     assert [starved_until(last) for last in (0, 40, 999)] == [9, 49, 121]
+
+
+def test_the_last_report_of_a_busy_node_that_has_hung_does_not_keep_excusing_its_workers():
+    roster, report = Roster(lambda _: None), NodeReport(None, {}, states={77: "starved"})
+    group = WorkerGroup(1, {"a": 1}, {"a": "a"}, 0, watch_with_steps(1), 0.0, [Worker(0, "a", 77)])
+
+    def state_at(second):
+        roster.update([NodeSeen("a", "a", 1, 1, 0, agent=AgentSeen(second, report=report))], second)
+        return group.states(roster).get(0, "idle")
+
+    assert seconds_until_frozen(group.hangs, state_at) == 39
 
 
 @pytest.mark.parametrize(
