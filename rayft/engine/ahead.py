@@ -13,7 +13,7 @@ import torch
 from rayft.config.sections import Config
 from rayft.engine.device import has_fast_bf16
 from rayft.engine.kept_check import software_at_import
-from rayft.engine.weight_cache import cached
+from rayft.engine.weight_cache import cached, files_stamp
 from rayft.models.initial_weights import InitialWeights
 from rayft.models.opened import OpenedModel
 from rayft.models.packed import quantizer
@@ -26,7 +26,7 @@ _built: tuple[tuple[Any, ...], Skeleton] | None = None
 
 
 def build_ahead(config: Config, attempt: str, on_cpu: bool, small_folder: str) -> None:
-    """`attempt` names the node's cache. While it lasts, the model's files do not change."""
+    """`attempt` names the node's cache."""
     global _built
     software_at_import()
     dtype, lora = _likely_dtype(config, on_cpu), config.lora
@@ -35,9 +35,10 @@ def build_ahead(config: Config, attempt: str, on_cpu: bool, small_folder: str) -
     if config.model.name.startswith("s3://") or (lora and (lora.init_from or "").startswith("s3://")):
         # A connection to S3 would not survive a fork, so only the imports are had, from the node's copy.
         build_skeleton(OpenedModel(config.model, small=small_folder), None, dtype)
-    elif _built is None or _built[0] != _key(config, attempt, dtype):
-        skeleton = build_skeleton(OpenedModel(config.model), lora, dtype, with_files=True)
-        _built = _key(config, attempt, dtype), skeleton
+        return
+    key = _key(config, attempt, dtype)  # first, since the files may change while they are read
+    if _built is None or _built[0] != key:
+        _built = key, build_skeleton(OpenedModel(config.model), lora, dtype, with_files=True)
 
 
 def skeleton_for(config: Config, attempt: str | None, opened: OpenedModel, dtype: torch.dtype) -> Skeleton:
@@ -54,7 +55,8 @@ def convert_ahead(config: Config, attempt: str, on_cpu: bool) -> None:
     opened = OpenedModel(config.model)
     if config.lora and (config.lora.quantize_base or opened.quantization):
         skeleton = skeleton_for(config, attempt, opened, _likely_dtype(config, on_cpu))
-        weights, trainable = cached(InitialWeights(config, skeleton), attempt, 1), set(skeleton.trainable)
+        weights = cached(InitialWeights(config, skeleton), config.model, attempt, 1)
+        trainable = set(skeleton.trainable)
         for name, shape in skeleton.shapes.items():
             for start in range(0, 0 if name in trainable else math.prod(shape), _CONVERTED_AT_ONCE):
                 weights.read(name, start, min(start + _CONVERTED_AT_ONCE, math.prod(shape)))
@@ -68,4 +70,5 @@ def _likely_dtype(config: Config, on_cpu: bool) -> torch.dtype:
 
 def _key(config: Config, attempt: str | None, dtype: torch.dtype) -> tuple[Any, ...]:
     """The setting for precision is left out, since the first group's choice replaces `auto`."""
-    return attempt, dataclasses.replace(config.model, precision="auto"), config.lora, dtype
+    model = dataclasses.replace(config.model, precision="auto")
+    return attempt, model, files_stamp(model), config.lora, dtype

@@ -88,7 +88,7 @@ def load(
         model, skeleton.blocks, placement, config.optimizer, parameter_groups(model, config.optimizer)
     )
     learner = Learner(job, skeleton, model, backend, placement, ranks, heartbeat or Heartbeat())
-    source = cached(initial, job.weight_cache, max(job.node_sizes))
+    source = cached(initial, config.model, job.weight_cache, max(job.node_sizes))
     _fill(learner, source, job.resume_step)
     for name, part in learner.trained.items() if keeps_start(config) else ():
         learner.start[name] = source.read(name, part.start, part.stop).to("cpu", torch.float32, copy=True)

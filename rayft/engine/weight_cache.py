@@ -1,7 +1,7 @@
 """Keeping on the node's disk the weights that were slow to convert or quantize, for the next group.
 
 A file holds one range of one tensor. A group of another size reads the ranges that overlap its own, and makes
-only the rest. The folder lasts for one attempt, in which neither the model nor the code changes.
+only the rest. The folder lasts for one attempt, in which the settings do not change.
 """
 
 import contextlib
@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from rayft.config.sections import ModelConfig
+from rayft.models.hub import small_files, weight_files
 from rayft.storage.node_cache import cache_folder, room_bytes
 from rayft.storage.tensors import WeightSource, as_bytes, read_elements, read_header, write_tensors
 
@@ -21,26 +23,35 @@ from rayft.storage.tensors import WeightSource, as_bytes, read_elements, read_he
 _READING_S, _READING_BYTES_PER_S = 0.001, 250e6
 
 
-def cached(source: WeightSource, name: str | None, ranks_on_node: int) -> WeightSource:
+def files_stamp(model: ModelConfig) -> str:
+    """It changes with the node's copy of the model, so nothing made from a wrong copy outlives its repair."""
+    places = [*small_files(model).values(), *(weight_files(model) if model.pretrained else ())]
+    # For a model in S3, the small files' folder is named after the versions of all its objects.
+    stats = {path: path.stat() for path in places if isinstance(path, Path)}
+    return repr([(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()])
+
+
+def cached(source: WeightSource, model: ModelConfig, name: str | None, ranks_on_node: int) -> WeightSource:
     if name is not None:
         with contextlib.suppress(OSError):
-            return CachedWeights(source, cache_folder(name), room_bytes(cache_folder(name)) // ranks_on_node)
+            folder = cache_folder(name)
+            return CachedWeights(source, files_stamp(model), folder, room_bytes(folder) // ranks_on_node)
     return source
 
 
 class CachedWeights(WeightSource):
     """Whatever goes wrong with a file, the weights are made anew."""
 
-    def __init__(self, source: WeightSource, folder: Path, room: int) -> None:
+    def __init__(self, source: WeightSource, stamp: str, folder: Path, room: int) -> None:
         self.shapes = source.shapes
-        self._source, self._folder, self._room = source, folder, room
+        self._source, self._stamp, self._folder, self._room = source, stamp, folder, room
         self._ranges: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for file in folder.glob("*.safetensors"):
             key, start, stop = file.stem.split("-")
             self._ranges[key].append((int(start), int(stop)))
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        key, pieces, at = hashlib.sha256(name.encode()).hexdigest()[:32], [], start
+        key, pieces, at = hashlib.sha256((self._stamp + name).encode()).hexdigest()[:32], [], start
         for first, end in sorted(self._ranges[key]):
             if max(at, first) < min(end, stop) and (kept := self._load(key, first, end)) is not None:
                 if at < first:

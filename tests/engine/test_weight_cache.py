@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 
+from rayft.config.sections import ModelConfig
 from rayft.engine.weight_cache import cached
 from rayft.errors import SetupError
 from rayft.storage import node_cache
@@ -32,11 +33,15 @@ VALUES = torch.arange(100, dtype=torch.int32)
 def held(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYFT_WEIGHT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(node_cache, "_SHARE_LEFT_FREE", 0)
+    monkeypatch.chdir(tmp_path)
+    (model := tmp_path / "model").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (model / name).write_text("{}")
     return NodeCache(RUN)
 
 
 def made_by_a_new_group(*reads):
-    weights = cached(source := Source(), RUN, 1)
+    weights = cached(source := Source(), ModelConfig(name="model"), RUN, 1)
     for name, start, stop in reads:
         assert weights.read(name, start, stop).tolist() == list(range(start, stop))
     return source.made
@@ -54,6 +59,13 @@ def test_a_damaged_file_is_made_anew(damage):
     made_by_a_new_group(("slow", 0, 100))
     [file] = cache_folder(RUN).iterdir()
     file.write_bytes(damage(file.read_bytes()))
+    assert made_by_a_new_group(("slow", 0, 100)) == [("slow", 0, 100)]
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_what_was_made_from_a_copy_that_has_since_been_repaired_is_made_anew(tmp_path, name):
+    made_by_a_new_group(("slow", 0, 100))
+    (tmp_path / "model" / name).write_text("{ }")
     assert made_by_a_new_group(("slow", 0, 100)) == [("slow", 0, 100)]
 
 

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from rayft.engine.weight_cache import CachedWeights
+from rayft.engine.weight_cache import CachedWeights, files_stamp
 from rayft.launch.cluster import fork_client
 from rayft.launch.cluster.fork_server import ForkServer, WarmUp, leaves_cuda_alone, new_server_name, warm_up
 from rayft.models.initial_weights import InitialWeights
@@ -128,10 +128,22 @@ def test_a_worker_inherits_the_model_that_was_built_for_it_once_and_no_other(
     server, inputs, tmp_path, change, attempt, dtype, first
 ):
     warm_up(server.address, WarmUp(tiny_config(inputs.model, tmp_path), ATTEMPT, True, inputs.model, False))
-    (script := tmp_path / "worker.py").write_text(LOADING)
-    wanted = pickle.dumps((tiny_config(inputs.model, tmp_path, change), attempt, dtype)).hex()
-    command = [*shlex.split(server.python), script, wanted, "--node-id=first"]
-    assert subprocess.check_output(command, text=True).strip() == str([first, "built anew"])
+    wanted = tiny_config(inputs.model, tmp_path, change), attempt, dtype
+    assert skeletons_of_a_worker(server, tmp_path, wanted) == str([first, "built anew"])
+
+
+def skeletons_of_a_worker(server, folder, wanted):
+    (script := folder / "worker.py").write_text(LOADING)
+    command = [*shlex.split(server.python), script, pickle.dumps(wanted).hex(), "--node-id=first"]
+    return subprocess.check_output(command, text=True).strip()
+
+
+def test_a_model_that_was_built_from_a_wrong_copy_is_not_inherited_once_that_is_repaired(server, tmp_path):
+    config = tiny_config(model := save_model(tmp_path / "model", rms_norm_eps=0.1), tmp_path)
+    warm_up(server.address, WarmUp(config, ATTEMPT, True, model, False))
+    assert "inherited" in skeletons_of_a_worker(server, tmp_path, (config, ATTEMPT, "float32"))
+    save_model(model)
+    assert "inherited" not in skeletons_of_a_worker(server, tmp_path, (config, ATTEMPT, "float32"))
 
 
 def test_a_warm_up_that_fails_leaves_the_server_working(server, start, tmp_path):
@@ -159,4 +171,4 @@ def test_a_joining_node_quantizes_into_its_cache_what_its_workers_will_read(
     initial = InitialWeights(config, build_skeleton(OpenedModel(config.model), config.lora, with_files=True))
     expected = initial.whole(name := "model.layers.0.mlp.up_proj.codes")
     monkeypatch.setattr(initial, "read", lambda *_: pytest.fail("it was made anew"))
-    assert CachedWeights(initial, cache, 0).whole(name).equal(expected)
+    assert CachedWeights(initial, files_stamp(config.model), cache, 0).whole(name).equal(expected)
