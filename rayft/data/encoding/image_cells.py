@@ -33,7 +33,10 @@ _SOURCE_KEYS = (
 _MEDIUM = re.compile(r"(?:input_)?(image|video|audio)(?:_url|/.*)?")
 _BASE64 = re.compile(r"data:|(/9j/|iVBORw0K|R0lGOD|UklGR)[\w+/]{32}")  # JPEG, PNG, GIF and WebP
 _VIDEO_OR_AUDIO = re.compile(r"^data:(video|audio)|\.(mp[34]|mov|mkv|webm|avi|wav|flac|ogg)$", re.IGNORECASE)
-_IMAGE = re.compile(r"^https?://|\.(png|jpe?g|gif|webp|avif|bmp|tiff?)$", re.IGNORECASE)
+_IMAGE = re.compile(  # also those that the decoder will refuse
+    r"^(https?|s3|file)://|\.(png|jpe?g|jfif|jp2|jxl|gif|webp|avif|hei[cf]|bmp|tiff?|p[gp]m|svg|pdf|dcm)$",
+    re.IGNORECASE,
+)
 
 
 def media_in(fields: dict[str, Any]) -> list[str]:
@@ -41,7 +44,7 @@ def media_in(fields: dict[str, Any]) -> list[str]:
     found = []
     for name in MEDIA:
         value = fields.get(name)
-        is_name = isinstance(value, str) and not name.endswith("s") and not _is_file(value)
+        is_name = isinstance(value, str) and not name.endswith("s") and not _is_file(value.strip())
         if value is not None and not is_name and not is_empty(value):
             found.append(name)
     return found
@@ -172,7 +175,7 @@ def _source_of(value: Any, is_base64: bool = False) -> ImageSource | None:
         return None
     if not isinstance(value, str):
         raise _no_image(value)
-    if _VIDEO_OR_AUDIO.search(value):
+    if _VIDEO_OR_AUDIO.search(value := value.strip()):
         raise not_for_rayft("it", "video or audio")
     return _from_base64(value) if is_base64 or _BASE64.match(value) else value
 

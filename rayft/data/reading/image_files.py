@@ -24,7 +24,7 @@ class ImageFolder:
 
     def located(self, given: str) -> str:
         """An absolute path, or an s3:// URI."""
-        path = given.removeprefix("file://")
+        path = given.removeprefix("file://").replace("\\", "/")  # as Windows writes it
         if "://" in path and not path.startswith(_S3):
             raise BadRow(
                 f"its image {named(given)} is an address, and rayft fetches none from a row. Download the "

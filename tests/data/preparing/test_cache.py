@@ -193,7 +193,7 @@ def test_an_interrupted_prepare_keeps_its_parts_and_nothing_that_looks_whole(con
     damaged.write_bytes(b"damaged")
     tokenize, lines = parts.tokenize, []
     monkeypatch.setattr(
-        parts, "tokenize", lambda c, r: lines.extend(p for p, _ in c.rows()) or tokenize(c, r)
+        parts, "tokenize", lambda c, *more: lines.extend(p for p, _ in c.rows()) or tokenize(c, *more)
     )
     assert sorted(steps(prepared_for(config), config, 1, 1)[0]) == list(range(300))
     assert first_again > 50 and lines == list(range(first_again, 301))
