@@ -53,7 +53,6 @@ class Sequence:
     is_chosen: bool | None = None  # in preference data, whether it is a good answer
     weights: np.ndarray | None = None  # each target's weight in the loss, if not 1
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # for each target: `reference_logprobs`
-    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # for the model, such as `pixel_values`
     prompt: Prompt | None = None  # in data that is prompts. The ids are then its ids, and none is a target
     images: tuple[Image, ...] = ()  # in the order of their tokens in `input_ids`
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Arrangement = Literal["packed", "padded", "single"]
+# In which layers an image's tokens also see its later ones: in none, in those with a window, or in all.
+SeeingAhead = Literal["nowhere", "in windows", "everywhere"]
 _MEMORY_SETTINGS = (
     "micro_batch_tokens",
     "recomputed_blocks",
@@ -14,7 +16,7 @@ _MEMORY_SETTINGS = (
     "offloaded_blocks",
 )
 _KERNELS = ["arrangement", "fused_head", "logit_scale", "logit_cap", "fused_blocks", "reuses_prefixes"]
-_KERNELS += ["fp8_products", "compiled_for", "flex", "flash_3", "cudnn"]
+_KERNELS += ["fp8_products", "compiled_for", "flex", "flash_3", "cudnn", "images_see_ahead"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,7 @@ class ExecutionPlan:
     flex: bool = False
     flash_3: bool = False
     cudnn: bool = False  # for attention over examples of one round length
+    images_see_ahead: SeeingAhead = "nowhere"  # when packed
 
     @property
     def itemsize(self) -> int:

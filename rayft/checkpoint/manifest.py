@@ -27,6 +27,7 @@ class Progress:
     eval_data: str = ""  # a digest of what the costs were measured on; empty for what the run began with
     # From version 3 on. Until then it was the evaluation loss.
     cost: float | None = None  # of this very step, by `train.best_metric`: a loss, or minus a reward
+    steps_without_images: int = 0  # a trained vision tower sat those out, so its Adam counts fewer
 
     @property
     def is_best(self) -> bool:

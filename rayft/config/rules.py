@@ -52,6 +52,8 @@ def _faults(config: Config) -> Iterator[str]:
         yield "optimizer.min_lr_fraction does nothing under a constant schedule. Leave it out."
     if config.optimizer.lora_b_lr_factor != 1 and config.lora is None:
         yield "optimizer.lora_b_lr_factor does nothing under lora=null. Leave it out."
+    if config.model.train_vision and config.parallel.offload:
+        yield "model.train_vision keeps the tower's optimizer on the device. Set parallel.offload=false."
     if config.parallel.hybrid and config.parallel.strategy != "fsdp":
         yield "parallel.hybrid works with FSDP only. Set parallel.strategy=fsdp or parallel.hybrid=false."
     workers = config.parallel.workers

@@ -41,6 +41,9 @@ class ModelConfig:
     max_image_pixels: OptionalCount = None
     """Larger images are scaled down to this many pixels, which for most models means fewer tokens.
     `null` leaves it to the model's processor."""
+    train_vision: bool = False
+    """Also tune the vision tower and its projector: all their weights, or under LoRA those of their layers
+    that `lora.targets` selects. They never have dropout."""
     as_text_model: bool = False
     """Open a model for images as `AutoModelForCausalLM` and `AutoTokenizer` do: as its text-only class, or
     with its towers trained too if it has no such class, and without its processor's chat template."""

@@ -41,13 +41,15 @@ def build_ahead(config: Config, attempt: str, on_cpu: bool, small_folder: str) -
         _built = key, build_skeleton(OpenedModel(config.model), lora, dtype, with_files=True)
 
 
-def skeleton_for(config: Config, attempt: str | None, opened: OpenedModel, dtype: torch.dtype) -> Skeleton:
+def skeleton_for(
+    config: Config, attempt: str | None, opened: OpenedModel, dtype: torch.dtype, with_tower: bool = False
+) -> Skeleton:
     """The one that was built ahead if it fits, or else a new one. Loading changes it, so it is given once."""
     global _built
     built, _built = _built, None
-    if built and built[0] == _key(config, attempt, dtype):
+    if built and built[0] == _key(config, attempt, dtype) and (built[1].tower or not with_tower):
         return built[1]
-    return build_skeleton(opened, config.lora, dtype, with_files=True)
+    return build_skeleton(opened, config.lora, dtype, with_files=True, with_tower=with_tower)
 
 
 def convert_ahead(config: Config, attempt: str, on_cpu: bool) -> None:

@@ -51,6 +51,7 @@ class Job:
     rewards: Rewards | None = None
     loss: "UserFunction | None" = None  # `objective.loss`
     teacher: TeacherSource | None = None
+    has_images: bool = False
 
     @property
     def total_steps(self) -> int:

@@ -18,7 +18,6 @@ from rayft.engine.learner import Learner
 from rayft.engine.ranks import Ranks
 from rayft.errors import ModelError, RayftError
 from rayft.execution import CheckResult, ExecutionPlan
-from rayft.models.names import parameter_names
 from rayft.storage.location import open_folder
 
 _FORMAT = 1
@@ -79,9 +78,9 @@ def _settings(job: Job, learner: Learner, own: ExecutionPlan) -> list[object]:
     """Of the layout, only what decides how a pass gets its weights. The check sees to the rest itself."""
     config, placement = job.config, learner.placement
     model = [job.contents, vars(config.model) | {"precision": own.precision}, config.lora, config.seed]
-    backend = [type(learner.backend).__name__, placement.holds_frozen_whole, placement.offload]
+    backend = [own.strategy, type(learner.backend).__name__, placement.holds_frozen_whole, placement.offload]
     objective = [config.objective.name, type(learner.objective).__name__]
-    return [*model, *objective, job.longest, *backend, own.recomputed_blocks > 0]
+    return [*model, *objective, job.longest, job.has_images, *backend, own.recomputed_blocks > 0]
 
 
 def _machine(learner: Learner) -> list[object]:
@@ -125,7 +124,7 @@ def _weights_digest(job: Job, learner: Learner) -> str:
     first = ranks.rank - placement.shard_index
     of_replica = torch.stack(ranks.each(own)[first : first + placement.shard_count]).sum(dim=0)
     # ZeRO-3 empties a parameter, so only the skeleton knows its size.
-    names, shapes = parameter_names(learner.skeleton.model), learner.skeleton.shapes
+    names, shapes = learner.skeleton.parameter_names(), learner.skeleton.shapes
     is_whole = [part.value.numel() == math.prod(shapes[names[weight][0]]) for weight, part in parts.items()]
     sums = own.where(torch.tensor(is_whole), of_replica).tolist()
     return _digest([total % 256**one.itemsize for total, one in zip(sums, bits, strict=True)])

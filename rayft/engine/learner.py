@@ -25,6 +25,7 @@ from rayft.engine.ranks import Ranks
 from rayft.engine.reference import ReferenceLogprobs
 from rayft.engine.sampling import LiveSampler
 from rayft.engine.teacher import Teacher
+from rayft.engine.tower_backend import WithTrainedTower
 from rayft.errors import ModelError, NotFiniteError
 from rayft.execution import CheckResult, ExecutionPlan
 from rayft.framing import framing_of
@@ -33,7 +34,6 @@ from rayft.models.forward.cpu.lanes import Lanes
 from rayft.models.forward.limits import context_length
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.initial_weights import derived_seed
-from rayft.models.names import parameter_names
 from rayft.models.skeleton import Skeleton
 from rayft.objectives.choice import objective_of
 from rayft.objectives.objective import Count
@@ -72,7 +72,7 @@ class Learner:
         self.skeleton, self.model, self.backend = skeleton, model, backend
         self.placement, self.ranks = placement, ranks
         self.framing = framing_of(skeleton.model.config)
-        self._names = names = parameter_names(skeleton.model)
+        self._names = names = skeleton.parameter_names()
         self.trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
         kind = objective_of(job.config)
         self.objective = kind(
@@ -175,6 +175,9 @@ class Learner:
             cost=None,
             steps_at_this_scale=progress.steps_at_this_scale + 1,
         )
+        if isinstance(self.backend, WithTrainedTower):
+            skipped = self.backend.steps_without_images
+            self.progress = dataclasses.replace(self.progress, steps_without_images=skipped)
 
     def logprobs(self, examples: list[Example]) -> list[tuple[Sequence, torch.Tensor]]:
         """Each sequence, in any order, with its targets' log-probabilities under the weights as they are."""
@@ -235,6 +238,8 @@ class Learner:
                 for kind, tensor in part.tensors.items()
             )
         self.progress = manifest.progress.on(self._job.eval_data)
+        if isinstance(self.backend, WithTrainedTower):
+            self.backend.steps_without_images = self.progress.steps_without_images
 
     def let_go_of_weights(self) -> None:
         """Call it before writing into the slices: a forward pass leaves some weights gathered."""

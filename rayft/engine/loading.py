@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch import nn
 
 from rayft.config.sections import OptimizerConfig
 from rayft.engine import device as hardware
@@ -19,6 +20,7 @@ from rayft.engine.planning import MemoryPlanner
 from rayft.engine.ranks import Ranks
 from rayft.engine.startup_check import StartupCheck, checked_plan
 from rayft.engine.teacher import Teacher, teacher_skeleton
+from rayft.engine.tower_backend import WithTrainedTower, add_frozen_tower
 from rayft.engine.trials import Subject
 from rayft.engine.weight_cache import cached
 from rayft.errors import ModelError
@@ -29,7 +31,7 @@ from rayft.models.forward.fused import fp8
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.initial_weights import InitialWeights
 from rayft.models.lora import trained_embeddings
-from rayft.models.names import parameter_names, plain_name
+from rayft.models.names import plain_name
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import DTYPES, resolved_precision, suits_fp16
 from rayft.models.quantized import always_in_fp32
@@ -67,11 +69,14 @@ def load(
     )
     hardware.before_loading(device)
 
-    skeleton = skeleton_for(config, job.weight_cache, opened, DTYPES[start.precision])
+    skeleton = skeleton_for(config, job.weight_cache, opened, DTYPES[start.precision], job.has_images)
     initial = InitialWeights(config, skeleton, device)
     initial.load_buffers()
     teacher = teacher_skeleton(
-        job.teacher.config if job.teacher else None, DTYPES[start.precision], with_files=True
+        job.teacher.config if job.teacher else None,
+        DTYPES[start.precision],
+        with_files=True,
+        with_tower=job.has_images,
     )
     sizes = sizes_of(skeleton, job.longest, teacher)
     longest = longest_example(config, opened.framing, job.longest)
@@ -80,13 +85,23 @@ def load(
     # A reference and a sampler have no dropout, so the policy's would pass for learning.
     is_compared = objective_of(config).uses_reference or trains_on_samples(config)
     own_dropout = config.model.own_dropout and not is_compared
-    model, reshard = ModelWrapper(skeleton.model, skeleton.blocks, own_dropout), planner.expected.reshard
+    if tower := skeleton.tower:
+        tower.take_out()
+    model, reshard = (
+        ModelWrapper(skeleton.model, skeleton.blocks, own_dropout, tower),
+        planner.expected.reshard,
+    )
     placement = Placement(
         device, DTYPES[start.precision], ranks.rank, ranks.count, start.shard_count, start.offload, reshard
     )
     backend = _backend_class(parallel.strategy, is_flat=not reshard and sizes.suits_flat_buffers)(
         model, skeleton.blocks, placement, config.optimizer, parameter_groups(model, config.optimizer)
     )
+    if tower and tower.is_trained:
+        groups = _groups(tower.module, set(), config.optimizer)
+        backend = WithTrainedTower(backend, tower, placement, ranks, config.optimizer, groups)
+    elif tower:
+        add_frozen_tower(backend, tower, placement)
     learner = Learner(job, skeleton, model, backend, placement, ranks, heartbeat or Heartbeat())
     source = cached(initial, config.model, job.weight_cache, max(job.node_sizes))
     _fill(learner, source, job.resume_step)
@@ -121,7 +136,7 @@ def load(
 
 def _fill(learner: Learner, source: WeightSource, step: int) -> None:
     """Reads the weights, while one thread waits for the checkpoint and another for the devices to connect."""
-    backend, names = learner.backend, parameter_names(learner.skeleton.model)
+    backend, names = learner.backend, learner.skeleton.parameter_names()
     with ThreadPoolExecutor(2, "loading") as threads:
         waits = [threads.submit(learner.read_checkpoint, step)] if step else []
         if learner.ranks.count > 1:
@@ -143,7 +158,10 @@ def _check_teacher(
         opened, teacher.model, skeleton.blocks, teacher.backend, student.placement, student.ranks, {}
     )
     own = ExecutionPlan(micro_batch_tokens=tokens, flash_3=plan.flash_3)
-    kernels, notices = StartupCheck(subject, own, job.longest).by_losses()
+    check = StartupCheck(subject, own, job.longest)
+    kernels, notices = check.by_losses()
+    if skeleton.tower:
+        kernels = check.for_images(skeleton.tower, kernels, notices)
     if not kernels.fused_head:
         raise ModelError(
             "objective.teacher: its output head is not a plain linear layer. If it is an adapter, merge it "
@@ -174,8 +192,12 @@ def _backend_class(strategy: str, is_flat: bool) -> type:
 
 def parameter_groups(wrapper: Any, settings: OptimizerConfig) -> dict[str, Group]:
     """Each parameter's rate and decay, by name since a backend may replace the parameters."""
-    embeddings, groups = trained_embeddings(wrapper.model), {}
-    for name, weight in wrapper.named_parameters():
+    return _groups(wrapper, trained_embeddings(wrapper.model), settings)
+
+
+def _groups(model: nn.Module, embeddings: set[nn.Parameter], settings: OptimizerConfig) -> dict[str, Group]:
+    groups = {}
+    for name, weight in model.named_parameters():
         factor = settings.lora_b_lr_factor if _LORA_B.search(name) else 1.0
         is_matrix = weight.ndim > 1 and not _NORM_OR_BIAS.search(plain_name(name))
         groups[name] = Group(

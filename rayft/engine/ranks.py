@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 import torch.distributed as dist
 
-from rayft.batch import Example, RankBatch, Sequence
+from rayft.batch import Example, Image, RankBatch, Sequence
 
 
 class Ranks:
@@ -52,7 +52,7 @@ class Ranks:
         return [part[1:].numpy().tobytes()[: int(part[0])] for part in parts]
 
     def whole_batch(self, batch: RankBatch) -> list[Example]:
-        """The examples of all ranks, in the step's order."""
+        """The examples of all ranks, in the step's order. Other ranks' images are only digests."""
         arrays = {
             f"{position}/{number}/{name}": np.ascontiguousarray(array)
             for position, example in zip(batch.positions, batch.examples, strict=True)
@@ -64,7 +64,9 @@ class Ranks:
             for key, array in safetensors.numpy.load(part).items():
                 position, number, name = key.split("/", 2)
                 found[int(position)][int(number)][name] = array
-        return [tuple(_sequence(found[at][one]) for one in sorted(found[at])) for at in sorted(found)]
+        step = {at: tuple(_sequence(each[one]) for one in sorted(each)) for at, each in found.items()}
+        step.update(zip(batch.positions, batch.examples, strict=True))
+        return [step[at] for at in sorted(step)]
 
     def all(self, condition: bool) -> bool:
         return bool(self.gather(condition).all())
@@ -83,11 +85,9 @@ class Ranks:
 
 def _arrays(sequence: Sequence) -> dict[str, np.ndarray]:
     fields = {name: getattr(sequence, name) for name in ("input_ids", "labels", "is_chosen", "weights")}
-    fields |= {
-        f"{part}/{name}": one
-        for part in ("values", "inputs")
-        for name, one in getattr(sequence, part).items()
-    }
+    fields |= {f"values/{name}": one for name, one in sequence.values.items()}
+    if sequence.images:  # a rank needs the pixels only of its own examples
+        fields["images"] = np.frombuffer(" ".join(one.digest for one in sequence.images).encode(), np.uint8)
     return {name: np.asarray(one) for name, one in fields.items() if one is not None}
 
 
@@ -102,5 +102,5 @@ def _sequence(arrays: dict[str, np.ndarray]) -> Sequence:
         is_chosen,
         arrays.get("weights"),
         below("values/"),
-        below("inputs/"),
+        images=tuple(map(Image, bytes(arrays.get("images", b"")).decode().split())),
     )

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from rayft.batch import Sequence
+from rayft.engine.image_check import right_for_images
 from rayft.engine.job import Job
 from rayft.engine.learner import Learner
 from rayft.engine.planning import MemoryPlanner
@@ -26,6 +27,7 @@ from rayft.models.forward.gpu import compiled, flex
 from rayft.models.forward.head import LogitTransform
 from rayft.models.forward.limits import fastest_arrangement
 from rayft.models.opened import OpenedModel
+from rayft.models.tower import Tower
 from rayft.objectives.choice import trains_on_samples
 
 _ARRANGEMENTS: list[Arrangement] = ["packed", "padded", "single"]
@@ -74,7 +76,8 @@ def checked_plan(
         # With more tokens in a micro-batch, more steps are compiled.
         if found is None or 0 < found.most_tokens < planner.most_tokens:
             shares_prompts = has_pairs or trains_on_samples(config)
-            found = check().choose(planner.most_tokens, shares_prompts, config.model.own_dropout)
+            tower = learner.skeleton.tower if job.has_images else None
+            found = check().choose(planner.most_tokens, shares_prompts, config.model.own_dropout, tower)
         kernels = dataclasses.replace(own, **found.kernels)
         kernels = dataclasses.replace(kernels, compiled_for=kernels.compiled_for and planner.most_tokens)
         plan, notices, asked = planner.for_kernels(kernels), [*found.notices], config.parallel.sequence
@@ -142,7 +145,9 @@ class StartupCheck:
                 f"model.name: this model's tokens see those after them, so it cannot learn to write. {remedy}"
             )
 
-    def choose(self, most_tokens: int, shares_prompts: bool, own_dropout: bool = False) -> CheckResult:
+    def choose(
+        self, most_tokens: int, shares_prompts: bool, own_dropout: bool = False, tower: Tower | None = None
+    ) -> CheckResult:
         """The kernels, with a notice for each way in which they are slower than the fastest."""
         if not own_dropout and self._draws_noise(training=False):
             raise ModelError(
@@ -170,8 +175,17 @@ class StartupCheck:
         if plan.precision == "fp8":
             plan = self._in_fp8(plan, notices)
         plan, compiled_for = self._with_cudnn(plan, notices), most_tokens * (self._device.type != "cpu")
+        plan = self.for_images(tower, plan, notices) if tower else plan
         margins, is_lasting = self.trials.margins, not self.trials.raised
         return CheckResult(plan.kernels(), notices, margins, compiled_for, is_lasting=is_lasting)
+
+    def for_images(self, tower: Tower, plan: ExecutionPlan, notices: list[str]) -> ExecutionPlan:
+        trials = Trials(self._subject, self._own_plan, self._lengths, self._seed)
+        plan, more = right_for_images(trials, tower, self._own_plan, plan, bool(self._subject.trained))
+        self.trials.margins += trials.margins
+        self.trials.raised += trials.raised
+        notices += more
+        return plan
 
     def by_losses(self) -> tuple[ExecutionPlan, list[str]]:
         """The head and the arrangement that suit the model, and notices. It takes only forward passes."""

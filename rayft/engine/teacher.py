@@ -11,12 +11,12 @@ from rayft.config.sections import Config
 from rayft.engine.job import Heartbeat, Job
 from rayft.engine.micro_batches import FILLER, Splitter
 from rayft.engine.ranks import Ranks
+from rayft.engine.tower_backend import add_frozen_tower
 from rayft.execution import ExecutionPlan
 from rayft.framing import framing_of
 from rayft.models.forward.head import TeacherLogits
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.initial_weights import InitialWeights
-from rayft.models.names import parameter_names
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.objectives.choice import objective_of, training_temperature
@@ -24,11 +24,15 @@ from rayft.sharding.backend import Placement
 from rayft.sharding.fsdp import FsdpBackend
 
 
-def teacher_skeleton(own: Config | None, dtype: torch.dtype, *, with_files: bool = False) -> Skeleton | None:
+def teacher_skeleton(
+    own: Config | None, dtype: torch.dtype, *, with_files: bool = False, with_tower: bool = False
+) -> Skeleton | None:
     """`own` has the teacher as its model, if the run has one."""
     if own is None:
         return None
-    skeleton = build_skeleton(OpenedModel(own.model), own.lora, dtype, with_files=with_files)
+    skeleton = build_skeleton(
+        OpenedModel(own.model), own.lora, dtype, with_files=with_files, with_tower=with_tower
+    )
     skeleton.model.requires_grad_(False)
     return skeleton
 
@@ -46,9 +50,13 @@ class Teacher:
         self._last_id = len(skeleton.model.get_input_embeddings().weight) - 1
         weights = InitialWeights(job.teacher.config, skeleton, placement.device)
         weights.load_buffers()
-        self.model = ModelWrapper(skeleton.model, skeleton.blocks).eval()
+        if tower := skeleton.tower:
+            tower.take_out()
+        self.model = ModelWrapper(skeleton.model, skeleton.blocks, tower=tower).eval()
         self.backend = FsdpBackend(self.model, skeleton.blocks, placement, job.config.optimizer, {})
-        names = parameter_names(skeleton.model)
+        if tower:
+            add_frozen_tower(self.backend, tower, placement)
+        names = skeleton.parameter_names()
         for parameter, part in self.backend.frozen.items():
             part.value.copy_(weights.read(names[parameter][0], part.start, part.stop))
 
@@ -94,4 +102,4 @@ class Teacher:
     def _known(self, sequence: Sequence) -> Sequence:
         """A student with more padding rows than its teacher may sample one of them."""
         ids, labels = (np.minimum(one, self._last_id) for one in (sequence.input_ids, sequence.labels))
-        return Sequence(ids, labels)
+        return Sequence(ids, labels, images=sequence.images)

@@ -161,6 +161,11 @@ class Trials:
         self, name: str, plan: ExecutionPlan, run: Callable[[], Results], expected: Results
     ) -> str | None:
         """Why that plan cannot be used, if running by it raises or does not give what is expected."""
+        found = self.attempt(plan, run)
+        return found if isinstance(found, str) else self.difference(name, found, expected, plan.fp8_products)
+
+    def attempt(self, plan: ExecutionPlan, run: Callable[[], Results]) -> Results | str:
+        """What running by that plan gives, or what it raises."""
         fault = None
         try:
             self._model.follow(plan)
@@ -173,7 +178,11 @@ class Trials:
             self._backend.recover()
             self.raised += 1
             return fault
-        return self.difference(name, found, expected, plan.fp8_products)
+        return found
+
+    def distance(self, found: Results) -> float:
+        """Of its losses from the model's own."""
+        return self._differences(found, Results(self.own_losses))[LOSS]
 
     def difference(self, name: str, found: Results, expected: Results, in_fp8: bool = False) -> str | None:
         kind = expected.gradients is not None, in_fp8

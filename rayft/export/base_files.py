@@ -20,7 +20,8 @@ from rayft.models.opened import OpenedModel
 from rayft.run.record import RunRecord
 from rayft.run.vocabulary import end_ids_of, vocabulary_for
 
-_TEMPLATES = ("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+_PROCESSORS_TEMPLATE = "chat_template.json"  # which a processor prefers
 # Where there is a tokenizer.json these only repeat it, and would contradict a changed one.
 _VOCABULARY = ("special_tokens_map.json", "added_tokens.json", "tekken.json")
 
@@ -31,6 +32,9 @@ def copy_base_files(record: RunRecord, opened: OpenedModel, small: Path) -> None
         if name != "config.json":
             (small / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, small / name)
+    if opened.settings.max_image_pixels and opened.processor:
+        for name, content in opened.processor.settings_files.items():
+            (small / name).write_bytes(content)
     _update_tokenizer(record, opened, small)
     generation, path = generation_config(record, opened), small / "generation_config.json"
     if not path.exists():
@@ -82,6 +86,8 @@ def _state_type(values: dict[str, Any], dtype: str) -> None:
 
 def _update_tokenizer(record: RunRecord, opened: OpenedModel, small: Path) -> None:
     tokenizer, settings = trained_tokenizer(record, opened), opened.settings
+    if settings.chat_template:
+        _remove(small, _PROCESSORS_TEMPLATE)
     if settings.add_tokens:
         _remove(small, *_TEMPLATES, *_VOCABULARY)
         tokenizer.save_pretrained(small)

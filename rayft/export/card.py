@@ -30,10 +30,11 @@ def model_card(record: RunRecord, opened: OpenedModel, snapshot: Snapshot, *, is
         record.resolved.contents.get("model.name") is None and not PurePath(config.model.name).is_absolute()
     )
     base = config.model.name if from_hub else PurePath(config.model.name).name
+    task = "image-text-to-text" if opened.processor else "text-generation"
     metadata = {
         **({"base_model": base} if from_hub and config.model.pretrained else {}),
         "library_name": "peft" if is_adapter else "transformers",
-        **({"pipeline_tag": "text-generation"} if opened.framing.is_causal else {}),
+        **({"pipeline_tag": task} if opened.framing.is_causal else {}),
         "tags": ["rayft", *(["lora"] if config.lora else [])],
     }
     if not config.model.pretrained:
@@ -51,7 +52,7 @@ def model_card(record: RunRecord, opened: OpenedModel, snapshot: Snapshot, *, is
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {_NOT_PLAIN.sub('?', config.name)}\n\n"
         f"{what} Made with rayft. The base model's licence applies.\n\n"
         f"```python\n{_loading_code(config, opened, is_adapter)}```\n\n"
-        f"{_serving(config, opened) if is_adapter else ''}{_prompting(record, opened)}"
+        f"{_serving(config, opened) if is_adapter else ''}{_prompting(record, opened)}{_on_images(opened)}"
         f"| Training | |\n| --- | --- |\n{rows}"
     )
 
@@ -112,8 +113,8 @@ def _serving(config: Config, opened: OpenedModel) -> str:
     limit = next(one for one in _VLLM_RANKS if one >= rank)
     flags = "--enable-lora --lora-modules tuned=." + f" --max-lora-rank {limit}" * (limit > _VLLM_RANKS[0])
     text = f"To serve it with vLLM, run `vllm serve BASE_MODEL {flags}` in this folder."
-    if on_experts:
-        text += f" If vLLM cannot adapt this model's routed experts, {merging}."
+    if parts := ["routed experts"] * bool(on_experts) + ["vision tower"] * config.model.train_vision:
+        text += f" If vLLM cannot adapt this model's {' or '.join(parts)}, {merging}."
     elif lora.quantize_base:
         text += f" For the weights that it was trained on, {merging}."
     return f"{text}\n\n"
@@ -127,6 +128,14 @@ def _prompting(record: RunRecord, opened: OpenedModel) -> str:
     given = ", ".join(f"{key}={value}" for key, value in record.config.model.template_arguments.items())
     arguments = given and f" and {_code(given)}"
     return f"Frame prompts as training did, with `tokenizer.apply_chat_template`{arguments}.\n\n"
+
+
+def _on_images(opened: OpenedModel) -> str:
+    if not opened.processor:
+        return ""
+    limit = opened.settings.max_image_pixels
+    scaling = f" Training scaled them down to at most {limit:,} pixels." if limit else ""
+    return f"For images, use `AutoProcessor.from_pretrained(place)` in the tokenizer's place.{scaling}\n\n"
 
 
 def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
@@ -145,6 +154,7 @@ def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:
         + (f" of up to {config.data.max_length} tokens" if config.data.max_length else ""),
         "Optimizer": f"AdamW at {optimizer.lr:g}, {optimizer.schedule} schedule",
         "LoRA": f"rank {lora.r}, alpha {lora.alpha:g}{variants}" if lora else None,
+        "Vision tower": "tuned too" if config.model.train_vision else None,
         "Precision": config.model.precision,
         "Seed": str(config.seed),
     }

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from rayft.config.sections import ZERO_BUCKET_ELEMENTS
 from rayft.execution import ExecutionPlan
-from rayft.memory.sizes import ModelSizes
+from rayft.memory.sizes import ModelSizes, TowerSizes
 from rayft.models.forward.head import logits_per_chunk
 from rayft.models.forward.recomputing import PINNED_PIECE_BYTES, TILES
 from rayft.models.forward.sequence_parallel import rounds_for
+from rayft.models.tower import CACHE_BYTES
 from rayft.sampling.continuous import samples_at_once, tokens_at_once
 
 _FP32 = 4
@@ -69,7 +70,7 @@ class _Moment:
 
 def checkpoint_bytes(sizes: ModelSizes) -> int:
     """Each trained value and Adam's two moments."""
-    return 3 * _FP32 * sizes.whole.trained
+    return 3 * _FP32 * (sizes.whole.trained + sizes.tower_weights.trained)
 
 
 def peak_memory(sizes: ModelSizes, plan: ExecutionPlan, load: Workload) -> Memory:
@@ -84,15 +85,23 @@ def peak_memory(sizes: ModelSizes, plan: ExecutionPlan, load: Workload) -> Memor
     if sizes.teacher:
         weights += sizes.teacher.whole.bytes(plan.itemsize) // (plan.shard_count if plan.reshard else 1)
         moments = _with_teacher(moments, sizes.teacher, plan, load)
+    # Every worker holds a tower whole, on its device, and the sum of its gradients too.
+    towers = [one.tower for one in (sizes, sizes.teacher) if one and one.tower]
+    in_towers = sum(tower.weights.bytes(plan.itemsize) for tower in towers)
+    for tower in towers:
+        moments = _with_tower(moments, tower, plan, load)
+    trained += (sums := sizes.tower_weights.trained * _FP32) // plan.shard_count
+    weights += sums // plan.shard_count
     candidates = []
     for moment in moments:
         gradients = trained if load.accumulates else int(trained * moment.gradients_made)
+        gradients += sums * (plan.shard_count > 1)
         buffers = int(moment.buffers) + sizes.largest_packed * plan.itemsize  # which is unpacked for each use
         memory = Memory(weights, 2 * trained, gradients, int(moment.activations), buffers, saving)
         if plan.offload and not load.on_cpu:
             host = saving + weights + 3 * trained
             memory = dataclasses.replace(memory, weights=0, optimizer=0, gradients=0, host=host)
-        candidates.append(memory)
+        candidates.append(dataclasses.replace(memory, weights=memory.weights + in_towers))
     return max(candidates, key=lambda memory: memory.total)
 
 
@@ -258,6 +267,18 @@ def _with_teacher(
         dataclasses.replace(one, activations=one.activations + head_inputs, buffers=one.buffers + root)
         for one in (*student, own)
     ]
+
+
+def _with_tower(
+    language: list[_Moment], tower: TowerSizes, plan: ExecutionPlan, load: Workload
+) -> list[_Moment]:
+    """At most, one image is all of the longest example, and images are all of a pass."""
+    one_block, held = load.longest * tower.in_a_block * plan.itemsize, float(CACHE_BYTES)
+    if tower.weights.trained:
+        kept = tower.stream if plan.recomputed_blocks else tower.in_a_block
+        held = load.tokens(plan) * tower.blocks * kept * plan.itemsize
+    own = _Moment(2 * one_block, tower.weights.trained * (plan.itemsize + _FP32))
+    return [dataclasses.replace(one, activations=one.activations + held) for one in (*language, own)]
 
 
 def _zero3_moments(sizes: ModelSizes, plan: ExecutionPlan, load: Workload) -> Iterator[_Moment]:

@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 
 from rayft.execution import ExecutionPlan
-from rayft.models.classes import is_wrapper
 from rayft.models.experts import fused_experts
 from rayft.models.forward.fused.block import can_fuse, has_dropout, has_experts
 from rayft.models.forward.fused.mixture import bare_experts
 from rayft.models.forward.limits import fastest_arrangement, has_sinks
 from rayft.models.names import is_transposed
 from rayft.models.packed import PackedWeight
-from rayft.models.skeleton import Skeleton
+from rayft.models.skeleton import Skeleton, find_blocks
+from rayft.models.tower import Tower
 
 _MOST_TRAINED_IN_LANES = 0.05  # of the weights
 _SCORE_SETTINGS = ("attn_logit_softcapping", "relative_attention_num_buckets", "alibi")
@@ -60,8 +60,18 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class TowerSizes:
+    """A vision tower's. Its activations are counted for each token that the language model gets."""
+
+    weights: Parameters
+    blocks: int
+    stream: float  # numbers between two blocks
+    in_a_block: float  # numbers that a block makes, and keeps if it is trained
+
+
+@dataclass(frozen=True)
 class ModelSizes:
-    whole: Parameters
+    whole: Parameters  # without a vision tower
     block: Parameters  # the largest
     outside_blocks: Parameters  # embeddings and head
     head: Parameters
@@ -78,6 +88,16 @@ class ModelSizes:
     can_pack: bool
     has_plain_head: bool
     teacher: "ModelSizes | None" = None
+    tower: TowerSizes | None = None
+
+    @property
+    def tower_weights(self) -> Parameters:
+        return self.tower.weights if self.tower else Parameters(0, 0)
+
+    @property
+    def can_split(self) -> bool:
+        """Whether workers can share an example."""
+        return self.can_pack and not self.tower
 
     def kept(self, plan: ExecutionPlan) -> tuple[Kept, ...]:
         return self.kept_by_kernels[plan.is_packed, plan.fused_blocks]
@@ -89,7 +109,7 @@ class ModelSizes:
     @property
     def suits_flat_buffers(self) -> bool:
         """So little is trained that one collective for all of it beats one for each block."""
-        return self.whole.trained * 4 < self.whole.frozen
+        return self.whole.trained * 4 < self.whole.frozen and not self.tower_weights.trained
 
     def with_expected_kernels(self, plan: ExecutionPlan) -> ExecutionPlan:
         """The kernels that the model's config promises, until the start-up check has run."""
@@ -110,7 +130,9 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, teacher: Skeleton | None = No
     in_blocks = {weight for block in blocks for weight in block.parameters()}
     packed = fastest_arrangement(model, longest)[0] == "packed"
     fused = packed and can_fuse(model, skeleton.blocks)
-    whole = _counted(model.parameters())
+    in_tower = set(skeleton.tower.module.parameters() if skeleton.tower else ())
+    weights = [weight for weight in model.parameters() if weight not in in_tower]
+    whole, has_trained_tower = _counted(weights), _counted(in_tower).trained > 0
     # Lanes share the modules that hold a pass's dropout, and each has its own gradients.
     suits_lanes = fused and not has_dropout(model) and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
     kept = {}
@@ -118,15 +140,15 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, teacher: Skeleton | None = No
         stores_scores = _stores_scores(model, packs)  # once, since it walks the whole model
         kept[packs, False] = tuple(_kept(block, model, hidden, packs, stores_scores) for block in blocks)
     if fused:
-        kept[True, True] = tuple(_kept_when_fused(block, model.config.get_text_config()) for block in blocks)
+        kept[True, True] = tuple(_kept_when_fused(block, _text_config(model)) for block in blocks)
     layers = (module for module in model.modules() if isinstance(module, PackedWeight))
-    text = model.config.get_text_config()
+    text = _text_config(model)
     heads = text.num_attention_heads if packed else 1
     key_heads = (packed and getattr(text, "num_key_value_heads", None)) or heads
     return ModelSizes(
         whole=whole,
         block=max((_counted(block.parameters()) for block in blocks), key=lambda size: size.total),
-        outside_blocks=_counted(weight for weight in model.parameters() if weight not in in_blocks),
+        outside_blocks=_counted(weight for weight in weights if weight not in in_blocks),
         head=_counted(head.parameters() if head else ()),
         hidden=hidden,
         vocabulary=vocabulary,
@@ -137,11 +159,27 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, teacher: Skeleton | None = No
         cached=_cached(text, hidden),
         share_used=1 - _in_other_experts(model) / max(1, _counted(in_blocks).total),
         largest_packed=max((math.prod(layer.dense_shape) for layer in layers), default=0),
-        suits_lanes=suits_lanes and not (teacher or is_wrapper(model)) and type(head) is nn.Linear,
+        suits_lanes=suits_lanes and not (teacher or has_trained_tower) and type(head) is nn.Linear,
         can_pack=packed,
         has_plain_head=type(head) is nn.Linear,
         teacher=sizes_of(teacher, longest) if teacher else None,
+        tower=_tower_sizes(skeleton.tower) if skeleton.tower else None,
     )
+
+
+def _tower_sizes(tower: Tower) -> TowerSizes:
+    blocks, patches = find_blocks(tower.module), tower.patches_per_token()
+    matrices = list(_matrices(blocks[0] if blocks else tower.module, 1))
+    width = min((inputs for inputs, _ in matrices), default=0)
+    return TowerSizes(
+        _counted(tower.module.parameters()), len(blocks), patches * width, patches * sum(map(sum, matrices))
+    )
+
+
+def _text_config(model: Any) -> Any:
+    """Where layers differ, as Gemma 4's heads do, the first stands for all."""
+    text = model.config.get_text_config()
+    return text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
 
 
 def _cached(text: Any, hidden: int) -> int:
@@ -162,7 +200,7 @@ def _counted(weights: Iterable[nn.Parameter]) -> Parameters:
 
 def _in_other_experts(model: Any) -> float:
     """The weights of the experts that a token is not routed to."""
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    chosen = getattr(_text_config(model), "num_experts_per_tok", None)
     return sum(
         _counted(experts.parameters()).total * (1 - chosen / experts.num_experts)
         for experts in fused_experts(model).values()
@@ -172,7 +210,7 @@ def _in_other_experts(model: Any) -> float:
 
 def _stores_scores(model: Any, packed: bool) -> bool:
     """Soft caps, sinks and added position biases take attention off the usual fused kernels."""
-    text = model.config.get_text_config()
+    text = _text_config(model)
     if any(getattr(text, setting, None) for setting in _SCORE_SETTINGS) or has_sinks(model):
         return True
     return not packed and text._attn_implementation == "eager"
@@ -198,7 +236,7 @@ def _kept_when_fused(block: Any, text: Any) -> Kept:
 
 def _kept(block: nn.Module, model: Any, hidden: int, packed: bool, stores_scores: bool) -> Kept:
     """Counted for a transformer block: sublayers that each have a norm and add to the residual stream."""
-    text = model.config.get_text_config()
+    text = _text_config(model)
     matrices = list(_matrices(block, getattr(text, "num_experts_per_tok", None) or 1))
     modules = list(block.modules())
     norms = [module for module in modules if "Norm" in type(module).__name__]

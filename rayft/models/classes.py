@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ _IMAGE_BLOCKS = ("MllamaCrossAttentionDecoderLayer",)
 # Outside it, yet called on plain text too.
 _ALWAYS_CALLED = ("Gemma3nMultimodalEmbedder",)
 _ENCODER_TOWERS = ("vision_tower", "multi_modal_projector")
+_FOR_SOUND = re.compile("audio|speech|sound")
 
 
 def auto_classes(architecture: Any) -> dict[str, Any]:
@@ -108,6 +110,17 @@ def remove_towers(model: Any) -> None:
             weight.requires_grad_(weight.requires_grad and weight in language)
 
 
+def vision_parts(model: Any) -> list[str]:
+    """The names of the tower and its projector. There are none if they cannot run apart from the rest."""
+    takes_features = "mm_encoder_outputs" in inspect.signature(model.forward).parameters
+    has_token = getattr(model.config, "image_token_id", None) is not None
+    if not (
+        is_wrapper(model) and takes_features and has_token and hasattr(model.base_model, "get_image_features")
+    ):
+        return []
+    return [name for name in _towers(model) if not _FOR_SOUND.search(name)]
+
+
 def _language_parts(model: Any) -> list[nn.Module]:
     parts = (model.get_decoder(), model.get_output_embeddings(), model.get_input_embeddings())
     return [part for part in parts if part is not None]
@@ -143,8 +156,8 @@ class _Removed(nn.Module):
 
     def forward(self, *_: Any, **__: Any) -> None:
         raise ModelError(
-            f"model.name: this model calls its {self._name} even on plain text, and rayft trains only the "
-            "language model. Use another model."
+            f"model.name: this model calls its {self._name} even on plain text, which rayft does not "
+            "expect of a tower. Use another model."
         )
 
 

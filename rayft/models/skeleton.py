@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from rayft.config.sections import LoraConfig
-from rayft.errors import ConfigError
-from rayft.models.classes import empty_model, remove_towers
+from rayft.errors import ConfigError, ModelError
+from rayft.models.classes import empty_model, remove_towers, vision_parts
 from rayft.models.experts import check_needs_no_balancing, other_experts, take_over_experts
 from rayft.models.lora import Adapter, add_adapter
 from rayft.models.names import parameter_names
@@ -18,6 +18,7 @@ from rayft.models.opened import OpenedModel
 from rayft.models.packed import PackedWeight
 from rayft.models.quantized import quantize_blocks
 from rayft.models.stored import StoredWeights
+from rayft.models.tower import Tower, tower_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Skeleton:
     # By the name of the weight that each stands for. `names` and `shapes` have its codes and scales instead.
     quantized: dict[str, PackedWeight]
     notices: list[str]
+    tower: Tower | None = None  # `blocks` has none of its own
+
+    def parameter_names(self) -> dict[nn.Parameter, list[str]]:
+        """Of the parameters as they are now: a backend may have replaced some, and taken the tower out."""
+        return parameter_names(self.model) | (parameter_names(self.tower.module) if self.tower else {})
 
 
 def build_skeleton(
@@ -41,10 +47,12 @@ def build_skeleton(
     dtype: torch.dtype = torch.float32,
     *,
     with_files: bool = False,
+    with_tower: bool = False,
     saved: Container[str] | None = None,
 ) -> Skeleton:
     """Builds the model on the meta device. Without `with_files`, its config decides which weights are tied.
 
+    A vision tower is left out, unless it is asked for or trained.
     `saved` has the names in a full fine-tune's checkpoint, which tell that without the base being read.
     """
     as_published = opened.settings.pretrained and not opened.settings.as_text_model
@@ -52,10 +60,22 @@ def build_skeleton(
     model = empty_model(opened.architecture, dtype, prefer_text=not as_published)
     stored = StoredWeights(model, opened.weights) if with_files and opened.weights else None
     _tie_weights(model, stored, saved)
+    trains_tower = opened.settings.train_vision
+    parts = _checked_vision_parts(model, opened) if with_tower or trains_tower else {}
     if as_published:
         remove_towers(model)
-    adapter = None if lora is None else add_adapter(model, lora, opened)
     blocks, quantized = find_blocks(model), {}
+    if trains_tower:
+        _put_back(model, parts, trained=True)
+    adapter = None if lora is None else add_adapter(model, lora, opened)
+    if with_tower and not trains_tower:  # only now, so that it gets no adapters
+        _put_back(model, parts, trained=False)
+    tower = Tower(model, list(parts), opened.processor) if parts and opened.processor else None
+    if tower and trains_tower and not tower.is_trained:
+        raise ConfigError(
+            "model.train_vision is true, but lora.targets selects no layer of the vision tower. "
+            "Name some of them too, or use lora.targets=all-linear."
+        )
     if lora and lora.quantize_base:
         quantized = quantize_blocks(model, blocks, dtype, with_experts=lora.quantize_experts)
         if others := other_experts(model):
@@ -74,7 +94,30 @@ def build_skeleton(
         trainable=[aliases[0] for parameter, aliases in names.items() if parameter.requires_grad],
         quantized=quantized,
         notices=notices + (adapter.notices if adapter else []),
+        tower=tower,
     )
+
+
+def _checked_vision_parts(model: Any, opened: OpenedModel) -> dict[str, nn.Module]:
+    settings, names = opened.settings, vision_parts(model)
+    need = "model.train_vision is true" if settings.train_vision else "There are images in the data"
+    remedy = "leave that setting out" if settings.train_vision else "remove the images"
+    if not settings.pretrained or settings.as_text_model:
+        setting = "as_text_model=true" if settings.pretrained else "pretrained=false"
+        raise ConfigError(f"{need}, but model.{setting} builds only a language model. Drop it, or {remedy}.")
+    if not (names and opened.processor):
+        lack = "no vision tower that runs apart from its language model"
+        raise ModelError(
+            f"{need}, but {settings.name} has {'no processor' if names else lack}. "
+            f"Choose another model, or {remedy}."
+        )
+    return {name: model.get_submodule(name) for name in names}
+
+
+def _put_back(model: Any, parts: dict[str, nn.Module], trained: bool) -> None:
+    for name, part in parts.items():
+        model.set_submodule(name, part)
+    tower_of(model, list(parts)).requires_grad_(trained)
 
 
 def check_may_begin(skeleton: Skeleton, pretrained: bool) -> None:

@@ -36,6 +36,7 @@ class Kto(PreferenceObjective):
             Sequence(
                 np.concatenate([prompt, other.input_ids[_answer_start(other) :]])[:limit],
                 np.concatenate([np.full_like(prompt, IGNORED), other.labels[_answer_start(other) :]])[:limit],
+                images=own.images,
             )
             for other in step[(position + 1) % len(step)]
         ]

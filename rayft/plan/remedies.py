@@ -80,7 +80,7 @@ def _ladders(
         counts = {hardware.count, *(2**power for power in range(_MOST_WORKERS.bit_length()))}
         if more := sorted(count for count in counts if count > scenario.workers):
             yield [(f"parallel.workers={count}", _replacing(workers=count)) for count in more]
-        if not parallel.offload:
+        if not (parallel.offload or config.model.train_vision):
             yield [_setting("parallel", "offload", True)]
     if scenario.layout().precision == "fp32":
         yield [_setting("model", "precision", "bf16" if hardware.bf16 or hardware.on_cpu else "fp16")]

@@ -5,12 +5,15 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rayft.config.sections import Config, LoraConfig, ModelConfig
 from rayft.data.encoding.template import PLAIN_TEMPLATE
 from rayft.data.reading.row_format import WHOLE_TEXTS
 from rayft.errors import ConfigError, ModelError
+from rayft.models.classes import empty_model, vision_parts
 from rayft.models.hub import is_folder, load_architecture, local_source
-from rayft.models.names import shortest_names
+from rayft.models.names import ADAPTER_KEY_PREFIX, shortest_names
 from rayft.models.opened import OpenedModel
 from rayft.models.prior_adapter import prior_config, prior_settings, spellings
 from rayft.models.repository import small_files_in
@@ -24,7 +27,7 @@ from rayft.storage.folder import Folder
 
 # A value that is unset or empty is inherited. Whether the given ones fit shows in the adapter's files.
 _LORA_KEYS = ("r", "alpha", "rslora", "dora", "targets", "experts", "train_modules", "train_tokens")
-_MODEL_KEYS = ("chat_template", "template_arguments", "add_tokens", "overrides")
+_MODEL_KEYS = ("chat_template", "template_arguments", "add_tokens", "overrides", "max_image_pixels")
 _UNTEMPLATED = {"text", "pre-tokenized", WHOLE_TEXTS}
 _PROBE = " It's a Café,  2024:\n\t½ 語"  # shows case, spacing, digits and Unicode forms
 
@@ -42,6 +45,8 @@ def with_first_stage(config: Config) -> Config:
                 break
     model, lora = (record.config.model, record.config.lora) if record else _as_saved(source, config.model)
     inherited = _inheriting(config.model, model, _MODEL_KEYS)
+    if model.train_vision:
+        inherited = dataclasses.replace(inherited, train_vision=True)
     if inherited.name == model.name and inherited.revision is None:
         inherited = dataclasses.replace(inherited, revision=model.revision)
     if record and inherited.chat_template is None:
@@ -164,19 +169,29 @@ def _as_saved(source: str, base: ModelConfig) -> tuple[ModelConfig, LoraConfig]:
             model, add_tokens=tuple(added), chat_template=template if isinstance(template, str) else None
         )
         tokens = tuple(filter(None, theirs.convert_ids_to_tokens(ids)))
-    targets = (*_adapted_layers(source, base), *(saved.get("target_parameters") or ()))
-    return model, LoraConfig(
+    layers, trains_tower = _adapted_layers(source, base)
+    targets = (*layers, *(saved.get("target_parameters") or ()))
+    return dataclasses.replace(model, train_vision=trains_tower), LoraConfig(
         **prior_settings(saved), targets=targets or "all-linear", train_modules=whole, train_tokens=tokens
     )
 
 
-def _adapted_layers(source: str, base: ModelConfig) -> list[str]:
-    """The layers that the adapter has tensors for, without those of a vision tower."""
-    model = build_skeleton(OpenedModel(dataclasses.replace(base, add_tokens=())), None).model
+def _adapted_layers(source: str, base: ModelConfig) -> tuple[list[str], bool]:
+    """The layers that the adapter has tensors for, and whether any is a vision tower's.
+
+    Training on text alone leaves those with a B of zero, and they then do not count.
+    """
+    opened, files = OpenedModel(dataclasses.replace(base, add_tokens=())), prior_files(source)
+    whole = empty_model(opened.architecture, torch.float32)
+    in_tower = tuple(f"{ADAPTER_KEY_PREFIX}{part}." for part in vision_parts(whole))
+    trains_tower = any(
+        files.whole(key).any() for key in files.shapes if key.startswith(in_tower) and ".lora_B." in key
+    )
+    model = whole if trains_tower else build_skeleton(opened, None).model
     layers = {name for name, module in model.named_modules() if hasattr(module, "weight")}
-    paths = {key.partition(".lora_")[0] for key in prior_files(source).shapes if ".lora_" in key}
+    paths = {key.partition(".lora_")[0] for key in files.shapes if ".lora_" in key}
     adapted = layers.intersection(name for path in paths for name in spellings(path, model))
-    return shortest_names(adapted, [name for name, _ in model.named_modules()])
+    return shortest_names(adapted, [name for name, _ in model.named_modules()]), trains_tower
 
 
 def _tokenizer_in(source: str, **options: Any) -> Any:

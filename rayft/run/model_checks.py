@@ -38,7 +38,7 @@ def check_model(config: Config, opened: OpenedModel, *, has_begun: bool = False)
     """Refuses a model that cannot be trained so."""
     model, skeleton = config.model, check_weights(config, opened, has_begun=has_begun)
     check_precision(skeleton.model, model.precision)
-    check_sequence_parallel(skeleton.model, 0, config.parallel.sequence)
+    check_sequence_parallel(skeleton.model, 0, config.parallel.sequence, model.train_vision)
     if model.precision == "fp8":
         check_fp8(skeleton.model, skeleton.blocks)
     scalars = [name for name in skeleton.trainable if not skeleton.shapes[name]]
@@ -50,6 +50,13 @@ def check_model(config: Config, opened: OpenedModel, *, has_begun: bool = False)
             "Name them in lora.train_modules, or leave it out."
         )
     return skeleton
+
+
+def check_takes_images(config: Config, opened: OpenedModel) -> None:
+    """Refuses a model whose tower cannot be run, or lacks weights."""
+    skeleton = build_skeleton(opened, config.lora, with_files=is_folder(config.model), with_tower=True)
+    check_sequence_parallel(skeleton.model, 0, config.parallel.sequence, has_tower=True)
+    InitialWeights(config, skeleton)
 
 
 def with_experts_settled(config: Config, skeleton: Skeleton) -> Config:

@@ -12,9 +12,10 @@ from rayft.models.forward.limits import check_length, check_precision, context_l
 from rayft.models.hub import hub_commit, is_adapter, is_folder
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
+from rayft.models.tower import trial_image
 from rayft.run.content import hashes_of, json_digest
 from rayft.run.first_stage import base_of, check_same_base, with_first_stage
-from rayft.run.model_checks import check_weights
+from rayft.run.model_checks import check_takes_images, check_weights
 from rayft.run.record import RunRecord, has_record
 from rayft.run.results import FINAL, bound
 from rayft.storage.location import open_folder
@@ -49,7 +50,10 @@ def teacher_config(config: Config) -> Config | None:
                 )
             model, lora = ModelConfig(name=base_of(model.name)), LoraConfig(init_from=model.name)
         own = with_first_stage(Config(model=model, lora=lora, data=config.data, storage=config.storage))
-        return dataclasses.replace(own, model=dataclasses.replace(own.model, revision=hub_commit(own.model)))
+        model = dataclasses.replace(
+            own.model, revision=hub_commit(own.model), max_image_pixels=config.model.max_image_pixels
+        )
+        return dataclasses.replace(own, model=model)
 
 
 def checked_teacher(config: Config, student: OpenedModel) -> TeacherSource | None:
@@ -103,6 +107,20 @@ def check_teacher_reads(teacher: TeacherSource, longest: int) -> None:
             f"Set data.max_length={limit}."
         )
     check_length(build_skeleton(opened, None).model, longest)
+
+
+def check_teacher_sees(teacher: TeacherSource, student: OpenedModel) -> None:
+    """The teacher encodes each image with its own tower, and reads the student's tokens for it."""
+    opened, image = OpenedModel(teacher.config.model), trial_image()
+    ids = [one.processor and one.processor.ids(image) for one in (opened, student)]
+    if ids[0] != ids[1]:
+        raise ModelError(
+            f"{TEACHER}: the data has images, and {opened.settings.name} does not turn an image into the "
+            "same tokens as the student. Choose a teacher with the student's processor. Or have it answer "
+            "your prompts with rayft generate --data, and train on those answers."
+        )
+    with _as_the_teachers():
+        check_takes_images(teacher.config, opened)
 
 
 def _named(name: str) -> ModelConfig:

@@ -78,13 +78,18 @@ class FlatBackend:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_stale:
-            self._gather()
+            self.gather()
         return self._model(*args, **kwargs)
 
     def recover(self) -> None:
         self.discard_gradients()
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
+        self.accumulate(loss)
+        if last:
+            self.reduce()
+
+    def accumulate(self, loss: torch.Tensor) -> None:
         grads = torch.autograd.grad(loss, self._weights, allow_unused=True)
         used = {
             self._sum_of[weight]: grad
@@ -92,9 +97,6 @@ class FlatBackend:
             if grad is not None
         }
         torch._foreach_add_(list(used), list(used.values()))
-        if last and self._placement.world_size > 1:
-            del grads, used
-            self._reduce()
 
     def gradients(self) -> list[torch.Tensor]:
         return self._gradients
@@ -126,7 +128,7 @@ class FlatBackend:
             )
         return {"value": self._master, **moments}
 
-    def _gather(self) -> None:
+    def gather(self) -> None:
         self._is_stale, count = False, self._placement.shard_count
         if count == 1:
             self._working.copy_(self._master)
@@ -135,8 +137,10 @@ class FlatBackend:
         dist.all_gather_into_tensor(gathered, self._master.to(gathered.dtype), self._mesh.get_group("shard"))
         torch.split_with_sizes_copy(gathered.view(count, -1), self._strides, dim=1, out=self._working_by_rank)
 
-    def _reduce(self) -> None:
+    def reduce(self) -> None:
         placement = self._placement
+        if placement.world_size == 1:
+            return
         if placement.shard_count > 1:
             in_rank_order = torch.cat(self._sums_by_rank, dim=1).view(-1)
             dist.reduce_scatter_tensor(self._reduced, in_rank_order, group=self._mesh.get_group("shard"))

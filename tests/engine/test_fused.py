@@ -197,13 +197,3 @@ def test_without_resharding_a_step_gathers_and_reduces_once_however_many_passes_
         tiny_config(llama, tmp_path, *settings), token_rows(18), 2, function=counting_collectives
     )
     assert (run.plan.reshard, run.results) == (False, [[2 + 3, 2 + 3]] * 2)  # the check's come first
-
-
-def test_sequences_bring_their_own_inputs_and_then_reuse_no_prefix(llama):
-    model, ids = ModelWrapper(load_model(llama)), np.arange(7, 20)
-    model.follow(ExecutionPlan(arrangement="packed", reuses_prefixes=True))
-    images = [np.full((count, 3), count, np.float32) for count in (1, 2)]
-    sequences = [Sequence(ids, ids, inputs={"pixel_values": one}) for one in images]
-    inputs = model.batch([*sequences, Sequence(ids, ids)], torch.device("cpu")).inputs
-    assert inputs["pixel_values"][:, 0].tolist() == [1, 2, 2]
-    assert inputs["input_ids"].shape == (1, 3 * 12)

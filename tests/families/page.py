@@ -40,11 +40,14 @@ def write_page(results):
 
 
 def _popular(results):
-    lines = ["| Checkpoints | `model_type` | [Path](#paths) |", "| --- | --- | --- |"]
+    lines = ["| Checkpoints | `model_type` | [Path](#paths) | With images |", "| --- | --- | --- | --- |"]
     for name, kinds in POPULAR.items():
         assert all(results[kind]["verdict"] == "right" for kind in kinds), f"{name} must work"
         paths = dict.fromkeys(results[kind]["path"] for kind in kinds)
-        lines.append(f"| {name} | {_listed(kinds)} | {' or '.join(paths)} |")
+        seeing = [results[kind]["images"] for kind in kinds if results[kind]["images"]]
+        ways = {one.get("path", one["verdict"]) for one in seeing if one["verdict"] != "unbuilt"}
+        with_images = " or ".join(sorted(ways)) or "untested" * bool(seeing)
+        lines.append(f"| {name} | {_listed(kinds)} | {' or '.join(paths)} | {with_images} |")
     return "\n".join(lines)
 
 
@@ -53,12 +56,21 @@ def _every_type(results):
     for kind, result in sorted(results.items()):
         groups[_heading(kind, result)].append(kind)
     counts = collections.Counter(result["verdict"] for result in results.values())
+    images = collections.defaultdict(list)
+    for kind, result in sorted(results.items()):
+        images[result.get("images", {}).get("verdict")].append(kind)
     paragraphs = [
         f"Of {len(results)} types in transformers {transformers.__version__}, {counts['right']} are right "
         f"and {counts['refused']} are refused. The other {counts['unbuilt']} are untested. "
         f"{sum(bool(result.get('has_noise')) for result in results.values())} of those that are right have "
         "dropout or router noise in their default config.",
-        *(f"**{heading}** {_listed(groups[heading])}" for heading in sorted(groups, key=_order)),
+        f"The {len(images['right'])} marked † are right with images too. {len(images['unbuilt'])} more take "
+        "images, but are untested with them. These are refused with images, and train on text: "
+        f"{_listed(images['refused'])}.",
+        *(
+            f"**{heading}** {_listed(groups[heading], images['right'])}"
+            for heading in sorted(groups, key=_order)
+        ),
     ]
     return "\n\n".join(textwrap.fill(text, 120, break_on_hyphens=False) for text in paragraphs)
 
@@ -77,5 +89,5 @@ def _order(heading):
     return not heading.startswith("Right"), heading
 
 
-def _listed(kinds):
-    return ", ".join(f"`{kind}`" for kind in kinds)
+def _listed(kinds, marked=()):
+    return ", ".join(f"`{kind}`{'†' * (kind in marked)}" for kind in kinds)

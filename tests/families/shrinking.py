@@ -59,8 +59,9 @@ def tiny_architecture(kind):
     return type(default).from_dict(values)
 
 
-def save_tiny(kind, folder):
-    architecture, model_class = tiny_architecture(kind), getattr(transformers, model_types()[kind])
+def save_tiny(kind, folder, architecture=None):
+    architecture = architecture or tiny_architecture(kind)
+    model_class = getattr(transformers, model_types()[kind])
     with torch.device("meta"):
         count = model_class._from_config(architecture).num_parameters()
     if count > MOST_PARAMETERS:

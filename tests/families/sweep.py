@@ -26,9 +26,11 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from rayft.errors import RayftError
 from tests.families.checking import check_family, check_stock, has_own_noise
+from tests.families.images import image_verdict
 from tests.families.page import write_page
 from tests.families.shrinking import model_types, save_tiny
 from tests.support.ranks import in_this_process, on_ranks
@@ -53,6 +55,8 @@ def verdict_on(kind, folder):
             base, folder, launch=in_this_process, launch_two=functools.partial(on_ranks, start="fork")
         )
         assert not reads_ahead, "it was trained, though its tokens see those after them"
+        sees = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        images = image_verdict(kind, folder) if sees else {}
     except RayftError as error:
         return _verdict("refused", str(error).replace(base, "the model"))
     except Exception as error:
@@ -60,7 +64,13 @@ def verdict_on(kind, folder):
     skeleton = skeleton_of(tiny_config(base, folder))
     path = "fused" if run.plan.fused_blocks else run.plan.path.partition(",")[0]
     notices = run.notices + skeleton.notices
-    return {"verdict": "right", "path": path, "notices": notices, "has_noise": has_own_noise(base)}
+    return {
+        "verdict": "right",
+        "path": path,
+        "notices": notices,
+        "has_noise": has_own_noise(base),
+        "images": images,
+    }
 
 
 def _refusal(base, folder):
@@ -120,7 +130,8 @@ def main():
             results[kind] = (
                 json.loads(found.read_text()) if found.exists() else _verdict("crashed", "no answer")
             )
-        print(kind, *(results[kind].get(key, "") for key in ("verdict", "path", "cause")), flush=True)
+        shown = (results[kind].get(key) for key in ("verdict", "path", "cause", "images"))
+        print(kind, *filter(None, shown), flush=True)
         RESULTS.write_text(json.dumps(results, indent=1))
     if faults := [kind for kind, result in results.items() if result["verdict"] in ("wrong", "crashed")]:
         sys.exit(f"Wrong or crashed: {' '.join(faults)}. {RESULTS} has the details.")

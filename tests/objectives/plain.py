@@ -81,7 +81,7 @@ def _mismatched(batch):
         own = next(iter(row.values()))
         for other in following.values():
             answer = [label for label in other["labels"] if label != -100]
-            yield joined(own["input_ids"][: own["labels"].count(-100)], answer)
+            yield own | joined(own["input_ids"][: own["labels"].count(-100)], answer)
 
 
 def prefer_plainly(model, rows, config, eval_rows=()):

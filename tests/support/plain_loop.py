@@ -38,7 +38,8 @@ def logits_and_targets(model, row):
         ]
         targets = labels[0]
     else:
-        logits, targets = model(input_ids=ids, use_cache=False).logits[0, :-1], labels[0, 1:]
+        more = {name: torch.tensor(values) for name, values in row.get("inputs", {}).items()}
+        logits, targets = model(input_ids=ids, **more, use_cache=False).logits[0, :-1], labels[0, 1:]
     return logits, targets
 
 

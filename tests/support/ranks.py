@@ -136,7 +136,8 @@ def as_example(row):
 
 def as_sequence(row, is_chosen=None):
     weights = np.array(row["weights"]) if "weights" in row else None
-    return Sequence(np.array(row["input_ids"]), np.array(row["labels"]), is_chosen, weights)
+    ids, labels = np.array(row["input_ids"]), np.array(row["labels"])
+    return Sequence(ids, labels, is_chosen, weights, images=tuple(row.get("images", ())))
 
 
 def batch_of(rows, batch_size, step):
@@ -206,6 +207,7 @@ def train_bare(
         resume_step=max(run.store.steps(), default=0),
         group_id=secrets.token_hex(4),
         node_sizes=node_sizes or (workers,),
+        has_images=any(one.images for row in [*rows, *eval_rows] for one in as_example(row)),
     )
     feed = ListFeed(list(rows), list(eval_rows), config.train.batch_size)
     on_message = functools.partial(_record, run, collector)

@@ -43,6 +43,9 @@ class Documents:
     rows: torch.Tensor | None = None
     key_lengths: list[int] | None = None  # if the queries are only the last of each document's tokens
     across: Callable[..., torch.Tensor] | None = None  # attends instead, if other workers have more of them
+    # For each document whose images see ahead: the last of its tokens that each one sees.
+    reaches: list[torch.Tensor | None] | None = None
+    sees_ahead_in_windows_only: bool = False
     attention_calls: int = 0
     unsupported: set[str] = field(default_factory=set)
     needs_scores: bool = False  # it met a soft cap or sinks
@@ -145,7 +148,9 @@ def attend(
     attend_one = functools.partial(
         _attend_one, scale=scale, window=window, softcap=softcap, sinks=sinks, dropout=dropout
     )
-    if needs_scores and documents.uses_flex and not dropout:
+    if documents.reaches and (window or not documents.sees_ahead_in_windows_only):
+        output = _attend_each(attend_one, parts, lengths, key_lengths, documents.reaches)
+    elif needs_scores and documents.uses_flex and not dropout:
         if window not in documents.block_masks:
             documents.block_masks[window] = flex.block_mask(lengths, window, query.device, key_lengths)
         output = flex.attend(parts, documents.block_masks[window], scale, softcap, sinks)
@@ -162,13 +167,23 @@ def attend(
     elif not needs_scores and not dropout and _has_kernel_for_all_at_once(query, value):
         output = _attend_all_at_once(parts, documents, scale, window)
     else:
-        # Split along the tokens, so that the backward pass is one plain join.
-        sizes = zip(parts, (lengths, key_lengths, key_lengths), strict=True)
-        pieces = zip(*(part[None].split(size, dim=1) for part, size in sizes), strict=True)
-        outputs = [attend_one(*(part.transpose(1, 2) for part in piece)) for piece in pieces]
-        output = torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
+        output = _attend_each(attend_one, parts, lengths, key_lengths, [None] * len(lengths))
     output = output.to(query.dtype)
     return output if documents.places is None else output.index_select(0, documents.places)
+
+
+def _attend_each(
+    attend_one: Callable[..., torch.Tensor],
+    parts: list[torch.Tensor],
+    lengths: list[int],
+    key_lengths: list[int],
+    reaches: list[torch.Tensor | None],
+) -> torch.Tensor:
+    """Splits along the tokens, so that the backward pass is one plain join."""
+    sizes = zip(parts, (lengths, key_lengths, key_lengths), strict=True)
+    pieces = zip(*(part[None].split(size, dim=1) for part, size in sizes), reaches, strict=True)
+    outputs = [attend_one(*(part.transpose(1, 2) for part in piece), reach=reach) for *piece, reach in pieces]
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
 
 
 def _allowing_cudnn() -> contextlib.AbstractContextManager[Any]:
@@ -232,23 +247,30 @@ def _attend_one(
     softcap: float | None,
     sinks: torch.Tensor | None,
     dropout: float,
+    reach: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The queries are those of the last keys."""
+    """The queries are those of the last keys. Each sees the keys up to its own, or up to its `reach`."""
     length, needs_scores = key.shape[2], softcap or sinks is not None
     earlier = length - query.shape[2]
-    if 0 < window < length - _BAND and query.shape[2] > _BAND and not (needs_scores or dropout):
+    if (
+        0 < window < length - _BAND
+        and query.shape[2] > _BAND
+        and not (needs_scores or dropout)
+        and reach is None
+    ):
         return _attend_in_bands(query, key, value, scale, window)
     if earlier and query.is_cpu and not needs_scores:
         return _attend_backwards(query, key, value, scale, window, dropout)
     if query.is_cuda and not _has_kernel_for_all_at_once(query, value):
         # The kernel that is left takes no grouped heads, and the one after it keeps all the scores.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
-    if not needs_scores and not 0 < window < length:
+    if not needs_scores and not 0 < window < length and reach is None:
         mask = _causal_at_the_end(query.shape[2], length) if earlier else None
         return functional.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=not earlier, scale=scale, enable_gqa=True
         )
     visible = torch.ones(query.shape[2], length, dtype=torch.bool, device=query.device).tril(earlier)
+    visible = visible if reach is None else torch.arange(length, device=query.device) <= reach[:, None]
     visible = visible.triu(earlier + 1 - window) if window else visible
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     if not needs_scores:

@@ -1,6 +1,5 @@
 """From sequences to the tensors of one forward pass."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -41,6 +40,14 @@ class Teaching(Protocol):
 
 
 @dataclass(frozen=True)
+class WithImages:
+    """The sequences of a micro-batch in which some have images."""
+
+    sequences: list[Sequence]
+    sources: np.ndarray  # in the shape of the ids: each one's place in the sequences, laid end to end, or -1
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     inputs: dict[str, Any]
     positions: torch.Tensor  # where, in the flattened output, each target is predicted
@@ -50,6 +57,7 @@ class MicroBatch:
     own_targets: OwnTargets | None = None
     # With one, the divergences are what is weighed and differentiated, and a second column of the losses.
     teacher: Teaching | None = None
+    images: WithImages | None = None
 
 
 def collate(
@@ -61,11 +69,8 @@ def collate(
     dropout_seeds: list[str] | None = None,
 ) -> MicroBatch:
     """With a seed for each sequence, the batch has keys for dropout. Prefixes must then not be reused."""
-    further = model_inputs(sequences, device)
     if arrangement == "packed":
-        # Equal ids stand for other things if the inputs differ, as an image's placeholders do.
-        batch = _packed(sequences, device, reuse_prefixes and not further, dropout_seeds)
-        return dataclasses.replace(batch, inputs=batch.inputs | further)
+        return _packed(sequences, model, device, reuse_prefixes, dropout_seeds)
     if model.config.is_encoder_decoder:
         inputs, labels = _encoder_decoder(sequences, model)
     else:
@@ -76,20 +81,22 @@ def collate(
     on_device = {name: moved(value, device) for name, value in inputs.items()}
     keys = _keys(dropout_seeds, [inputs["input_ids"].shape[1]] * len(sequences), device)
     return MicroBatch(
-        {**on_device, **further, "use_cache": False},
+        {**on_device, "use_cache": False},
         moved(positions, device),
         moved(labels[positions], device),
         keys,
+        images=WithImages(sequences, _padded(sources, -1).numpy())
+        if (sources := _sources(sequences))
+        else None,
     )
 
 
-def model_inputs(sequences: list[Sequence], device: torch.device) -> dict[str, torch.Tensor]:
-    """The sequences' inputs beside their ids, each joined along its first axis."""
-    names = dict.fromkeys(name for one in sequences for name in one.inputs)
-    joined = {
-        name: np.concatenate([one.inputs[name] for one in sequences if name in one.inputs]) for name in names
-    }
-    return {name: moved(values, device, None) for name, values in joined.items()}
+def _sources(sequences: list[Sequence]) -> list[np.ndarray]:
+    """Each token's place in the sequences, laid end to end. Without an image none is needed."""
+    if not any(one.images for one in sequences):
+        return []
+    ends = np.cumsum([len(one.input_ids) for one in sequences])
+    return np.split(np.arange(ends[-1]), ends[:-1])
 
 
 def fed_length(sequence: Sequence) -> int:
@@ -98,7 +105,11 @@ def fed_length(sequence: Sequence) -> int:
 
 
 def _packed(
-    sequences: list[Sequence], device: torch.device, reuse_prefixes: bool, dropout_seeds: list[str] | None
+    sequences: list[Sequence],
+    model: Any,
+    device: torch.device,
+    reuse_prefixes: bool,
+    dropout_seeds: list[str] | None,
 ) -> MicroBatch:
     lengths = list(map(fed_length, sequences))
     pairs = list(zip(sequences, lengths, strict=True))
@@ -108,18 +119,32 @@ def _packed(
     labels = np.concatenate([sequence.labels[1 : length + 1] for sequence, length in pairs])
     positions = np.flatnonzero(labels != IGNORED)
     targets, documents = labels[positions], Documents(lengths)
+    fed: np.ndarray | slice = slice(None)
     if reuse_prefixes:
-        places, at_each_place = distinct_tokens(rows)
+        places, at_each_place = distinct_tokens(_told_apart(rows, sequences, model))
         if len(places) <= len(ids) * (1 - _SHARE_WORTH_REUSING):
-            ids, indices, positions = ids[places], indices[places], at_each_place[positions]
+            ids, indices, positions, fed = ids[places], indices[places], at_each_place[positions], places
             documents = Documents(lengths, moved(places, device), moved(at_each_place, device))
+    sources = [one[:length] for one, length in zip(_sources(sequences), lengths, strict=False)]
     inputs = {"input_ids": moved(ids[None], device), "position_ids": moved(indices[None], device)}
     return MicroBatch(
         {**inputs, "documents": documents, "use_cache": False},
         moved(positions, device),
         moved(targets, device),
         _keys(dropout_seeds, lengths, device),
+        images=WithImages(sequences, np.concatenate(sources)[fed][None]) if sources else None,
     )
+
+
+def _told_apart(rows: list[np.ndarray], sequences: list[Sequence], model: Any) -> list[np.ndarray]:
+    """All images have the same placeholder. Here it is a number of its own for each list of images."""
+    numbers = {one.images: -1 - at for at, one in enumerate(sequences)}
+    return [
+        np.where(row == model.config.image_token_id, numbers[one.images], row.astype(np.int64))
+        if one.images
+        else row
+        for row, one in zip(rows, sequences, strict=True)
+    ]
 
 
 def _keys(seeds: list[str] | None, lengths: list[int], device: torch.device) -> torch.Tensor | None:

@@ -36,9 +36,9 @@ def fastest_arrangement(model: Any, longest: int) -> tuple[Arrangement, str]:
     return "packed", ""
 
 
-def check_sequence_parallel(model: Any, longest: int, degree: int | str) -> None:
-    arrangement, reason = fastest_arrangement(model, longest)
-    if degree not in ("auto", 1) and arrangement != "packed":
+def check_sequence_parallel(model: Any, longest: int, degree: int | str, has_tower: bool = False) -> None:
+    reason = "it runs with its vision tower" if has_tower else fastest_arrangement(model, longest)[1]
+    if degree not in ("auto", 1) and reason:
         raise ConfigError(
             f"parallel.sequence is {degree}, but workers cannot share this model's examples, since {reason}. "
             "Set parallel.sequence=auto."

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from rayft.batch import IGNORED, Sequence
 from rayft.execution import ExecutionPlan
 from rayft.models.forward.attention import Documents, attend
-from rayft.models.forward.collate import MicroBatch, fed_length, model_inputs, moved
+from rayft.models.forward.collate import MicroBatch, fed_length, moved
 from rayft.models.forward.dropout import token_keys
 from rayft.models.forward.recomputing import is_in_a_recomputed_block
 
@@ -113,7 +113,7 @@ def own_part(
     documents = Documents(pieces.sizes * 2, across=across)
     inputs = {"input_ids": moved(ids[own][None], device), "position_ids": moved(indices[own][None], device)}
     return MicroBatch(
-        {**inputs, **model_inputs(sequences, device), "documents": documents, "use_cache": False},
+        {**inputs, "documents": documents, "use_cache": False},
         moved(positions, device),
         moved(labels[own][positions], device),
         moved(token_keys(seeds, pieces.padded)[own], device, torch.int32) if seeds else None,

@@ -18,18 +18,31 @@ from rayft.models.forward.dropout import place_dropout
 from rayft.models.forward.fused.block import fused_forward
 from rayft.models.forward.gpu import compiled
 from rayft.models.forward.head import LogitTransform, head_loss
+from rayft.models.forward.images import with_images
 from rayft.models.forward.recomputing import in_tiles, recomputed
 from rayft.models.forward.sequence_parallel import SequenceParallel, own_part, with_own_loss_weights
+from rayft.models.skeleton import find_blocks
+from rayft.models.tower import Tower
 
 
 class ModelWrapper(nn.Module):
-    def __init__(self, model: Any, blocks: Iterable[nn.Module] = (), own_dropout: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        blocks: Iterable[nn.Module] = (),
+        own_dropout: bool = False,
+        tower: Tower | None = None,
+    ) -> None:
         super().__init__()
-        self.model, self._own_dropout = model, own_dropout
+        self.model, self._own_dropout, self._tower = model, own_dropout, tower
         self.plan = ExecutionPlan()
         self.temperature = 1.0  # divides the logits
         self._own_attention = model.config.get_text_config()._attn_implementation
         self._own_forwards = {block: block.forward for block in blocks}
+        self._tower_forwards: dict[nn.Module, Any] = {}
+        if tower and tower.is_trained:
+            self._tower_forwards = {block: block.forward for block in find_blocks(tower.module)}
+            model.get_input_embeddings().register_forward_hook(_with_a_gradient)
         self._sequence_parallel: SequenceParallel | None = None
         # An encoder-decoder's layers see the tokens of two sequences, and do not say which.
         self._keys = None if model.config.is_encoder_decoder else place_dropout(model)
@@ -63,6 +76,8 @@ class ModelWrapper(nn.Module):
             if index < plan.recomputed_blocks:
                 forward = functools.partial(recomputed, forward, index < plan.offloaded_blocks)
             block.forward = forward
+        for block, own in self._tower_forwards.items():
+            block.forward = functools.partial(recomputed, own, False) if plan.recomputed_blocks else own
         self.plan = plan
 
     def batch(
@@ -106,15 +121,21 @@ class ModelWrapper(nn.Module):
             self._keys.tokens = batch.dropout_keys
         if head_output is not None:
             with _head_replaced(self.model.get_output_embeddings(), lambda _: head_output, head_output):
-                return head_output, self.model(**batch.inputs).logits
+                return head_output, self.model(**self._inputs(batch)).logits
         if before_the_head:
             return (self._with_head(batch, functools.partial(_at_targets, batch)),)
         through_the_head = self._through_the_fused_head if self.plan.fused_head else self._through_all_logits
         loss, losses, correct = through_the_head(with_own_loss_weights(batch), scale)
         return loss, batch.own_targets.whole(losses) if batch.own_targets else losses, correct
 
+    def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        if not batch.images:
+            return batch.inputs
+        assert self._tower is not None, "a job with images says so, and gets a tower"
+        return with_images(batch, self._tower, self.plan)
+
     def _through_all_logits(self, batch: MicroBatch, scale: float) -> Losses:
-        logits = self.model(**batch.inputs).logits.flatten(0, -2)[batch.positions]
+        logits = self.model(**self._inputs(batch)).logits.flatten(0, -2)[batch.positions]
         logits = LogitTransform(1 / self.temperature)(logits.float())
         losses = functional.cross_entropy(logits, batch.targets, reduction="none")
         likeliest_ids, weights = logits.detach().argmax(dim=1), batch.loss_weights
@@ -132,13 +153,13 @@ class ModelWrapper(nn.Module):
         head = self.model.get_output_embeddings()
         no_logits = torch.zeros(1, 1, head.out_features, device=batch.targets.device)
         with _head_replaced(head, forward, no_logits) as outputs:
-            self.model(**batch.inputs)
+            self.model(**self._inputs(batch))
         [output] = outputs
         return output
 
     def _forward_in_a_lane(self, scale: float, batch: MicroBatch) -> Losses:
         """Lanes share the modules, so none may replace the head. With fused blocks, none has to."""
-        return self._head_loss(scale, batch, self.model.get_decoder()(**batch.inputs).last_hidden_state)
+        return self._head_loss(scale, batch, self.model.base_model(**self._inputs(batch)).last_hidden_state)
 
     def _head_loss(self, scale: float, batch: MicroBatch, hidden: torch.Tensor) -> Losses:
         at_targets, head = _at_targets(batch, hidden), self.model.get_output_embeddings()
@@ -185,6 +206,12 @@ def _select_attention(model: Any, name: str) -> None:
     """Sets transformers' private field: the public setter inspects source files and may decline quietly."""
     if not model.config.is_encoder_decoder:
         model.config.get_text_config()._attn_implementation = name
+
+
+def _with_a_gradient(_: nn.Module, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
+    """An image's features need one. Ranks that have none must still go backward in the same order."""
+    needs_one = torch.is_grad_enabled() and not embeddings.requires_grad
+    return embeddings.requires_grad_().clone() if needs_one else embeddings
 
 
 def _with_idle_experts(experts: nn.Module, _: Any, output: torch.Tensor) -> torch.Tensor:
