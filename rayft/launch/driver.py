@@ -105,10 +105,11 @@ def _supervise(attempt: "Attempt", model: "OpenedModel", signals: Signals, is_on
 
     config, earlier = attempt.config, last_event(attempt.tracker.log.events(), Workers)
     supply = supply_for(config, is_one_machine=is_one_machine, used_before=earlier.device if earlier else "")
-    supply = with_sharing(supply, config, model, attempt.longest)
+    has_tower = attempt.data.has_images or config.model.train_vision
+    supply = supply if has_tower else with_sharing(supply, config, model, attempt.longest)
     if earlier and earlier.device == supply.resource.lower() and attempt.ledger.step > earlier.step:
         supply = dataclasses.replace(supply, has_trained_on=earlier.workers)
-    fitting = least_that_fit(config, model, attempt.longest, supply)
+    fitting = least_that_fit(config, model, attempt.longest, supply, has_tower)
     task = functools.partial(tasks.train, attempt.data, attempt.inputs)
     shared_file = attempt.folder.uri, attempt.lease.file
     with (

@@ -25,12 +25,12 @@ from rayft.models.forward.limits import check_length
 from rayft.objectives.choice import answers_per_prompt, objective_of, trains_on_samples, with_samples
 from rayft.packages import check_this_machine
 from rayft.process import Signals
-from rayft.run.model_checks import check_model
+from rayft.run.model_checks import check_model, check_takes_images
 from rayft.run.own_loss import stored_loss
 from rayft.run.rewards import checked_rewards
 from rayft.run.snapshot import StepChoice
 from rayft.run.stored_run import Location, StoredRun, open_run
-from rayft.run.teacher import check_teacher_reads, stored_teacher
+from rayft.run.teacher import check_teacher_reads, check_teacher_sees, stored_teacher
 from rayft.run.vocabulary import end_ids_of, vocabulary_for, with_lengths
 from rayft.tracking.console.quiet import quiet_libraries
 
@@ -109,6 +109,10 @@ def evaluate(
             check_length(model, longest := with_samples(config, data.longest))
             if teacher:
                 check_teacher_reads(teacher, longest)
+            if data.has_images:
+                check_takes_images(config, stored.model)
+                if teacher:
+                    check_teacher_sees(teacher, stored.model)
             prompts = _prompts(config, stored, data, rows if answers_place else 0)
             if functions:
                 functions.check(prompts)
@@ -130,6 +134,7 @@ def evaluate(
                 node_sizes=(1,),
                 loss=loss,
                 teacher=teacher,
+                has_images=data.has_images,
                 end_ids=end_ids_of(stored.record, vocabulary_for(stored.model)),
                 prompts=tuple(prompts),
                 rewards=functions,

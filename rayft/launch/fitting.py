@@ -30,7 +30,7 @@ def with_sharing(supply: Supply, config: Config, opened: OpenedModel, longest_se
 
 
 def least_that_fit(
-    config: Config, opened: OpenedModel, longest_sequence: int, supply: Supply
+    config: Config, opened: OpenedModel, longest_sequence: int, supply: Supply, with_tower: bool = False
 ) -> LeastThatFit:
     """The function gives more than the run's most workers if even those are too few."""
     resource = supply.resource
@@ -40,8 +40,10 @@ def least_that_fit(
 
     @functools.cache
     def sizes() -> ModelSizes:
-        teacher = teacher_skeleton(teacher_config(config), torch.bfloat16)
-        return sizes_of(build_skeleton(opened, config.lora, torch.bfloat16), teacher=teacher)
+        teacher = teacher_skeleton(teacher_config(config), torch.bfloat16, with_tower=with_tower)
+        return sizes_of(
+            build_skeleton(opened, config.lora, torch.bfloat16, with_tower=with_tower), teacher=teacher
+        )
 
     @functools.cache
     def least(memory_bytes: int, per_node: int) -> int:

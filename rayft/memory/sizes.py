@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from rayft.execution import ExecutionPlan
+from rayft.models.classes import is_wrapper
 from rayft.models.experts import fused_experts
 from rayft.models.forward.fused.block import can_fuse, has_dropout, has_experts
 from rayft.models.forward.fused.mixture import bare_experts
@@ -132,9 +133,11 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, teacher: Skeleton | None = No
     fused = packed and can_fuse(model, skeleton.blocks)
     in_tower = set(skeleton.tower.module.parameters() if skeleton.tower else ())
     weights = [weight for weight in model.parameters() if weight not in in_tower]
-    whole, has_trained_tower = _counted(weights), _counted(in_tower).trained > 0
+    whole = _counted(weights)
     # Lanes share the modules that hold a pass's dropout, and each has its own gradients.
     suits_lanes = fused and not has_dropout(model) and whole.trained <= _MOST_TRAINED_IN_LANES * whole.total
+    if is_wrapper(model):  # a lane runs the base model, and a frozen tower with it
+        suits_lanes &= bool(in_tower) and not _counted(in_tower).trained and model.base_model is not model
     kept = {}
     for packs in {packed, False}:
         stores_scores = _stores_scores(model, packs)  # once, since it walks the whole model
@@ -159,7 +162,7 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, teacher: Skeleton | None = No
         cached=_cached(text, hidden),
         share_used=1 - _in_other_experts(model) / max(1, _counted(in_blocks).total),
         largest_packed=max((math.prod(layer.dense_shape) for layer in layers), default=0),
-        suits_lanes=suits_lanes and not (teacher or has_trained_tower) and type(head) is nn.Linear,
+        suits_lanes=suits_lanes and not teacher and type(head) is nn.Linear,
         can_pack=packed,
         has_plain_head=type(head) is nn.Linear,
         teacher=sizes_of(teacher, longest) if teacher else None,

@@ -85,15 +85,19 @@ def make_plan(
     if read_data:
         checked_teacher(config, opened)
         data = data_size(config, vocabulary_for(opened), given_length)
+    if data.has_images:
+        skeleton = build_skeleton(opened, config.lora, torch.bfloat16, with_tower=True)
     sequence = data.longest // objective_of(config).most_sequences
     if data.basis == "counted":
         check_length(skeleton.model, min(sequence, config.data.max_length or sequence))
 
-    check_sequence_parallel(skeleton.model, sequence, config.parallel.sequence)
-    teacher = teacher_skeleton(taught_by := teacher_config(config), torch.bfloat16)
+    check_sequence_parallel(skeleton.model, sequence, config.parallel.sequence, bool(skeleton.tower))
+    teacher = teacher_skeleton(
+        taught_by := teacher_config(config), torch.bfloat16, with_tower=data.has_images
+    )
     models = [opened, OpenedModel(taught_by.model)] if taught_by else [opened]
     sizes, fp16 = sizes_of(skeleton, sequence, teacher), all(suits_fp16(one.architecture) for one in models)
-    worker_counts = counts(workers_for_an_example(data.longest) if sizes.can_pack else 1)
+    worker_counts = counts(workers_for_an_example(data.longest) if sizes.can_split else 1)
     scenarios = [
         Scenario(config, sizes, hardware, workers, data.longest, fp16, data.basis == "assumed")
         for workers in worker_counts
@@ -118,10 +122,10 @@ def make_plan(
             f"A step samples {samples_per_prompt(config)} answers to each of {config.train.batch_size} "
             "prompts. Its tokens are counted as if each reached sampling.max_tokens."
         )
-    lighter = functools.partial(_lighter, config, opened, teacher)
+    lighter = functools.partial(_lighter, config, opened, teacher, data.has_images)
     return Plan(
-        parameters=sizes.whole.total + _lost_to_packing(skeleton),
-        trainable_parameters=sizes.whole.trained,
+        parameters=sizes.whole.total + sizes.tower_weights.total + _lost_to_packing(skeleton),
+        trainable_parameters=sizes.whole.trained + sizes.tower_weights.trained,
         checkpoint_bytes=checkpoint_bytes(sizes),
         data=data,
         steps=steps,
@@ -174,7 +178,9 @@ def _steps_and_tokens(config: Config, data: DataSize, beginning: Beginning) -> t
     return last - beginning.step, tokens_until(last) - tokens_until(beginning.step)
 
 
-def _lighter(config: Config, opened: OpenedModel, teacher: Skeleton | None) -> dict[str, ModelSizes]:
+def _lighter(
+    config: Config, opened: OpenedModel, teacher: Skeleton | None, with_tower: bool
+) -> dict[str, ModelSizes]:
     """Ways of tuning that need less memory, by their overrides."""
     lora, ways = config.lora or LoraConfig(), {}
     if config.lora is None:
@@ -182,7 +188,7 @@ def _lighter(config: Config, opened: OpenedModel, teacher: Skeleton | None) -> d
     if trains_on_samples(config) and not lora.quantize_base:  # more workers do not make room for sampling
         ways[" ".join([*ways, "lora.quantize_base=nf4"])] = dataclasses.replace(lora, quantize_base="nf4")
     built = {
-        text: build_skeleton(opened, one, torch.bfloat16)
+        text: build_skeleton(opened, one, torch.bfloat16, with_tower=with_tower)
         for text, one in ways.items()
         if config.model.pretrained
     }

@@ -17,6 +17,7 @@ from rayft.models.forward import images
 from rayft.models.opened import OpenedModel
 from rayft.models.tower import Tower
 from rayft.run.model_checks import check_takes_images
+from tests.engine.test_fused import counting_lanes
 from tests.objectives.plain import prefer_plainly
 from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
@@ -54,7 +55,7 @@ def processor_of(family):
     return FAMILIES[family]()[0]
 
 
-def stock(base, folder, lora, trains_tower, nf4=False):
+def stock(base, folder, lora, trains_tower, nf4=False, rank=16):
     """The model for the plain loop, without its own dropout, and the settings that train the same."""
     model, settings = load_model(base), [f"model.train_vision={trains_tower}", "optimizer.eps=1e-4"]
     language = {weight for part in (model.get_decoder(), model.lm_head) for weight in part.parameters()}
@@ -69,7 +70,7 @@ def stock(base, folder, lora, trains_tower, nf4=False):
             for name, layer in model.named_modules()
             if isinstance(layer, torch.nn.Linear) and layer.weight.requires_grad and name != "lm_head"
         ]
-        model = with_adapter(model, folder / "prior", target_modules=linear)
+        model = with_adapter(model, folder / "prior", target_modules=linear, r=rank)
     model.eval().train = types.MethodType(lambda self, *_: self, model)
     return model, [*settings, f"lora.init_from={folder / 'prior'}" if lora else "lora=null"]
 
@@ -105,11 +106,12 @@ def test_across_a_kill_and_a_new_layout_it_equals_the_plain_loop(family, trains_
 
 
 def test_one_question_over_different_images_equals_the_plain_loop(base_of, tmp_path):
-    model, settings = stock(base_of("smolvlm"), tmp_path, lora=True, trains_tower=False)
+    model, settings = stock(base_of("smolvlm"), tmp_path, lora=True, trains_tower=False, rank=1)
+    settings += ["lora.r=1", "name=t2", "train.batch_size=6", "train.max_steps=3"]
     config = tiny_config(base_of("smolvlm"), tmp_path, *settings, *UNSHARDED)
     rows = processed_rows(processor_of("smolvlm"))
-    run = train_bare(config, rows)
-    assert run.plan.fused_blocks and run.plan.reuses_prefixes
+    run = train_bare(config, rows, function=counting_lanes)
+    assert (run.plan.fused_blocks, run.plan.reuses_prefixes, run.results) == (True, True, [2])
     assert_same_steps(run.steps, train_plainly(model, rows, config))
 
 

@@ -180,6 +180,7 @@ class Attempt:
             reference=resolved.reference,
             loss=self._loss,
             teacher=self._teacher,
+            has_images=self.data.has_images,
             end_ids=self.data.end_of_turn_ids,
             steps_on_other_data=resolved.steps_on_other_data,
             eval_data=resolved.eval_data,

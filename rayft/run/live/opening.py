@@ -32,12 +32,18 @@ from rayft.run.live.continuation import (
     evaluation_notice,
     growth_notice,
 )
-from rayft.run.model_checks import check_model, with_experts_settled
+from rayft.run.model_checks import check_model, check_takes_images, with_experts_settled
 from rayft.run.own_loss import LOSS, checked_loss
 from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
 from rayft.run.rewards import REWARDS, checked_rewards, reward_contents
-from rayft.run.teacher import TEACHER, check_teacher_reads, checked_teacher, with_teacher_pinned
+from rayft.run.teacher import (
+    TEACHER,
+    check_teacher_reads,
+    check_teacher_sees,
+    checked_teacher,
+    with_teacher_pinned,
+)
 from rayft.run.vocabulary import vocabulary_for, with_data_defaults, with_lengths
 from rayft.storage.checkpoint_paths import begun_steps, committed_steps, sampled_steps
 from rayft.storage.folder import Folder
@@ -134,6 +140,14 @@ class Opening:
         check_length(self._skeleton.model, longest)
         if self.teacher:
             check_teacher_reads(self.teacher, longest)
+        if data.has_images:
+            check_takes_images(self._as_given, self.model)
+            if self.teacher:
+                check_teacher_sees(self.teacher, self.model)
+        elif self.config.model.train_vision and not (self.config.lora and self.config.lora.init_from):
+            raise ConfigError(
+                "model.train_vision is true, but the data has no images. Leave that setting out."
+            )
         check_sequence_parallel(self._skeleton.model, longest, self.config.parallel.sequence)
         if self.rewards and objective_of(self.config).uses_rewards:
             (first,) = LocalFeed(data, self.config, 0, 1).train_batches(1, 1)

@@ -24,7 +24,7 @@ class SimulatedAttempt(Attempt):
             config=world.config, resolved=resolved, write=lambda folder: folder.write("config.yaml", b"")
         )
         self._data, self.console = (
-            SimpleNamespace(longest=9, eval_examples=0, end_of_turn_ids=[]),
+            SimpleNamespace(longest=9, eval_examples=0, end_of_turn_ids=[], has_images=False),
             SimpleNamespace(say=len),
         )
         self._loss, self._teacher, self._rewards, self._prompts = None, None, None, ()
