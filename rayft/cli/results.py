@@ -86,6 +86,10 @@ def generate_command(
         ),
     ] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="What the user says.")] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="An image that goes with --prompt. Give it again for each more."),
+    ] = None,
     data: Annotated[
         str | None, typer.Option(metavar="FILE", help="Answer each row of this, in any form of data.train.")
     ] = None,
@@ -115,9 +119,13 @@ def generate_command(
             raise ConfigError("Give either --prompt TEXT, or --data FILE with --out FILE.jsonl.")
         if (data is None) != (out is None) or (batch_size and data is None):
             raise ConfigError("--data and --out go together, and --batch-size only with them.")
+        if image and prompt is None:
+            raise ConfigError("--image goes with --prompt. The rows of --data name their own images.")
         options: dict[str, Any] = {"system": system, "base": base, "step": parsed_step(step)}
         if prompt is not None:
-            _answer_prompt(run, prompt, overrides or [], max_new_tokens=max_new_tokens, **options)
+            _answer_prompt(
+                run, prompt, overrides or [], images=image or (), max_new_tokens=max_new_tokens, **options
+            )
             return
         is_given = getattr(context.get_parameter_source("max_new_tokens"), "name", "") == "COMMANDLINE"
         settings = [f"sampling.max_tokens={max_new_tokens}"] * is_given + (overrides or [])

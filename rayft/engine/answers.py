@@ -1,5 +1,6 @@
 """An evaluation's answers: sampled for its prompts, scored by the rewards, and shown as a table."""
 
+import itertools
 import json
 from collections import Counter
 from typing import Any
@@ -22,7 +23,7 @@ def answer_metrics(job: Job, learner: Learner, heartbeat: Heartbeat) -> dict[str
     own, shown, groups = range(ranks.rank, len(job.prompts), ranks.count), _shown(job), []
     seeds = [tuple(derived_seed(config.seed, "answer", at, k) for k in range(count)) for at in own]
     requests = [
-        Request(job.prompts[at].ids, each, config.sampling.max_tokens)
+        Request(job.prompts[at].ids, each, config.sampling.max_tokens, job.prompts[at].images)
         for at, each in zip(own, seeds, strict=True)
     ]
     for number, samples in learner.sample(requests, temperature):
@@ -63,10 +64,14 @@ def _shown(job: Job) -> set[int]:
 
 
 def _row(job: Job, learner: Learner, at: int, answer: str) -> dict[str, Any]:
-    prompt = job.prompts[at]
+    """An image is shown as one placeholder, and the row's file and line tell which it is."""
+    prompt, tower = job.prompts[at], learner.skeleton.tower
+    parts = tower.processor.token_ids if tower else ()
+    ids = [one for before, one in itertools.pairwise([-1, *prompt.ids]) if one != before or one not in parts]
     return {
         "set": prompt.set_name,
-        "prompt": learner.text_of(prompt.ids),
+        **({"source": prompt.place} if job.has_images else {}),
+        "prompt": learner.text_of(ids),
         "expected": prompt.answer,
         "answer": answer.strip(),
     }

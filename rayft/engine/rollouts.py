@@ -4,13 +4,14 @@ Each rank samples its own prompts. All ranks then hold the whole step, and the p
 """
 
 import dataclasses
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from rayft.batch import Feed, Prompt, RankBatch, Sequence
+from rayft.batch import Feed, Image, Prompt, RankBatch, Sequence
 from rayft.engine.job import Heartbeat, Job
 from rayft.engine.learner import Learner
 from rayft.engine.micro_batches import StepBatch
@@ -50,7 +51,8 @@ class Rollouts:
             )
             advantages = objective.advantages(rewards).ravel()
             metrics |= _reward_metrics(samples.rollouts, rewards)
-        sequences = _sequences(learner, samples.rollouts, advantages)
+        images = self._everyones_images(prompts) if self._job.has_images else {}
+        sequences = _sequences(learner, samples.rollouts, advantages, images)
         per_prompt = len(sequences) // prompts.batch_size
         batch = learner.deal([sequences[at : at + per_prompt] for at in range(0, len(sequences), per_prompt)])
         metrics["frac_skipped"] = 1 - sum(map(objective.has_gradient, sequences)) / len(sequences)
@@ -58,6 +60,13 @@ class Rollouts:
             with self._saver.changing(slowly=False):
                 batch = learner.with_reference(batch)
         return dataclasses.replace(batch, metrics=metrics)
+
+    def _everyones_images(self, prompts: RankBatch) -> dict[int, tuple[Image, ...]]:
+        """A rank may be dealt the samples of another's prompt, and then reads its images from the store."""
+        own = _images_of(prompts)
+        told = [(group, [(one.digest, one.uri) for one in images]) for group, images in own.items()]
+        heard = map(json.loads, self._learner.ranks.each_bytes(json.dumps(told).encode()))
+        return {group: tuple(Image(*one) for one in images) for part in heard for group, images in part} | own
 
     def _stored(self, step: int) -> StepSamples | None:
         """One rank reads, so that all agree. A damaged step is sampled again."""
@@ -97,7 +106,7 @@ def eval_batches(job: Job, learner: Learner, feed: Feed) -> Iterator[RankBatch]:
         among_all = dataclasses.replace(prompts, positions=[before + at for at in prompts.positions])
         own = _sampled(job, learner, among_all, 0, Heartbeat())
         yield RankBatch(
-            [(one,) for one in _sequences(learner, own, None)],
+            [(one,) for one in _sequences(learner, own, None, _images_of(among_all))],
             [(one.group - before) * per_prompt + one.sample for one in own],
             prompts.batch_size * per_prompt,
             prompts.set_name,
@@ -114,6 +123,7 @@ def _sampled(job: Job, learner: Learner, batch: RankBatch, step: int, heartbeat:
             prompt.ids,
             tuple(derived_seed(config.seed, "sample", step, position, k) for k in range(per_prompt)),
             min(config.sampling.max_tokens, job.longest - len(prompt.ids)),
+            prompt.images,
         )
         for prompt, position in zip(prompts, batch.positions, strict=True)
     ]
@@ -144,20 +154,37 @@ def _sampled(job: Job, learner: Learner, batch: RankBatch, step: int, heartbeat:
     return [one for group, _ in groups for one in group]
 
 
+def _images_of(prompts: RankBatch) -> dict[int, tuple[Image, ...]]:
+    return {group: one.images for group, (one,) in zip(prompts.positions, prompts.examples, strict=True)}
+
+
 def _as_text(prompt: Prompt) -> str:
     if isinstance(prompt.content, str):
         return prompt.content
-    return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt.content)
+    return "\n".join(f"{message.get('role')}: {_said(message.get('content'))}" for message in prompt.content)
 
 
-def _sequences(learner: Learner, rollouts: list[Rollout], advantages: np.ndarray | None) -> list[Sequence]:
-    sequences = []
+def _said(content: Any) -> str:
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(part.get("text", "<image>") for part in content)
+
+
+def _sequences(
+    learner: Learner,
+    rollouts: list[Rollout],
+    advantages: np.ndarray | None,
+    images: dict[int, tuple[Image, ...]],
+) -> list[Sequence]:
+    sequences, tower = [], learner.skeleton.tower
     for at, one in enumerate(rollouts):
         values = {"sampler_logprobs": one.logprobs}
         if advantages is not None:
             values["advantage"] = np.full(len(one.logprobs), advantages[at])
         plain = learner.framing.exchange(one.prompt_ids.tolist(), one.completion_ids.tolist())
-        sequences.append(dataclasses.replace(plain, values=values))
+        if tower and plain.input_ids[-1] in tower.processor.token_ids:
+            plain.input_ids[-1] = 0  # it stays a target, but as an input it would ask for an image
+        sequences.append(dataclasses.replace(plain, values=values, images=images.get(one.group, ())))
     return sequences
 
 

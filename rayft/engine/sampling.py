@@ -27,7 +27,7 @@ from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.sampling import padded
 from rayft.sampling.draws import Draft, Drawing
 from rayft.sampling.request import Request, Sample, framing_ids, room_to_answer, spoken
-from rayft.sampling.sampler import Sampler, as_they_end, drafts_for
+from rayft.sampling.sampler import Sampler, as_they_end, drafts_for, with_placeholders
 from rayft.sharding.backend import Backend, Placement, Slice, mesh_of
 
 
@@ -54,15 +54,19 @@ class LiveSampler:
         def on_token(_: int) -> None:
             self._heartbeat()
 
+        tower = self._skeleton.tower  # every worker holds it whole
         if not (cache_tokens := self._wrapper.plan.cache_tokens):
             groups = drafts_for(requests, self._skeleton.model.config)
-            yield from as_they_end(
-                groups, self._in_step(groups, Drawing(self._end_ids, temperature, on_token))
-            )
+            drawing = Drawing(with_placeholders(self._end_ids, tower), temperature, on_token)
+            yield from as_they_end(groups, self._in_step(groups, drawing))
             return
         if temperature not in self._samplers:
             self._samplers[temperature] = Sampler(
-                self._whole_model, self._end_ids, temperature=temperature, cache_tokens=cache_tokens
+                self._whole_model,
+                self._end_ids,
+                temperature=temperature,
+                cache_tokens=cache_tokens,
+                tower=tower,
             )
         with self._with_whole_weights():
             yield from self._samplers[temperature].sample(requests, on_token)
@@ -77,7 +81,10 @@ class LiveSampler:
     @functools.cached_property
     def _whole_model(self) -> Any:
         dtype, device = self._placement.dtype, self._placement.device
-        model = build_skeleton(self._opened, self._job.config.lora, dtype, with_files=True).model
+        skeleton = build_skeleton(self._opened, self._job.config.lora, dtype, with_files=True)
+        if skeleton.tower:
+            skeleton.tower.take_out()
+        model = skeleton.model
         model.generation_config = self._generation
         for weight in model.parameters():
             kind = dtype if weight.is_floating_point() else weight.dtype
@@ -90,7 +97,8 @@ class LiveSampler:
     @contextlib.contextmanager
     def _with_whole_weights(self) -> Iterator[None]:
         weights = named_weights(self._whole_model)
-        shapes, slices = self._skeleton.shapes, self._slices
+        shapes = self._skeleton.shapes
+        slices = {name: one for name, one in self._slices.items() if name in weights}  # all but the tower's
         # Of a tiny weight, one rank's slice may be all. So the ranks must agree on which they hold whole.
         lacks = torch.tensor([len(part.value) < math.prod(shapes[name]) for name, part in slices.items()])
         try:
@@ -124,7 +132,7 @@ class LiveSampler:
             SAMPLES_WHILE_SHARDED if can_pad else 1
         )  # untried here, a recurrent model may mix a batch's rows
         batches = padded.batches(model.config, drafts, rows, rows * longest, can_pad)
-        model.generation_config = self._generation
+        model.generation_config, images = self._generation, padded.ImageInputs(self._skeleton.tower)
         own_passes: dict[str, Any] = {"arrangement": "single", "fused_blocks": False, "recomputed_blocks": 0}
         self._wrapper.train(False).follow(dataclasses.replace(plan, **own_passes))
         try:
@@ -133,7 +141,7 @@ class LiveSampler:
                 batch = batches.pop(0) if has_room else [Draft([0], seed=0, limit=1)]
                 device = self._placement.device
                 self._backend.forward(
-                    functools.partial(padded.write, model, batch, drawing, device, steps, ranks.all)
+                    functools.partial(padded.write, model, batch, drawing, images, device, steps, ranks.all)
                 )
                 yield
         finally:

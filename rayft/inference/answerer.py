@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from rayft.batch import Image
 from rayft.config.sections import Config
 from rayft.errors import SetupError, damage_explained, storage_errors
 from rayft.host import usable_cores
@@ -18,7 +19,7 @@ from rayft.run.stored_run import StoredRun
 
 _REPORTS = 16  # for each batch
 
-Numbered = tuple[int, np.ndarray]  # a row's number, and its prompt's ids
+Numbered = tuple[int, np.ndarray, tuple[Image, ...]]  # a row's number, and its prompt's ids and images
 
 
 def usual_batch_size(config: Config, *, on_cpu: bool) -> int:
@@ -33,17 +34,19 @@ def in_batches(prompts: Iterator[Numbered], size: int) -> Iterator[list[Numbered
 class Answerer:
     """It can be sent to a worker until it is first called. Without a snapshot, the base model answers."""
 
-    def __init__(self, run: StoredRun, snapshot: Snapshot | None, device: str, threads: int | None) -> None:
+    def __init__(
+        self, run: StoredRun, snapshot: Snapshot | None, has_images: bool, device: str, threads: int | None
+    ) -> None:
         self._folder, self._record, self._snapshot = run.folder, run.record, snapshot
-        self._device, self._threads = device, threads
+        self._has_images, self._device, self._threads = has_images, device, threads
 
     def __call__(self, batch: list[Numbered]) -> Iterator[Answers]:
         """The pieces are always the same ones, since Ray skips those that it has when it calls again."""
         size, found = -(-len(batch) // _REPORTS), Answers()
-        pieces = [[number for number, _ in batch[at : at + size]] for at in range(0, len(batch), size)]
+        pieces = [[number for number, *_ in batch[at : at + size]] for at in range(0, len(batch), size)]
         try:
             model = self._model
-            requests = [model.request(ids.tolist(), number) for number, ids in batch]
+            requests = [model.request(ids.tolist(), number, images) for number, ids, images in batch]
             for at, samples in model.sampler.sample(requests):
                 found[batch[at][0]] = [
                     (model.text(requests[at].prompt, one.token_ids), one.finish_reason, len(one.token_ids))
@@ -62,7 +65,7 @@ class Answerer:
         with storage_errors(f"read {self._folder} on a worker"), damage_explained():
             inputs.check(config)  # each node may have its own copy of the model
             run = StoredRun(self._folder, self._record, inputs.opened_model(config.model))
-            model = LocalModel(run, self._device)
+            model = LocalModel(run, self._device, with_tower=self._has_images)
             if self._snapshot:
                 model.take(self._snapshot)
         return model

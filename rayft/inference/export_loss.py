@@ -30,19 +30,22 @@ class ExportLoss:
             data = EvalData(config, self._run).prepare(notice, on_cluster=False)
         batches = LocalFeed(data, config, 0, 1).eval_batches()
         self._examples = [example for batch in batches for example in batch.examples]
+        self._has_images = data.has_images
 
     def of_the_run(self, step: int) -> float:
         with quiet_libraries():
-            model = LocalModel(self._run)
+            model = LocalModel(self._run, with_tower=self._has_images)
             model.take(self._run.snapshot(step, self._notice))
             return model.loss(self._examples)
 
     def of_the_model_in(self, out: str) -> float:
         """Computed in the run's precision too, so that only the weights differ."""
         run = self._run
-        model = ModelConfig(name=out, precision=run.config.model.precision)
+        own = run.config.model
+        model = ModelConfig(name=out, precision=own.precision, max_image_pixels=own.max_image_pixels)
         record = dataclasses.replace(
             run.record, config=dataclasses.replace(run.config, model=model, lora=None)
         )
         with quiet_libraries():
-            return LocalModel(StoredRun(run.folder, record, OpenedModel(model))).loss(self._examples)
+            written = StoredRun(run.folder, record, OpenedModel(model))
+            return LocalModel(written, with_tower=self._has_images).loss(self._examples)

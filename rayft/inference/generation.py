@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from rayft.config.data import listed
 from rayft.config.loading import load_config
-from rayft.data.encoding.encoders import prompt_ids
+from rayft.data.encoding.encoders import prompt_for
 from rayft.errors import ConfigError, DataError, damage_explained
 from rayft.inference.eval_inputs import check_keys
 from rayft.inference.local_model import LocalModel
@@ -36,6 +37,7 @@ def generate(
     prompt: str,
     overrides: Iterable[str] = (),
     *,
+    images: Iterable[Location] = (),
     system: str | None = None,
     base: bool = False,
     step: StepChoice = None,
@@ -43,20 +45,25 @@ def generate(
     on_text: Callable[[Speaker, str], None] = lambda speaker, text: None,
     on_notice: Callable[[str], None] = lambda text: None,
 ) -> Generation:
-    """Answer a prompt that is framed as in training. `on_text` gets each piece as it is written."""
+    """Answer a prompt that is framed as in training. `on_text` gets each piece as it is written.
+
+    `images` are files. They go where the prompt says `<image>`, or else before it.
+    """
     if max_new_tokens < 1:
         raise ConfigError(f"max_new_tokens is {max_new_tokens}, but must be at least 1.")
     stored = with_settings(open_run(run), overrides, _KEYS)
     with stored.held_snapshot(step, on_notice) as snapshot, quiet_libraries(), damage_explained():
         stored.check_base()
         data_format = stored.record.resolved.data_format
-        if not (ids := prompt_ids(prompt, stored.config, vocabulary_for(stored.model), data_format, system)):
+        paths = [os.fspath(one) for one in ([images] if isinstance(images, str | os.PathLike) else images)]
+        asked = prompt_for(prompt, stored.config, vocabulary_for(stored.model), data_format, system, paths)
+        if not (ids := asked.ids):
             raise DataError("The prompt is empty. Give the text that the model should continue.")
-        if not prompt.strip():
+        if not (prompt.strip() or paths):
             on_notice("The prompt is empty.")
         limit = min(max_new_tokens, room_to_answer(stored.model.architecture, len(ids)))
-        model = LocalModel(stored, stored.config.parallel.device)
-        request = dataclasses.replace(model.request(ids, 0), max_tokens=limit)
+        model = LocalModel(stored, stored.config.parallel.device, with_tower=bool(paths))
+        request = dataclasses.replace(model.request(ids, 0, asked.images), max_tokens=limit)
 
         def answer(speaker: Speaker) -> str:
             stream = _Stream(functools.partial(model.text, ids), functools.partial(on_text, speaker))

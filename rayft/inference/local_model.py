@@ -1,10 +1,11 @@
 """A run's model in this process, to generate from: first as it began, then as it was trained."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
-from rayft.batch import Example
+from rayft.batch import Example, Image
 from rayft.engine.device import has_fast_bf16
 from rayft.errors import SetupError
 from rayft.export.base_files import generation_config
@@ -26,14 +27,13 @@ _USABLE_SHARE = 0.85
 class LocalModel:
     """Adapters stay beside their weights, as in training. Until `take` they add nothing."""
 
-    def __init__(self, run: StoredRun, device: str = "auto") -> None:
+    def __init__(self, run: StoredRun, device: str = "auto", *, with_tower: bool = False) -> None:
         """`device` is as `parallel.device`. With `auto`, a model that no GPU holds goes to the CPU."""
         self._config = config = run.config
         dtype = working_dtype(config.model.precision)
-        self._device, self._dtype = _place(
-            build_skeleton(run.model, config.lora, dtype).model.num_parameters(), dtype, device
-        )
-        self._skeleton = build_skeleton(run.model, config.lora, self._dtype, with_files=True)
+        build = functools.partial(build_skeleton, run.model, config.lora, with_tower=with_tower)
+        self._device, self._dtype = _place(build(dtype).model.num_parameters(), dtype, device)
+        self._skeleton = build(self._dtype, with_files=True)
         self._tokenizer = run.model.tokenizer
         self.model = self._skeleton.model
         initial = InitialWeights(config, self._skeleton, self._device)
@@ -46,7 +46,11 @@ class LocalModel:
         ends, sampling = settings.eos_token_id or (), config.sampling
         self._unspoken = {*framing_ids(self.model.config, settings, self._tokenizer), settings.pad_token_id}
         self.sampler = Sampler(
-            self.model, ends, temperature=sampling.temperature or 0.0, cache_tokens=sampling.cache_tokens
+            self.model,
+            ends,
+            temperature=sampling.temperature or 0.0,
+            cache_tokens=sampling.cache_tokens,
+            tower=self._skeleton.tower,
         )
 
     @torch.no_grad()
@@ -58,15 +62,15 @@ class LocalModel:
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
-        wrapper = ModelWrapper(self.model)
+        wrapper = ModelWrapper(self.model, tower=self._skeleton.tower)
         losses = torch.cat([wrapper(wrapper.batch(list(example), self._device))[1] for example in examples])
         return losses.double().mean().item()
 
-    def request(self, prompt: list[int], row: int) -> Request:
+    def request(self, prompt: list[int], row: int, images: tuple[Image, ...]) -> Request:
         """The seeds follow from the prompt's place among the rows, not from who answers it or when."""
         sampling, seed = self._config.sampling, self._config.seed
         seeds = tuple(derived_seed(seed, "generate", row, one) for one in range(sampling.per_prompt or 1))
-        return Request(prompt, seeds, sampling.max_tokens)
+        return Request(prompt, seeds, sampling.max_tokens, images)
 
     def text(self, prompt: list[int], answer: Sequence[int]) -> str:
         return spoken(self._tokenizer, answer, self._unspoken, prompt)

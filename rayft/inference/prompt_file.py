@@ -1,5 +1,6 @@
 """The rows that `rayft generate --data` answers. All are read and checked before the first is answered."""
 
+import base64
 import dataclasses
 import hashlib
 import json
@@ -9,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from rayft.batch import Image
 from rayft.config.data import Source, listed
 from rayft.config.sections import Config
 from rayft.data.encoding.encoders import encoder_for
@@ -20,6 +22,7 @@ from rayft.data.reading.chunks import Chunk
 from rayft.data.reading.row_format import UNTEMPLATED
 from rayft.data.reading.rows import BadRow
 from rayft.errors import DataError
+from rayft.inference.answerer import Numbered
 from rayft.run.stored_run import StoredRun
 from rayft.run.vocabulary import vocabulary_for
 from rayft.sampling.request import room_to_answer
@@ -27,8 +30,9 @@ from rayft.text import counted, place
 
 ADDED_COLUMNS = ("completions", "finish_reasons", "skip_reason")
 
-# A row's columns, and its prompt's ids or else why it is skipped.
-Row = tuple[dict[str, Any], list[int] | str]
+# A row's columns, its prompt's ids or else why it is skipped, and its images. Each of those is a digest, and
+# a file's URI or else the bytes in base64.
+Row = tuple[dict[str, Any], list[int] | str, list[tuple[str, str, str]]]
 
 
 class PromptFile:
@@ -40,6 +44,7 @@ class PromptFile:
         self._format = run.record.resolved.data_format.split(", ")[0]
         self.rows = self.skipped = self._empty = 0
         self.digest = self._first_empty = ""
+        self.has_images = False
 
     def read(self, sources: list[Source], notice: Callable[[str], None]) -> None:
         config, digest, first_fault = self._run.config, hashlib.sha256(), ""
@@ -57,7 +62,7 @@ class PromptFile:
                         raise DataError(
                             f"{cause}\nTo leave all such rows unanswered, set data.skip_bad_rows=true."
                         ) from None
-                    rows = [({} if isinstance(given, BadRow) else as_plain_data(given), str(fault))]
+                    rows = [({} if isinstance(given, BadRow) else as_plain_data(given), str(fault), [])]
                     self.skipped, first_fault = self.skipped + 1, first_fault or cause
                 for row in rows:
                     if taken := [name for name in ADDED_COLUMNS if name in row[0]]:
@@ -65,8 +70,8 @@ class PromptFile:
                             f"{place(chunk.name, position)}: it has a column {taken[0]!r}, which the answers "
                             "would replace. Rename or remove that column."
                         )
-                    self._spool.write(line := json.dumps(row).encode() + b"\n")
-                    digest.update(line)
+                    self._spool.write(json.dumps(row).encode() + b"\n")
+                    digest.update(json.dumps([*row[:2], *(one[0] for one in row[2])]).encode() + b"\n")
                     self.rows += 1
         if self.rows == self.skipped:
             raise DataError(f"--data: {sources[0].path} has no row to answer. {first_fault or 'Check it.'}")
@@ -81,12 +86,13 @@ class PromptFile:
         self._spool.seek(0)
         return (json.loads(line) for line in self._spool)
 
-    def unanswered(self, is_done: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """The number and the prompt's ids of each row that is neither done nor skipped."""
+    def unanswered(self, is_done: np.ndarray) -> Iterator[Numbered]:
+        """Each row that is neither done nor skipped."""
         self._spool.seek(0)
         for number, line in enumerate(self._spool):
-            if not is_done[number] and isinstance(ids := json.loads(line)[1], list):
-                yield number, np.array(ids, np.int32)
+            if not is_done[number] and isinstance((row := json.loads(line))[1], list):
+                images = (Image(digest, uri, base64.b64decode(text) or None) for digest, uri, text in row[2])
+                yield number, np.array(row[1], np.int32), tuple(images)
 
     def _rows_of(self, given: dict[str, Any] | BadRow, chunk: Chunk, position: int) -> list[Row]:
         encoder, rows = self._encoder, list[Row]()
@@ -104,7 +110,10 @@ class PromptFile:
             if "empty_question" in asked.remarks:
                 self._empty += 1
                 self._first_empty = self._first_empty or place(chunk.name, position)
-            rows.append((prompt.columns, prompt.ids))
+            self.has_images |= bool(prompt.images)
+            images = map(Image.as_reference, prompt.images)
+            spooled = [(one.digest, one.uri, base64.b64encode(one.content or b"").decode()) for one in images]
+            rows.append((prompt.columns, prompt.ids, spooled))
         return rows
 
 

@@ -18,12 +18,13 @@ from rayft.run.stored_run import StoredRun
 from rayft.text import counted, in_one_line
 
 # Prompts wait in Ray's object store, so many tokens for each worker. For the next wave, it loads anew.
-_WAVE_TOKENS = 2**24
+_WAVE_TOKENS, _BYTES_AS_A_TOKEN = 2**24, 16
 
 
 def on_workers(
     run: StoredRun,
     snapshot: Snapshot | None,
+    has_images: bool,
     unanswered: Callable[[], Iterator[Numbered]],
     count: int,
     batch_size: int | None,
@@ -44,7 +45,7 @@ def on_workers(
         share = count if most == 1 else -(-count // (2 * present))
         size = batch_size or min(usual_batch_size(config, on_cpu=resource == "CPU"), share)
         wave = list(map(packed, _up_to(_WAVE_TOKENS * present, in_batches(unanswered(), size))))
-        answerer = Answerer(run, snapshot, resource.lower(), threads)
+        answerer = Answerer(run, snapshot, has_images, resource.lower(), threads)
         sizes = min(present, len(wave)), min(most, len(wave))
         try:
             for answers in through_actors(wave, answerer, resource, *sizes, config.parallel.max_failures):
@@ -73,7 +74,9 @@ def _pool_size(config: Config, resource: str, prompts: int) -> tuple[int, int, i
 
 
 def _up_to(tokens: int, batches: Iterator[list[Numbered]]) -> Iterator[list[Numbered]]:
+    """An image that lay inside its row has no file to refer to, so its bytes count too."""
     for batch in batches:
         yield batch
-        if (tokens := tokens - sum(len(ids) for _, ids in batch)) <= 0:
+        held = sum(len(image.content or b"") for *_, images in batch for image in images)
+        if (tokens := tokens - sum(len(ids) for _, ids, _ in batch) - held // _BYTES_AS_A_TOKEN) <= 0:
             return

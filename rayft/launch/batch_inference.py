@@ -89,12 +89,13 @@ def generate_file(
             on_notice(f"Continuing: {done:,} of {counted(total, 'row')} are answered already.")
         if done < total:
             waiting = functools.partial(prompts.unanswered, is_done)
+            model = stored, snapshot, prompts.has_images
             if cluster:
                 from rayft.launch.answer_pool import on_workers  # Ray Data takes seconds to import
 
-                answers = on_workers(stored, snapshot, waiting, total - done, batch_size, cluster, on_notice)
+                answers = on_workers(*model, waiting, total - done, batch_size, cluster, on_notice)
             else:
-                answers = _here(stored, snapshot, waiting(), batch_size)
+                answers = _here(*model, waiting(), batch_size)
             _collect(answers, output, is_done, total, on_progress, on_notice)
         counts = collections.Counter[str]()
         output.finish(_with_answers(prompts, output, counts))
@@ -138,9 +139,13 @@ def _command(run: StoredRun, snapshot: Snapshot | None, prompts: PromptFile) -> 
 
 
 def _here(
-    run: StoredRun, snapshot: Snapshot | None, prompts: Iterator[Numbered], batch_size: int | None
+    run: StoredRun,
+    snapshot: Snapshot | None,
+    has_images: bool,
+    prompts: Iterator[Numbered],
+    batch_size: int | None,
 ) -> Generator[Answers, None, None]:
-    answerer = Answerer(run, snapshot, run.config.parallel.device, None)
+    answerer = Answerer(run, snapshot, has_images, run.config.parallel.device, None)
     for batch in in_batches(prompts, batch_size or usual_batch_size(run.config, on_cpu=True)):
         yield from answerer(batch)
 
@@ -178,7 +183,7 @@ def _collect(
 def _with_answers(
     prompts: PromptFile, output: AnswerFile, counts: collections.Counter[str]
 ) -> Iterator[dict[str, Any]]:
-    for number, (columns, ids) in enumerate(prompts):
+    for number, (columns, ids, _) in enumerate(prompts):
         answers = [] if isinstance(ids, str) else output.answers_to(number)
         reasons = [reason for _, reason, _ in answers]
         counts.update(reasons, tokens=sum(tokens for *_, tokens in answers))

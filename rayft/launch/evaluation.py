@@ -189,7 +189,7 @@ def _side_by_side(found: BeforeAndAfter, rows: int, per_prompt: int) -> Iterator
     pairs = list(zip(found.trained["samples"], found.base["samples"], strict=True))
     for own, base in pairs[::per_prompt][:rows]:
         expected = (own["expected"] or "").strip() or None
-        line = {"prompt": own["prompt"], "expected": expected}
+        line = {key: own[key] for key in ("source", "prompt") if key in own} | {"expected": expected}
         for prefix, row in (("", own), ("base_", base)):
             rewards = {name: value for name, value in row.items() if name.startswith("reward")}
             scores = {"answer": row["answer"], "match": expected and row["answer"] == expected, **rewards}

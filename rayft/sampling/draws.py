@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from rayft.batch import Image
 from rayft.errors import ModelError
 
 _BLOCK = 256
@@ -27,6 +28,7 @@ class Draft:
     prompt: list[int]
     seed: int
     limit: int
+    images: tuple[Image, ...] = ()
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None

@@ -1,12 +1,33 @@
-"""transformers' `generate`, a padded batch at a time: for the models that continuous batching cannot run."""
+"""transformers' `generate`, a padded batch at a time: for images, and models that cannot be paged."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from rayft.batch import Image
+from rayft.models.tower import Features, Tower
 from rayft.sampling.draws import Draft, Drawing
 from rayft.sampling.request import room_to_answer
+
+
+class ImageInputs:
+    """Makes the model's inputs for one batch after another. A prompt's samples may lie in several."""
+
+    def __init__(self, tower: Tower | None) -> None:
+        self._tower = tower
+        self._last: dict[Image, Features] = {}
+
+    def __call__(self, batch: list[Draft], ids: torch.Tensor) -> dict[str, Any]:
+        if not (images := [image for draft in batch for image in draft.images]):
+            return {}
+        tower = self._tower
+        assert tower, "the model was loaded without its vision tower"
+        self._last = {one: self._last.get(one) or tower.features(one) for one in dict.fromkeys(images)}
+        types = {
+            name: torch.from_numpy(one) for name, one in tower.processor.token_types(ids.numpy()).items()
+        }
+        return tower.model_inputs([self._last[one] for one in images]) | tower.on_device(types)
 
 
 def batches(
@@ -33,6 +54,7 @@ def write(
     model: Any,
     batch: list[Draft],
     drawing: Drawing,
+    image_inputs: ImageInputs,
     device: torch.device,
     steps: int,
     all_done: Callable[[bool], bool] = bool,
@@ -64,6 +86,7 @@ def write(
         model.generate(
             input_ids=ids.to(device),
             attention_mask=mask.to(device),
+            **image_inputs(batch, ids),
             do_sample=False,
             use_cache=True,
             max_new_tokens=steps,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rayft.batch import Image
 from rayft.errors import DataError
 
 _SPEAKER = "Assistant:"  # ends the plain template's prompts. The space after it is no part of the answer
@@ -15,6 +16,7 @@ class Request:
     prompt: list[int]
     seeds: tuple[int, ...]  # one for each sample
     max_tokens: int
+    images: tuple[Image, ...] = ()  # in the order of their tokens in the prompt
 
 
 @dataclass(frozen=True)

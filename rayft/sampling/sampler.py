@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rayft.errors import DataError, TrainingError
 from rayft.models.forward.limits import fastest_arrangement
+from rayft.models.tower import Tower, trial_image
 from rayft.sampling import continuous, padded
 from rayft.sampling.draws import Draft, Drawing
 from rayft.sampling.request import Request, Sample, room_to_answer
@@ -23,6 +24,11 @@ def usual_cache_tokens(on_cpu: bool) -> int:
     return 2**14 if on_cpu else 2**16
 
 
+def with_placeholders(end_ids: Collection[int], tower: Tower | None) -> Collection[int]:
+    """A token that stands for part of an image ends a sample, since the model cannot be given it as text."""
+    return (*end_ids, *tower.processor.token_ids) if tower else end_ids
+
+
 class Sampler:
     """For a transformers model, with or without PEFT's adapters, that is whole on one device."""
 
@@ -33,9 +39,12 @@ class Sampler:
         *,
         temperature: float = 0.0,
         cache_tokens: int | None = None,
+        tower: Tower | None = None,
     ) -> None:
+        """Prompts with images need the `tower`, which need not be this model's own."""
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._end_ids, self._temperature, self._cache_tokens = end_ids, temperature, cache_tokens
+        self._end_ids, self._tower = with_placeholders(end_ids, tower), tower
+        self._temperature, self._cache_tokens = temperature, cache_tokens
         self._is_right = functools.cache(self._passes_trial)
 
     def sample(
@@ -45,12 +54,16 @@ class Sampler:
 
         Nothing is kept from one call to the next, so the weights may change between them.
         """
-        if groups := drafts_for(requests, self._model.config):
-            way = self.way(max(len(group[0].prompt) + group[0].limit for group in groups))
-            drawing = Drawing(self._end_ids, self._temperature, on_token or _nothing)
-            yield from as_they_end(groups, self._write(way, groups, drawing))
+        drawing = Drawing(self._end_ids, self._temperature, on_token or _nothing)
+        everyones = drafts_for(requests, self._model.config)
+        for has_images in (False, True):
+            numbers = [at for at, request in enumerate(requests) if bool(request.images) == has_images]
+            if groups := [everyones[at] for at in numbers]:
+                way = self.way(max(len(group[0].prompt) + group[0].limit for group in groups), has_images)
+                for at, samples in as_they_end(groups, self._write(way, groups, drawing)):
+                    yield numbers[at], samples
 
-    def way(self, longest: int) -> Way:
+    def way(self, longest: int, has_images: bool = False) -> Way:
         """The fastest that is right for this model, up to so many tokens. What its config allows is tried."""
         model = self._model
         arrangement, _ = fastest_arrangement(model, longest)
@@ -59,11 +72,12 @@ class Sampler:
         if model.config.is_encoder_decoder:
             return "padded"
         can_page = arrangement == "packed" and continuous.has_own_window(model.config.get_text_config())
-        if can_page and self._is_right("continuous"):
+        # That engine takes only ids, and shares the cache of prompts whose ids are equal.
+        if can_page and not has_images and self._is_right("continuous", False):
             return "continuous"
-        if self._is_right("padded"):
+        if self._is_right("padded", has_images):
             return "padded"
-        return "unpadded" if self._is_right("unpadded") else "single"
+        return "unpadded" if self._is_right("unpadded", has_images) else "single"
 
     def _write(self, way: Way, groups: list[list[Draft]], drawing: Drawing) -> Generator[None, None, None]:
         model, device = self._model, self._model.device
@@ -73,30 +87,39 @@ class Sampler:
             yield from continuous.write(model, groups, drawing, cache_tokens)
             return
         rows = 1 if way == "single" else continuous.samples_at_once(device.type == "cpu")
-        drafts = (draft for group in groups for draft in group)
+        drafts, images = (draft for group in groups for draft in group), padded.ImageInputs(self._tower)
         for batch in padded.batches(model.config, drafts, rows, cache_tokens, can_pad=way == "padded"):
-            padded.write(model, batch, drawing, device, max(draft.limit for draft in batch))
+            padded.write(model, batch, drawing, images, device, max(draft.limit for draft in batch))
             yield
 
-    def _passes_trial(self, way: Way) -> bool:
+    def _passes_trial(self, way: Way, has_images: bool) -> bool:
         """Whether a few samples have the log-probabilities that the model's own forward pass gives them."""
-        model = self._model
-        requests = [Request(list(range(11, 11 + length)), (0, 1), 3) for length in (2, 12)]
-        groups = drafts_for(requests, model.config)
+        tower, images = self._tower, (trial_image(),) if has_images else ()
+        shown = [11, *tower.processor.ids(images[0])] if tower and images else []
+        requests = [Request([*shown, *range(11, 11 + length)], (0, 1), 3, images) for length in (2, 12)]
+        groups, drawing = (
+            drafts_for(requests, self._model.config),
+            Drawing(with_placeholders((), tower), 1.0, _nothing),
+        )
         try:
-            found = dict(as_they_end(groups, self._write(way, groups, Drawing((), 1.0, _nothing))))
+            list(as_they_end(groups, self._write(way, groups, drawing)))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a model that does not suit that way may fail in any manner
             return False
-        errors = []
-        for number, request in enumerate(requests):
-            ids = torch.tensor([request.prompt + one.token_ids for one in found[number]], device=model.device)
-            with _generating():
-                logits = model(input_ids=ids, use_cache=False).logits[:, -4:-1].float()
-            own = logits.log_softmax(dim=2).gather(2, ids[:, -3:, None])[..., 0].cpu()
-            errors.append((own - torch.tensor([one.logprobs for one in found[number]])).abs().mean())
-        return all(error <= _TRIAL_TOLERANCE.get(model.dtype.itemsize, 0) for error in errors)
+        image_inputs = padded.ImageInputs(tower)
+        errors = (torch.cat([self._errors(one, image_inputs) for one in group]).mean() for group in groups)
+        return all(error <= _TRIAL_TOLERANCE.get(self._model.dtype.itemsize, 0) for error in errors)
+
+    def _errors(self, draft: Draft, image_inputs: padded.ImageInputs) -> torch.Tensor:
+        """How far its log-probabilities are from those of a plain forward pass."""
+        model, ids = self._model, torch.tensor([draft.prompt + draft.token_ids[:-1]])
+        with _generating():
+            logits = model(
+                input_ids=ids.to(model.device), use_cache=False, **image_inputs([draft], ids)
+            ).logits
+        own = logits[0, len(draft.prompt) - 1 :].float().log_softmax(dim=1).cpu()
+        return (own[range(len(own)), draft.token_ids] - torch.tensor(draft.logprobs)).abs()
 
 
 def drafts_for(requests: Sequence[Request], architecture: Any) -> list[list[Draft]]:
@@ -105,7 +128,7 @@ def drafts_for(requests: Sequence[Request], architecture: Any) -> list[list[Draf
         if not request.prompt:
             raise DataError("The prompt is empty. Give the text that the model should continue.")
         limit = min(request.max_tokens, room_to_answer(architecture, len(request.prompt)))
-        groups.append([Draft(request.prompt, seed, limit) for seed in request.seeds])
+        groups.append([Draft(request.prompt, seed, limit, request.images) for seed in request.seeds])
     return groups
 
 
