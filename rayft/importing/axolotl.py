@@ -11,7 +11,6 @@ from rayft.importing.translation import Keys, Translation
 _OTHER_TASKS = {
     "reward_model": "reward models",
     "process_reward_model": "reward models",
-    "processor_type": "training on images or sound; for the text of such a model, remove this key",
     "gptq": "training on GPTQ weights",
     "qat": "quantization-aware training",
     "diffusion": "diffusion objective",
@@ -50,7 +49,9 @@ def translate(work: Translation) -> None:
     _model(work)
     _objective(work)
     _adapter(work)
-    _data(work)
+    _data(work, has_images := bool(keys.take("processor_type")))
+    if has_images:
+        _vision(work)
     _batch(work)
     common.duration(work, "num_epochs", 1)
     _optimizer(work)
@@ -213,7 +214,7 @@ def _objective(work: Translation) -> None:
         work.differs(sft_weight, work.settings["objective.sft_weight"], how)
 
 
-def _data(work: Translation) -> None:
+def _data(work: Translation, has_images: bool) -> None:
     keys = work.keys
     pretrains = "pretraining_dataset" in keys.left
     sources: list[dict[str, Any]] = []
@@ -228,6 +229,8 @@ def _data(work: Translation) -> None:
         for source in found if key == "test_datasets" else ():
             if _HUB_ID.fullmatch(source["path"] or "") and not Path(source["path"]).exists():
                 source.setdefault("split", "test")
+        for source in found if has_images else ():
+            source["image_folder"] = "."  # axolotl opens a path from the working directory
         set_sources(work, setting, found)
         sources += found
     if pretrains:
@@ -239,10 +242,30 @@ def _data(work: Translation) -> None:
         work.differs("pretraining_dataset", "streamed", how)
     common.held_out(work, "val_set_size")
     work.carry("sequence_len", "data.max_length", int, 512)
+    if has_images:
+        work.settings["data.max_length"] = None
+        work.remarks["data.max_length"] = "the model's context: axolotl does not limit examples with images"
     if not pretrains:
         _too_long(work, ["text" in source.get("columns", ()) for source in sources])
     if work.objective == "sft" and keys.take("train_on_inputs", bool):
         work.set("data.train_on", "all")
+
+
+def _vision(work: Translation) -> None:
+    keys = work.keys
+    if size := keys.take("image_size", int | tuple[int, int]):
+        work.set("model.max_image_pixels", size * size if isinstance(size, int) else size[0] * size[1])
+        how = "rayft scales a larger image down to that many pixels, keeps its shape, and adds no padding."
+        work.differs("image_size", size, how)
+    if keys.take("freeze_mm_modules", bool):
+        return
+    if not work.has_adapter:
+        work.set("model.train_vision", True, "as without freeze_mm_modules")
+    elif "language_model" not in str(work.settings.get("lora.targets")):
+        how = (
+            "axolotl also adapts the vision layers that the targets match. For that, set model.train_vision."
+        )
+        work.differs("freeze_mm_modules", False, how)
 
 
 def _too_long(work: Translation, is_text: list[bool]) -> None:

@@ -34,6 +34,7 @@ _NOT_NEEDED = {
         r"use_vllm|vllm_(?!structured)\w+|ds3_gather_for_generation|cache_implementation"
         r"|(use_)?transformers_(continuous_batching\w*|paged)"
     ),
+    "rayft reads no video or audio": r"(video|audio)_(m(ax|in)_pixels|fps|maxlen|sampling_rate)",
     "with one update for each step's samples, clipping never acts": r"epsilon(_high)?|delta",
     "a constant schedule has no warm-up there either": r"warmup_(steps|ratio)",
     "rayft finds these from the model's files, and runs none of its code": (

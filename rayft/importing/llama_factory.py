@@ -1,6 +1,7 @@
 """LLaMA-Factory's config, with the datasets that it names in dataset_info.json."""
 
 import json
+import posixpath
 import re
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from rayft.importing.translation import Keys, Translation
 
 _COLUMNS = {"prompt": "prompt", "query": "input", "response": "completion"}
 _COLUMNS |= {name: name for name in ("messages", "system", "tools", "chosen", "rejected")}
-_COLUMNS |= {"kto_tag": "label"}
+_COLUMNS |= {"kto_tag": "label", "images": "images"}
 _OTHER_OPTIMIZERS = ("use_muon", "use_galore", "use_apollo", "use_badam", "use_adam_mini")
 _EPOCH_ENDS = {"interleave_under": "one dataset", "interleave_over": "every dataset"}
 _USUAL_TAGS = {"role", "content", "user", "assistant", "system", "tool", "from", "value", "human", "gpt"}
 _USUAL_TAGS |= {"observation", "function_call"}
+_USUAL_PIXELS = 768 * 768
 _MIRRORS = ("ms_hub_url", "om_hub_url")
 
 
@@ -132,15 +134,22 @@ def _objective(work: Translation, stage: str) -> None:
 def _data(work: Translation, stage: str) -> None:
     keys = work.keys
     folder, most = keys.take("dataset_dir", str, "data"), keys.take("max_samples", int)
+    media, has_images = keys.take("media_dir", str, folder), False
     for key, setting in (("dataset", "data.train"), ("eval_dataset", "data.eval")):
         names = keys.take_list(key)
         sources = [_source(work, folder, name, stage, most, key == "eval_dataset") for name in names]
+        for source in (one for one in sources if "images" in one.get("columns", ())):
+            has_images = True
+            if media != "ONLINE" and media != posixpath.dirname(source.get("path", "")):
+                source["image_folder"] = media
         if key == "dataset":
             _mix(work, sources)
         if key == "eval_dataset" and keys.take("eval_on_each_dataset", bool):
             for source, name in zip(sources, names, strict=True):
                 source["name"] = re.sub(r"[^\w-]", "_", name)[-64:]
         set_sources(work, setting, sources)
+    if has_images:
+        _vision(work)
     common.held_out(work, "val_size")
     work.carry("cutoff_len", "data.max_length", int, 2048)
     if stage == "pt":
@@ -156,6 +165,19 @@ def _data(work: Translation, stage: str) -> None:
         work.set("data.train_on", "all")
     if keys.take("mask_history", bool):
         work.set("data.train_on", "last_answer")
+
+
+def _vision(work: Translation) -> None:
+    work.carry("image_max_pixels", "model.max_image_pixels", int, _USUAL_PIXELS)
+    tower, projector = (
+        not work.keys.take(f"freeze_{part}", bool, True) for part in ("vision_tower", "multi_modal_projector")
+    )
+    work.set("model.train_vision", tower or projector or None)
+    if tower != projector:
+        how = "rayft tunes the vision tower and its projector together. To tune neither, remove train_vision."
+        work.differs("freeze_vision_tower", not tower, how)
+    if work.keys.take("freeze_language_model", bool):
+        work.lacks("freeze_language_model", True, "tuning of the vision tower alone")
 
 
 def _mix(work: Translation, sources: list[dict[str, Any]]) -> None:
@@ -199,7 +221,7 @@ def _source(
             f"{name}.tags", "unusual roles or keys", "Rename them, or `rayft data preview` will refuse."
         )
     columns = Keys(entry.left.pop("columns", {}), f"{name}.columns.")
-    if media := columns.left.keys() & {"images", "videos", "audios"}:
+    if media := columns.left.keys() & {"videos", "audios"}:
         work.lacks("dataset", name, f"training on {min(media)}")
     if is_alpaca and (not columns.left or "query" in columns.left):
         how = "An input follows its instruction on the next line there, and after a blank line here."

@@ -59,7 +59,8 @@ per_device_train_batch_size: 2
 DATASETS = {
     "mine": {"file_name": "mine.json", "ranking": True, "columns": {"prompt": "ask", "chosen": "chosen"}},
     "theirs": {"hf_hub_url": "acme/pairs", "subset": "en", "formatting": "sharegpt"},
-    "pictures": {"file_name": "p.json", "columns": {"images": "images"}},
+    "pictures": {"file_name": "vqa/p.json", "formatting": "sharegpt", "columns": {"images": "scans"}},
+    "films": {"file_name": "f.json", "columns": {"videos": "videos"}},
     "plain": {"file_name": "plain.json"},
     "rated": {"file_name": "r.json", "columns": {"prompt": "q", "response": "a", "kto_tag": "good"}},
 }
@@ -404,7 +405,7 @@ def test_the_files_own_text_stays_text_and_its_secrets_stay_behind(imported, tmp
         (AXOLOTL + "rl: grpo\ngptq: true", ["rl: grpo", "GPTQ"]),
         (AXOLOTL.replace("lora_r: 24", "lora_r: big"), ["lora_r: big must be a whole number"]),
         (AXOLOTL.replace("lora_r: 24", "lora_r: 0"), ["theirs.yml", "lora.r"]),
-        (LLAMA_FACTORY.replace("theirs", "pictures"), ["training on images"]),
+        (LLAMA_FACTORY.replace("theirs", "films"), ["training on videos"]),
         (LLAMA_FACTORY.replace("theirs", "absent"), ["has no dataset absent"]),
         (LLAMA_FACTORY + "dataset_dir: elsewhere", ["elsewhere/dataset_info.json"]),
         (LLAMA_FACTORY.replace("do_train", "do_eval"), ["does not train"]),
@@ -429,3 +430,29 @@ def test_training_on_such_a_file_points_to_the_import(run_import):
     result = CliRunner().invoke(app, ["train", "theirs.yml"])
     assert result.exit_code == 2
     assert "rayft import theirs.yml" in result.stderr
+
+
+def test_llama_factorys_images_keep_their_folder_size_and_frozen_tower(imported):
+    least = LLAMA_FACTORY_LEAST.replace("plain,rated", "pictures")
+    config, changes, _ = imported(least + "video_max_pixels: 16384")
+    assert config.data.train == Source(
+        path="data/vqa/p.json", columns=Columns(images="scans"), image_folder="data"
+    )
+    assert (config.model.max_image_pixels, config.model.train_vision) == (589_824, False)
+    assert "video" not in changes
+    config, changes, _ = imported(
+        least + "media_dir: /scans\nimage_max_pixels: 9000\nfreeze_vision_tower: false"
+    )
+    assert (config.data.train.image_folder, config.model.max_image_pixels) == ("/scans", 9000)
+    assert config.model.train_vision and "tower and its projector together" in changes
+
+
+def test_axolotls_images_are_not_limited_in_length_and_tune_the_tower_with_the_rest(imported):
+    least = AXOLOTL_LEAST + CHATS + "processor_type: AutoProcessor\nsequence_len: 64\n"
+    config, changes, _ = imported(least + "image_size: 512")
+    assert (config.data.train.image_folder, config.data.max_length) == (".", None)
+    assert (config.model.max_image_pixels, config.model.train_vision) == (262_144, True)
+    assert "adds no padding" in changes
+    assert not imported(least + "freeze_mm_modules: true")[0].model.train_vision
+    config, changes, _ = imported(least + "adapter: lora\nlora_target_linear: true")
+    assert not config.model.train_vision and "set model.train_vision" in changes
