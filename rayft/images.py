@@ -69,7 +69,7 @@ def decode(content: bytes) -> "Picture":
             image.load()
             turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
             rgb = _as_rgb(image)
-    except BadImage:
+    except (BadImage, MemoryError):  # the second says nothing of the image
         raise
     except PIL.Image.DecompressionBombError:
         raise too_large from None

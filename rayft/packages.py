@@ -40,6 +40,7 @@ STACK = (
     "datasets",
     "pyarrow",
     "numpy",
+    "pillow",
     "mlflow",
 )
 

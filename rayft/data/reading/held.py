@@ -22,7 +22,7 @@ from rayft.data.reading.splits import choose_split, split_and_slice
 from rayft.errors import ConfigError, DataError, RayftError
 from rayft.text import in_one_line
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**28
 _SAMPLE_ROWS = 100
 _UNKNOWN_BYTES = 2**26  # large enough to be given to the cluster
 
@@ -82,7 +82,8 @@ def python_file(source: Source, given: FromPython, reading: Reading, key: str) -
 
 
 def _dataset_batches(dataset: Any) -> Iterator[pa.RecordBatch]:
-    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
+    rows = min(_BATCH_ROWS, _BATCH_BYTES * dataset.data.num_rows // (dataset.data.nbytes + 1) + 1)
+    for table in dataset.with_format("arrow").iter(rows):
         yield from table.combine_chunks().to_batches()
 
 
