@@ -1,10 +1,11 @@
 """How preparing and streaming data scale, on generated rows.
 
-    python -m benchmarks.data [one-file] [small-files] [two-nodes] [--rows 100000] [--against CHECKOUT]
+    python -m benchmarks.data [one-file] [small-files] [two-nodes] [images] [--rows N] [--against CHECKOUT]
 
 one-file     prepares and streams one JSONL file on a local cluster, beside `datasets.map`.
 small-files  prepares 10,000 files of one row each, and one file of the same rows.
 two-nodes    prepares text on two nodes, counts the bytes that pass through the driver, and starts again.
+images       prepares 1,000 and then 10,000 image files for a tiny processor, and compares the memory.
 --against    times `rayft data prepare` on that one file, here and in another checkout.
 
 Each measurement runs in a new process. Prints a Markdown table.
@@ -12,6 +13,7 @@ Each measurement runs in a new process. Prints a Markdown table.
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import random
@@ -35,6 +37,7 @@ STEP_S = 0.1  # a sleep stands in for an accelerator's step
 LATE_STEP = 10_000_000
 SMALL_FILES = 10_000
 TEXT_FILES, TEXT_ROWS = 20, 900
+IMAGES = (1_000, 10_000)
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -227,6 +230,44 @@ def measure_two_nodes(folder, _steps):
     }
 
 
+def measure_images(count, folder, _steps):
+    """Each image is a JPEG of noise, in one of three sizes, and no two are the same."""
+    import numpy as np
+    import PIL.Image
+
+    from rayft.data.preparing.prepare import check_sources
+    from tests.support.tiny_vision import FAMILIES, save_processor
+
+    processor, architecture = FAMILIES["qwen3_vl"]()
+    save_processor(processor, folder / "model")
+    architecture.save_pretrained(folder / "model")
+    (folder / "images").mkdir()
+    with (folder / "rows.jsonl").open("w") as file:
+        for number in range(count):
+            pixels = np.random.default_rng(number).integers(
+                256, size=(192, 160 + number % 3 * 32, 3), dtype="u1"
+            )
+            PIL.Image.fromarray(pixels).save(folder / f"images/{number}.jpg", quality=90)
+            row = {"question": "What is it?", "answer": "Noise.", "image": f"images/{number}.jpg"}
+            file.write(json.dumps(row) + "\n")
+    size = sum(file.stat().st_size for file in (folder / "images").iterdir())
+    config, vocabulary = inputs(folder / "rows.jsonl", folder / "runs", f"model.name={folder / 'model'}")
+    check_sources(config, vocabulary)
+    opened = []
+    sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
+    with local_cluster(config), PeakMemory() as memory:
+        prepared, prepare_s = timed_prepare(config, vocabulary, checks=False)
+    assert prepared.train_examples == count == len(list((folder / "runs").glob(".shards/images/*/*")))
+    return {
+        f"Preparing {count:,} images ({size / 1e6:.0f} MB)": f"{prepare_s:.1f} s",
+        f"Peak memory of the driver, {count:,} images": f"{memory.own:.0f} MB",
+        f"Peak memory of a task, {count:,} images": f"{memory.task:.0f} MB",
+        f"Of the {count:,}, opened by the driver after its check of the first rows": str(
+            sum("/images/" in name for name in opened)
+        ),
+    }
+
+
 def measure_datasets(folder, _steps):
     """The same ids and labels, as a batched `datasets.map` usually makes them."""
     import datasets
@@ -256,6 +297,7 @@ MEASUREMENTS = {
     "datasets": measure_datasets,
     "small-files": measure_small_files,
     "two-nodes": measure_two_nodes,
+    **{f"images-{count}": functools.partial(measure_images, count) for count in IMAGES},
 }
 
 
@@ -292,7 +334,7 @@ def measured(what, folder, steps=0):
 
 
 def main():
-    parts = ["one-file", "small-files", "two-nodes"]
+    parts = ["one-file", "small-files", "two-nodes", "images"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument("--rows", type=int, default=100_000)
@@ -311,6 +353,11 @@ def main():
     for part in [*(arguments.parts or parts), *["against"] * bool(arguments.against)]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
+            if part == "images":
+                for count in IMAGES:
+                    (folder / str(count)).mkdir()
+                    table |= measured(f"images-{count}", folder / str(count))
+                continue
             if part in ("small-files", "two-nodes"):
                 table |= measured(part, folder)
                 continue
