@@ -16,11 +16,13 @@ from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 from rayft.config.data import Source
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.feeding.stream import RayFeed
+from rayft.data.preparing import image_survey, parts
 from rayft.data.ray_data import packed, through_stages
 from rayft.data.reading.source_file import SourceFile
 from rayft.data.store.shards import ShardReader
 from rayft.errors import DataError, SetupError
 from rayft.storage import s3 as s3_bucket
+from tests.data.pictures import asking, png, seeing, write_pictures
 from tests.data.samples import config_for, global_batches, number_of, numbered, prepared_for, steps, write
 
 pytestmark = pytest.mark.cluster
@@ -218,3 +220,33 @@ def test_nothing_waits_for_a_cpu_when_others_hold_them_all(tmp_path):
         assert global_batches([stream]) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     finally:
         ray.util.remove_placement_group(held)
+
+
+def streamed_images(prepared, config):
+    (batch,) = RayFeed(prepared, config, 0, 1).train_batches(1, 1)
+    return [image.content for (one,) in batch.examples for image in one.images]
+
+
+@pytest.mark.slow
+def test_tasks_read_store_and_stream_images_that_this_process_never_opens(tmp_path, monkeypatch):
+    write_pictures(tmp_path, 150)
+    path = write(tmp_path / "t.jsonl", map(asking, range(150)))
+    here = prepared_for(config_for(path, tmp_path / "here"), seeing()[0])
+    monkeypatch.setattr(image_survey, "read_image", None)
+    monkeypatch.setattr(parts, "tokenize", None)
+    monkeypatch.setattr(ShardReader, "with_contents", None)
+    config = config_for(path, tmp_path / "there", 150, shuffle=False)
+    there = prepared_for(config, seeing()[0], on_cluster=True)
+    assert (there.origins, there.train_digest) == (here.origins, here.train_digest)
+    assert streamed_images(there, config) == list(map(png, range(150)))
+
+
+@pytest.mark.slow
+def test_images_that_only_the_driver_sees_are_not_skipped_as_bad(tmp_path, monkeypatch):
+    write_pictures(tmp_path, 20)
+    monkeypatch.chdir(tmp_path)  # in other processes that folder is then another
+    source = {"path": write(tmp_path / "t.jsonl", map(asking, range(20))), "image_folder": "/proc/self/cwd"}
+    config, notices = config_for(source, tmp_path, 20, shuffle=False, skip_bad_rows=True), []
+    prepared = prepared_for(config, seeing()[0], notices, on_cluster=True)
+    assert streamed_images(prepared, config) == list(map(png, range(20)))
+    assert "not every node sees /proc/self/cwd/0.png" in notices[0]

@@ -1,0 +1,164 @@
+"""The one decoder, and the wrapper around a model's processor."""
+
+import io
+import json
+import pickle
+import struct
+import zlib
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import pytest
+
+from rayft.batch import Image
+from rayft.errors import DataError, ModelError
+from rayft.images import BadImage, Processor, as_png, content_of, decode, file_of, open_processor
+from tests.support.tiny_vision import FAMILIES, picture, save_processor
+
+WHITE = (255, 255, 255)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def pixels(image):
+    return [tuple(one) for one in np.asarray(image).reshape(-1, 3).tolist()]
+
+
+def of(rows, mode):
+    image = PIL.Image.new(mode, (len(rows), 1))
+    image.putdata(rows)
+    return image
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_each_rotation_is_applied_once(kind):
+    upright = decode(saved(picture(1), kind))
+    for orientation in range(1, 9):
+        (exif := PIL.Image.Exif())[0x0112] = orientation
+        content = saved(picture(1), kind, exif=exif)
+        expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(content)))
+        assert (found := decode(content)).size == (upright.size if orientation < 5 else upright.size[::-1])
+        assert pixels(found) == pixels(expected) == pixels(PIL.ImageOps.exif_transpose(found))
+        assert pixels(decode(file_of(PIL.Image.open(io.BytesIO(content))))) == pixels(expected)
+
+
+def palette(transparent=None):
+    image = of([0, 1], "P")
+    image.putpalette([10, 20, 30, 200, 100, 0])
+    return saved(image, **({} if transparent is None else {"transparency": transparent}))
+
+
+def sixteen_bits(kind, order="<", **options):
+    return saved(PIL.Image.fromarray(np.array([[0, 100 * 257, 65535]], f"{order}u2")), kind, **options)
+
+
+GREYS = [(0, 0, 0), (100, 100, 100), WHITE]
+COLOURS = {
+    "alpha": (
+        saved(of([(0, 0, 0, 0), (9, 8, 7, 255), (0, 0, 0, 51)], "RGBA")),
+        [WHITE, (9, 8, 7), (204,) * 3],
+    ),
+    "grey with alpha": (saved(of([(0, 0), (7, 255)], "LA")), [WHITE, (7, 7, 7)]),
+    "one colour transparent": (
+        saved(of([(1, 2, 3), (4, 5, 6)], "RGB"), transparency=(1, 2, 3)),
+        [WHITE, (4, 5, 6)],
+    ),
+    "palette": (palette(), [(10, 20, 30), (200, 100, 0)]),
+    "palette with a hole": (palette(0), [WHITE, (200, 100, 0)]),
+    "one bit": (saved(of([0, 255], "1")), [(0, 0, 0), WHITE]),
+    "CMYK": (saved(of([(255, 0, 0, 0), (0, 0, 0, 255)], "CMYK"), "TIFF"), [(0, 255, 255), (0, 0, 0)]),
+    "CMYK JPEG": (saved(PIL.Image.new("CMYK", (1, 1), (0, 255, 255, 0)), "JPEG", quality=100), [(255, 0, 0)]),
+    "16 bits": (sixteen_bits("PNG"), GREYS),
+    "16 bits, high byte first": (sixteen_bits("TIFF", ">"), GREYS),
+    "16 bits with a hole": (sixteen_bits("PNG", transparency=0), [WHITE, *GREYS[1:]]),
+    "frames": (
+        saved(of([(9, 9, 9)], "RGB"), "GIF", save_all=True, append_images=[of([WHITE], "RGB")]),
+        [(9, 9, 9)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COLOURS)
+def test_colours_are_those_that_a_viewer_shows(name):
+    content, expected = COLOURS[name]
+    assert pixels(decode(content)) == expected
+    assert pixels(decode(file_of(PIL.Image.open(io.BytesIO(content))))) == expected
+
+
+def claiming(width, height):
+    """A PNG whose header alone says that it is that large."""
+    content, header = saved(picture(0)), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (saved(picture(0).resize((200, 200)), "JPEG")[:2000], "is damaged"),
+        (saved(picture(0))[:900], "is damaged"),
+        (b"", "not an image"),
+        (b"<html>Not found</html>", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),  # it would be run
+        (saved(PIL.Image.new("F", (2, 2)), "TIFF"), "range is unknown"),
+        *((claiming(side, side), "more than 80,000,000 pixels") for side in (9000, 10_000, 60_000)),
+    ],
+    ids=range(9),
+)
+@pytest.mark.filterwarnings("error")
+def test_what_cannot_be_shown_is_refused(content, cause):
+    with pytest.raises(BadImage, match=cause):
+        decode(content)
+
+
+def test_a_reference_is_read_only_if_its_file_is_unchanged(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(content := saved(picture(0)))
+    reference = Image.of(content, str(path)).as_reference()
+    assert reference.content is None and content_of(reference) == content
+    path.write_bytes(saved(picture(1)))
+    with pytest.raises(DataError, match="missing or has changed"):
+        content_of(reference)
+
+
+def wrapped(folder, family, max_pixels=None):
+    """The wrapper as a node gets it, and the processor that was saved."""
+    own, _ = FAMILIES[family]()
+    save_processor(own, folder)
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    return pickle.loads(pickle.dumps(Processor(family, files, max_pixels))), own
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_wrapper_gives_what_the_processor_gives(tmp_path, family):
+    processor, own = wrapped(tmp_path, family)
+    for seed in (0, 1, 3):  # the last has the size of the first
+        made = dict(own(text=[own.image_token], images=[[picture(seed)]], return_tensors="pt"))
+        image, ids = as_png(picture(seed)), made.pop("input_ids").numpy()
+        found = processor.inputs([image]) | processor.token_types(ids)
+        assert processor.ids(image) == ids[0].tolist()
+        assert found.keys() == made.keys() - {"attention_mask"}
+        assert all(np.array_equal(found[name], made[name]) for name in found)
+    assert processor.treats_images_alone
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "mistral3"])
+def test_a_limit_on_pixels_gives_fewer_tokens(tmp_path, family):
+    image = as_png(large := picture(0).resize((96, 96)))
+    free, limited = (wrapped(tmp_path, family, most)[0] for most in (None, 256))
+    assert len(limited.ids(image)) < len(free.ids(image)) and limited.digest != free.digest
+    if family == "mistral3":
+        assert limited.picture(image).size == (16, 16)
+        return
+    for name, content in limited.settings_files.items():  # as an export has them
+        (tmp_path / name).write_bytes(content)
+    served = open_processor(tmp_path).image_processor([[large]], return_tensors="pt")
+    assert np.array_equal(served["pixel_values"], limited.inputs([image])["pixel_values"])
+
+
+def test_a_processor_that_cannot_be_opened_is_a_fault_of_the_model():
+    settings = json.dumps({"processor_class": "OwnCodeProcessor"}).encode()
+    with pytest.raises(ModelError, match=r"cannot use the processor of some/model.*OwnCodeProcessor"):
+        Processor("some/model", {"processor_config.json": settings}).ids(as_png(picture(0)))
