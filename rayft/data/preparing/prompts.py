@@ -80,9 +80,8 @@ def _prompts_of(
 
 def _as_prompt(shards: ShardSet, file: int, position: int, fields: dict[str, Any]) -> Prompt:
     images = tuple(stored_image(shards.root, digest) for digest in fields.get("images", ()))
-    return Prompt(
-        **fields | {"place": shards.place(file, position), "set_name": shards.title, "images": images}
-    )
+    where = shards.place(file, position)
+    return dataclasses.replace(Prompt(**fields), place=where, set_name=shards.title, images=images)
 
 
 def _file_name(most: int | None) -> str:
