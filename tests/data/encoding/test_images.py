@@ -1,6 +1,7 @@
 """Rows with images, as people have them, against the model's own processor."""
 
 import base64
+import copy
 import dataclasses
 import hashlib
 import json
@@ -11,6 +12,7 @@ import PIL.Image
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from tokenizers.processors import TemplateProcessing
 
 from rayft.config.data import Source
 from rayft.data.encoding.encoders import prompt_for
@@ -246,6 +248,21 @@ def test_the_processors_template_serves_images_unless_another_is_set(saved):
     for_text, _ = seeing("llava", "{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}")
     seen = samples.text_of(examples_of(path, for_text)[0].input_ids, words)
     assert seen == f"<|start|>{'<image>' * 9}What?<|end|><|start|>Noise.<|end|>"
+
+
+def test_a_first_token_that_the_template_lacks_is_added_as_the_processor_adds_it(saved):
+    words, processor = seeing("llava")
+    processor = copy.deepcopy(processor)
+    first = [("<pad>", processor.tokenizer.pad_token_id)]
+    processor.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<pad> $A", special_tokens=first
+    )
+    talk = chat([IMAGE | {"image": picture(0)}, WHAT], [text("Noise.")])
+    (expected,) = processor.apply_chat_template(talk, tokenize=True)
+    words = dataclasses.replace(words, tokenizer=processor.tokenizer)
+    (one,) = examples_of(saved(asking(0)), words, train_on="all")
+    assert one.input_ids.tolist() == expected and expected[0] == first[0][1]
+    assert (one.labels == -100).tolist() == [number == words.image_id for number in expected]
 
 
 def test_a_row_without_a_template_keeps_its_text(saved):
