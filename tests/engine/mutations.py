@@ -9,6 +9,7 @@ pass the trial in bf16 and then the one in fp8.
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 import tempfile
 import types
@@ -22,7 +23,7 @@ from rayft.engine.job import Job
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
 from rayft.engine.startup_check import StartupCheck
-from rayft.engine.trials import Subject
+from rayft.engine.trials import Results, Subject
 from rayft.execution import ExecutionPlan
 from rayft.models.forward import head
 from rayft.models.forward.cpu import widening
@@ -157,6 +158,15 @@ def figure(trials, plan):
     return used
 
 
+def sound_figure(trials, plan):
+    """The check stops measuring noise once a trial passes. A close one is given all that a failure gets."""
+    if (used := figure(trials, plan)) <= 0.6:
+        return used
+    for own in (trials.own, Results(trials.own_losses)):
+        assert trials.difference("", own._replace(losses=own.losses * math.inf), own, plan.fp8_products)
+    return figure(trials, plan)
+
+
 def figures(send, model, tuning, seeds, parts=PARTS):
     """For each precision, the sound path's figure under each seed, and each mutation's under each factor."""
     subject, plan = subject_of(model, tuning)
@@ -172,7 +182,7 @@ def figures(send, model, tuning, seeds, parts=PARTS):
         with trials.with_random_lora_b(0):
             for precision in plans:
                 with _AS_ON_A_GPU if seed % 2 else contextlib.nullcontext():
-                    sound[precision].append(figure(trials, plans[precision]))
+                    sound[precision].append(sound_figure(trials, plans[precision]))
             send(f"sound, seed {seed}: {', '.join(f'{one} {sound[one][-1]:.2f}' for one in plans)}")
             for name, mutation in mutations.items() if seed == 0 and "wrong" in parts else ():
                 cases = [(one, factor) for one in plans for factor in FACTORS[one]]
