@@ -19,7 +19,7 @@ On a machine that has only torch, transformers and PEFT, and no network:
 
 The cases `long` and `llama-8b` train on random ids, all of them targets, and need no data. The case `dpo`
 takes preference pairs, counts the tokens of both sides, and includes the reference's passes in the time.
-The case `grpo` needs TRL and no data, and counts samples.
+The cases `grpo` and `images` need TRL and no data, and count samples and examples.
 """
 
 import argparse
@@ -83,6 +83,12 @@ def main() -> None:
         from benchmarks import sums  # it needs more than PyTorch
 
         print(sums.compare(options.model, machine["precision"], sizes, options.set))
+        return
+    if case.objective == "images":
+        from benchmarks import captions
+
+        model = captions.SMOLVLM if options.model == SMOLLM_NAME else options.model
+        print(captions.compare(model, machine["precision"], sizes, options.set))
         return
     absent = [name for name in options.contenders if name == "trl" and not importlib.util.find_spec("trl")]
     if absent:
@@ -239,9 +245,8 @@ def _settle(options: argparse.Namespace) -> None:
         raise ValueError(f"--contenders: {min(unknown)} is none of {','.join(CONTENDERS)}")
     if options.save_examples and not options.data:
         raise ValueError("--save-examples needs --data")
-    if not (
-        options.data or options.examples or options.length or case.on_gpu.length or case.objective == "grpo"
-    ):
+    has_own_data = case.on_gpu.length or case.objective in ("grpo", "images")
+    if not (options.data or options.examples or options.length or has_own_data):
         raise ValueError(f"the case {options.case} needs --data or --examples")
     for path in (options.data, options.examples):
         if path and not path.exists():

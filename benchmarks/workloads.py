@@ -78,6 +78,13 @@ CASES = {
         _changed(_GPU, micro_batches=(64, 128)),
         "grpo",
     ),
+    "images": Case(
+        SMOLLM,  # its language model's
+        True,
+        _changed(_CPU, batch_size=4, steps=2, rounds=2, micro_batches=(1, 2, 4)),
+        _changed(_GPU, batch_size=32, micro_batches=(8, 16, 32)),
+        "images",
+    ),
     "long": Case(
         SMOLLM,
         True,

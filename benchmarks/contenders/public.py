@@ -28,7 +28,7 @@ def train(trial: Trial) -> Result | Failure:
         steps, events = (
             _lines(Path(folder, "runs/trial", f"{name}.jsonl")) for name in ("metrics", "events")
         )
-    if not trial.is_grpo and [step["tokens"] for step in steps] != list(map(token_count, trial.steps)):
+    if trial.is_tokenized and [step["tokens"] for step in steps] != list(map(token_count, trial.steps)):
         return Failure("", "It trained on other tokens than the trial's.")
     timed = [
         one for one in samples if steps[max(0, trial.warmup_steps - 1)]["time"] < one[0] < steps[-1]["time"]
@@ -41,7 +41,7 @@ def train(trial: Trial) -> Result | Failure:
         losses=[step["loss"] for step in steps],
         peak_memory_bytes=max(step["peak_memory_bytes"] for step in steps),
         cores_for_others=(timed[-1][1] - timed[0][1]) / (timed[-1][0] - timed[0][0]) if timed[1:] else None,
-        logged=steps if trial.is_grpo else (),
+        logged=() if trial.is_tokenized else steps,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-Row = dict[str, Any]  # input_ids and labels, a chosen and a rejected row, or a prompt
+Row = dict[str, Any]  # input_ids and labels, a chosen and a rejected row, a prompt, or messages
 LORA_R, LORA_ALPHA, MAX_GRAD_NORM = 16, 32, 1.0
 
 
@@ -49,6 +49,10 @@ class Trial:
     def is_grpo(self) -> bool:
         return "prompt" in self.rows[0]
 
+    @property
+    def is_tokenized(self) -> bool:
+        return self.is_dpo or "input_ids" in self.rows[0]
+
     def rayft_settings(self, storage: str) -> list[str]:
         """The work is fixed here. How to run it is left to rayft's defaults."""
         lora = [f"lora.r={LORA_R}", f"lora.alpha={LORA_ALPHA}", f"lora.init_from={self.init_from or 'null'}"]
@@ -59,7 +63,7 @@ class Trial:
             *(lora if self.lora else ["lora=null"]),
             f"objective.name={'dpo' if self.is_dpo else 'grpo' if self.is_grpo else 'sft'}",
             "data.shuffle=false",
-            f"data.max_length={'null' if self.is_grpo else self.longest}",
+            f"data.max_length={self.longest if self.is_tokenized else 'null'}",
             f"train.batch_size={len(self.steps[0])}",
             f"train.max_steps={len(self.steps)}",
             f"optimizer.lr={json.dumps(self.lr)}",
@@ -81,7 +85,7 @@ class Result:
     cores_for_others: float | None = None  # used by all other processes of the command, in the timed steps
     notices: tuple[str, ...] = ()
     margins: tuple[str, ...] = ()  # of the start-up check
-    logged: Sequence[dict[str, Any]] = ()  # under GRPO, each step's metrics
+    logged: Sequence[dict[str, Any]] = ()  # unless the rows are tokenized, each step's metrics
 
     def timed_s(self, trial: Trial) -> float:
         """Wall time, so that whatever happens between two steps counts too."""
