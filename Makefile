@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 TRITON := .venv/triton
 TICKET := Hello, my headphones arrived cracked, order 4821. I need this sorted today.
 
-.PHONY: install demo test slow-tests recipes gpu-check families mutations kernels histories autoscaling lint services image lock
+.PHONY: install demo test slow-tests recipes gpu-check families image-layouts mutations kernels histories autoscaling lint services image lock
 
 install: $(INSTALLED)
 
@@ -52,6 +52,10 @@ recipes: install
 # Every model type in the installed transformers. It writes docs/reference/models.md.
 families: install
 	$(BIN)/python -m tests.families.sweep
+
+# Seven vision-language families against the plain loop, in every layout and across a kill.
+image-layouts: install
+	$(BIN)/python -m pytest tests/families/image_layouts.py
 
 # Each fused gradient is made wrong in turn, on a real model and a deep one. The start-up check must catch it.
 mutations: install

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rayft.batch import Feed, RankBatch
+from rayft.batch import Feed, RankBatch, Sequence
 from rayft.best_metric import USUAL_METRIC, cost_of
 from rayft.config.sections import keeps_best
 from rayft.engine.answers import answer_metrics
@@ -26,6 +26,7 @@ from rayft.objectives.choice import best_metric, keeps_start, objective_of, trai
 _REFERENCE_STORED_EVERY_S = 20.0
 _REMEMBERED_STEPS = 50  # fewer than the driver remembers the times of
 _FAR_LONGER = 2  # attention then takes four times as long, and the driver allows ten
+_WITH_A_TOWER = 5  # times as long for a token, in a small model
 
 
 def run(job: Job, feed: Feed, reporter: Reporter) -> Outcome:
@@ -249,8 +250,12 @@ class Pace:
 
     def activity(self, batch: RankBatch) -> str:
         """Call it once for each step."""
-        lengths = (sum(max(len(one.input_ids), len(one.labels)) for one in each) for each in batch.examples)
+        lengths = (sum(map(_work, example)) for example in batch.examples)
         longest = max(lengths, default=0)
         is_long = longest > _FAR_LONGER * max(self._lengths, default=longest)
         self._lengths.append(longest)
         return "long step" if is_long else "step"
+
+
+def _work(sequence: Sequence) -> int:
+    return max(len(sequence.input_ids), len(sequence.labels)) * (_WITH_A_TOWER if sequence.images else 1)

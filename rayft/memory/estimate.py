@@ -277,7 +277,9 @@ def _with_tower(
     if tower.weights.trained:
         kept = tower.stream if plan.recomputed_blocks else tower.in_a_block
         held = load.tokens(plan) * tower.blocks * kept * plan.itemsize
-    own = _Moment(2 * one_block, tower.weights.trained * (plan.itemsize + _FP32))
+    own = _Moment(
+        one_block * (2 if tower.weights.trained else 1), tower.weights.trained * (plan.itemsize + _FP32)
+    )
     return [dataclasses.replace(one, activations=one.activations + held) for one in (*language, own)]
 
 

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from rayft.batch import Image
 from rayft.images import Processor, as_png
@@ -77,11 +76,9 @@ class Tower:
                 self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
         return features
 
-    def model_inputs(self, images: Sequence[Features], rows: torch.Tensor | None = None) -> dict[str, Any]:
-        """For those images, in the order of their tokens. With `rows`, for those of all their tokens."""
+    def model_inputs(self, images: Sequence[Features]) -> dict[str, Any]:
+        """For those images, in the order of their tokens."""
         tables = [list(parts) for parts in zip(*(one.tables for one in images), strict=True)]
-        if rows is not None:  # unlike indexing, this sums the gradients of a reused row in a fixed order
-            tables = [[functional.embedding(rows, torch.cat(parts))] for parts in tables]
         sizes = self.on_device(joined_sizes(images))
         return {**sizes, "mm_encoder_outputs": {"image": images[0].as_output(tables)}}
 

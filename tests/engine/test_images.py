@@ -28,7 +28,7 @@ from tests.support.tiny_vision import FAMILIES, processed, processed_rows, save_
 PATHS = {
     "smolvlm": ("packed", True, "nowhere"),
     "llava": ("packed", True, "nowhere"),
-    "qwen3_vl": ("packed", False, "nowhere"),
+    "qwen3_vl": ("packed", True, "nowhere"),
     "qwen3_5": ("padded", False, "nowhere"),
     "gemma3": ("packed", False, "everywhere"),
     "gemma4": ("packed", False, "in windows"),
@@ -36,14 +36,16 @@ PATHS = {
 }
 FSDP, ZERO3, UNSHARDED = ["parallel.strategy=fsdp"], ["parallel.strategy=zero3"], ["parallel.reshard=false"]
 TIGHT = ["parallel.activation_checkpointing=true", "parallel.micro_batch_tokens=70"]
-# Whether under LoRA, and the workers and settings before and after a kill.
-STORIES = [
-    (True, (3, FSDP), (1, ZERO3 + TIGHT)),
-    (False, (1, FSDP + TIGHT), (3, ZERO3)),
-    (True, (3, ZERO3 + TIGHT), (1, UNSHARDED)),
-    (False, (1, ZERO3), (3, FSDP + TIGHT)),
-    (True, (1, ZERO3), (3, UNSHARDED + TIGHT)),
-]
+# Whether the tower is trained, whether under LoRA, and the workers and settings before and after a kill.
+STORIES = {
+    "smolvlm": (False, True, (3, FSDP), (1, ZERO3 + TIGHT)),
+    "llava": (True, False, (1, ZERO3), (3, FSDP + TIGHT)),
+    "qwen3_vl": (True, True, (3, ZERO3 + TIGHT), (1, UNSHARDED)),
+    "qwen3_5": (False, False, (1, FSDP + TIGHT), (1, ZERO3)),
+    "gemma3": (False, False, (1, FSDP), (3, ZERO3)),
+    "gemma4": (True, True, (1, ZERO3), (1, FSDP + TIGHT)),
+    "mistral3": (True, True, (1, ZERO3), (3, UNSHARDED + TIGHT)),
+}
 
 
 @pytest.fixture(scope="module")
@@ -89,20 +91,23 @@ def killed_after_a_save(count, *arguments, on_message, **options):
         on_ranks(count, *arguments, on_message=watching, **options)
 
 
-@pytest.mark.parametrize("trains_tower", [False, True], ids=["frozen", "trained"])
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.slow
-def test_across_a_kill_and_a_new_layout_it_equals_the_plain_loop(family, trains_tower, base_of, tmp_path):
-    lora, before, after = STORIES[(list(FAMILIES).index(family) + trains_tower) % len(STORIES)]
-    model, settings = stock(base_of(family), tmp_path, lora, trains_tower)
+def check_story(family, base, folder, trains_tower, lora, before, after):
+    model, settings = stock(base, folder, lora, trains_tower)
     settings += ["train.max_steps=4", "checkpoint.every_steps=2"]
     rows, steps = processed_rows(processor_of(family)), []
     for (workers, layout), launch in ((before, killed_after_a_save), (after, on_ranks)):
-        config = tiny_config(base_of(family), tmp_path, *settings, *layout)
+        config = tiny_config(base, folder, *settings, *layout)
         run = train_bare(config, rows, workers, launch=launch)
         steps += run.steps[:2]
         assert (run.plan.arrangement, run.plan.fused_blocks, run.plan.images_see_ahead) == PATHS[family]
     assert_same_steps(steps, train_plainly(model, rows, config))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
+def test_across_a_kill_and_a_new_layout_it_equals_the_plain_loop(family, base_of, tmp_path):
+    """`make image-layouts` has every combination."""
+    check_story(family, base_of(family), tmp_path, *STORIES[family])
 
 
 def test_one_question_over_different_images_equals_the_plain_loop(base_of, tmp_path):
@@ -143,7 +148,7 @@ def pairs_of(family):
         ("dpo", "gemma3", True, 1, FSDP, None),
         ("dpo", "qwen3_vl", False, 1, ZERO3, 5),  # for the reference, both sides and two epochs
         ("simpo", "gemma4", True, 1, UNSHARDED, 4 + 3 + 4),
-        ("kto", "llava", True, 3, FSDP, None),
+        ("kto", "llava", True, 2, FSDP, None),
     ],
 )
 @pytest.mark.slow

@@ -13,5 +13,6 @@ SETTINGS = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 310},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 310},
+    "smolvlm": {"vision_config": {"image_size": 128}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }

@@ -4,6 +4,7 @@ import collections
 import inspect
 import re
 
+import numpy as np
 import torch
 import transformers
 from transformers.models.auto import image_processing_auto, processing_auto
@@ -14,11 +15,27 @@ from tests.families.shrinking import save_tiny, tiny_architecture
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly
 from tests.support.ranks import in_this_process, train_bare
 from tests.support.tiny import tiny_config
-from tests.support.tiny_vision import chat_template, picture, processed, save_processor, tokenizer_with
+from tests.support.tiny_vision import (
+    FAMILIES,
+    chat_template,
+    picture,
+    processed,
+    save_processor,
+    save_vision_model,
+    tokenizer_with,
+)
 
 _NAMED = ("image", "video", "audio", "boi", "eoi", "boa", "eoa", "start_image", "end_image", "context_image")
 _NAMED += ("vision_start", "vision_end", "vision_bos", "vision_eos", "image_start", "image_end")
 _NAMED += ("img_patch", "img_line_break", "tile", "tile_global", "audio_bos", "audio_eos")
+_NAMED += ("image_boundary", "image_break", "video_start", "video_end")
+# Types that transformers lists no processor for, or one that needs a further package.
+_BORROWED = {
+    **dict.fromkeys(("qwen3_vl_moe", "cosmos3_omni"), "qwen3_vl"),
+    **dict.fromkeys(("glm4v_moe", "glm_ocr", "glmga"), "glm46v"),
+    "smolvlm": "idefics3",
+}
+_MADE_BY_HAND = {"idefics3": "smolvlm", "gemma3": "gemma3", "gemma4": "gemma4", "mistral3": "mistral3"}
 _COUNTS = ("image_seq_len", "image_seq_length", "num_image_tokens")
 _EXCHANGES = [
     ([0], "What?", "One."),
@@ -52,7 +69,12 @@ def image_verdict(kind, folder):
 
 
 def _saved_with_rows(kind, folder):
+    if family := _MADE_BY_HAND.get(kind):
+        return save_vision_model(folder, family), [
+            processed(FAMILIES[family]()[0], *one) for one in _EXCHANGES
+        ]
     architecture = tiny_architecture(kind)
+    kind, own_kind = _BORROWED.get(kind, kind), kind
     processor = _processor(kind, architecture, [], {})
     # A second time, with the marks that it turned out to write as tokens.
     spelt = " ".join([processor.tokenizer.decode(_ids(processor)), *map(str, vars(processor).values())])
@@ -64,7 +86,7 @@ def _saved_with_rows(kind, folder):
         own = getattr(processor, name, None) or getattr(processor.tokenizer, name, None) or _UNUSED_ID
         if not key.startswith(("pad", "bos", "eos")):
             setattr(architecture, key, image_id if name == "image_token_id" else own)
-    base = save_tiny(kind, folder, architecture)
+    base = save_tiny(own_kind, folder, architecture)
     if counts := [name for name in _COUNTS if name in inspect.signature(type(processor).__init__).parameters]:
         processor = _processor(
             kind, architecture, marks, {counts[0]: _tokens_of_a_tile(base, processor, counts[0])}
@@ -83,7 +105,7 @@ def _processor(kind, architecture, marks, settings):
     sizes = {name: getattr(tower, name, None) for name in ("patch_size", "temporal_patch_size")}
     sizes["merge_size"] = getattr(tower, "spatial_merge_size", None)
     sizes = {name: one for name, one in sizes.items() if one and getattr(image_processor, name, None)}
-    if isinstance(edge := getattr(tower, "image_size", None), int):
+    if edge := int(np.ravel(getattr(tower, "image_size", None) or 0)[0]):
         square = {"height": edge, "width": edge}
         if getattr(image_processor, "crop_size", None):
             sizes["crop_size"] = square
@@ -96,6 +118,7 @@ def _processor(kind, architecture, marks, settings):
         "patch_size": getattr(tower, "patch_size", None),
         "spatial_merge_size": getattr(architecture, "spatial_merge_size", None),
         "vision_feature_select_strategy": strategy,
+        "num_image_tokens": 729,
         "num_additional_image_tokens": int("clip" in tower.model_type),
     }
     takes = inspect.signature(own.__init__).parameters
@@ -103,7 +126,7 @@ def _processor(kind, architecture, marks, settings):
         "image_processor": image_processor(**sizes),
         "tokenizer": tokenizer_with(*marks, **{f"{name}_token": f"<{name}>" for name in _NAMED}),
     }
-    processor = own(**parts, **{key: one for key, one in given.items() if key in takes and one}, **settings)
+    processor = own(**parts, **{key: one for key, one in (given | settings).items() if key in takes and one})
     processor.chat_template = chat_template(f"{processor.image_token}\n")
     return processor
 

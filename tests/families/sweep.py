@@ -107,7 +107,7 @@ def main():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as temporary:
-        verdict_on("llama", Path(temporary))  # what is imported on first use is then there for every fork
+        verdict_on("llava", Path(temporary))  # what is imported on first use is then there for every fork
     gc.freeze()
     RESULTS.parent.mkdir(exist_ok=True)
     results = (

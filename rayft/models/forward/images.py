@@ -1,6 +1,7 @@
 """What a micro-batch with images gives the model beside its ids: features, token types and positions."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,19 @@ def with_images(batch: MicroBatch, tower: Tower, plan: ExecutionPlan) -> dict[st
     sequences, sources, device = batch.images.sequences, batch.images.sources, batch.targets.device
     distinct = dict.fromkeys(image for one in sequences for image in one.images)
     features = {image: _for_a_pass(tower, image) for image in distinct}
-    each = [features[image] for one in sequences for image in one.images]
-
-    # Padding has the source -1, and so takes the value that is appended.
-    is_image = np.concatenate([*(_placeholders(one, tower, features) for one in sequences), [False]])
-    rows = (is_image.cumsum() - 1)[sources[is_image[sources]]]
-    inputs = batch.inputs | tower.model_inputs(each, moved(rows, device))
+    ids = np.concatenate([*(one.input_ids for one in sequences), [0]])  # the last is for padding
+    # An image is fed whole, or not at all: it may lie in a reused prefix, or after the last target.
+    starts = np.flatnonzero(ids == tower.image_token_id)[
+        np.cumsum([0, *_counts(sequences, tower, features)])[:-1]
+    ]
+    by_start = dict(zip(starts.tolist(), (image for one in sequences for image in one.images), strict=True))
+    if not (fed := [features[by_start[at]] for at in sources[np.isin(sources, starts)].tolist()]):
+        return batch.inputs
+    inputs = batch.inputs | tower.model_inputs(fed)
     if not plan.is_packed:  # the model then makes its own masks and positions
-        ids = np.concatenate([*(one.input_ids for one in sequences), [0]])[sources]
-        return inputs | {name: moved(one, device) for name, one in tower.processor.token_types(ids).items()}
+        return inputs | {
+            name: moved(one, device) for name, one in tower.processor.token_types(ids[sources]).items()
+        }
     if hasattr(tower.module.base_model, "get_rope_index"):
         axes = _positions_on_axes(sequences, tower, features)[:, sources]
         inputs["position_ids"] = torch.cat([inputs["position_ids"][None], moved(axes, device)])
@@ -52,14 +57,16 @@ def _for_a_pass(tower: Tower, image: Image) -> Features:
     return dataclasses.replace(features, tables=ends)
 
 
-def _placeholders(sequence: Sequence, tower: Tower, features: dict[Image, Features]) -> np.ndarray:
-    found: np.ndarray = sequence.input_ids == tower.image_token_id
-    if found.sum() != (count := sum(len(features[image].tables[0]) for image in sequence.images)):
-        raise ModelError(
-            f"model.name: an example has {found.sum():,} tokens for images, but the model makes {count:,} of "
-            "them. Its processor's files do not fit its config.json."
-        )
-    return found
+def _counts(sequences: list[Sequence], tower: Tower, features: dict[Image, Features]) -> Iterator[int]:
+    """How many tokens each image of each sequence has."""
+    for sequence in sequences:
+        counts = [len(features[image].tables[0]) for image in sequence.images]
+        if (found := np.count_nonzero(sequence.input_ids == tower.image_token_id)) != sum(counts):
+            raise ModelError(
+                f"model.name: an example has {found:,} tokens for images, but the model makes {sum(counts):,} "
+                "of them. Its processor's files do not fit its config.json."
+            )
+        yield from counts
 
 
 def _positions_on_axes(

@@ -11,7 +11,7 @@ from rayft.models.forward.fused.mixture import through_experts
 from rayft.models.forward.fused.pointwise import Rotation, added_and_normed, normed
 from rayft.models.forward.fused.projections import can_project, project
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
 MIXTURES = ("gpt_oss", "mixtral", "qwen3_moe")
 _IN_ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
 _IN_MLP = [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
