@@ -11,6 +11,7 @@ from transformers.models.auto import image_processing_auto, processing_auto
 
 from rayft.errors import RayftError
 from rayft.images import processor_class
+from rayft.models.opened import OpenedModel
 from tests.families.shrinking import save_tiny, tiny_architecture
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly
 from tests.support.ranks import in_this_process, train_bare
@@ -60,6 +61,8 @@ def image_verdict(kind, folder):
     settings = ["lora=null", "model.train_vision=true", "train.batch_size=2", "optimizer.eps=1e-4"]
     config = tiny_config(base, folder, *settings, "name=seeing", "optimizer.lr=1e-3")
     try:
+        if not OpenedModel(config.model).processor.treats_images_alone:  # a row with two is then a bad row
+            rows[2] = rows[0]
         run = train_bare(config, rows, launch=in_this_process)
     except RayftError as error:
         return {"verdict": "refused", "cause": str(error).replace(base, "the model")}

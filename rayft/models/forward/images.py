@@ -23,17 +23,15 @@ def with_images(batch: MicroBatch, tower: Tower, plan: ExecutionPlan) -> dict[st
     features = {image: _for_a_pass(tower, image) for image in distinct}
     ids = np.concatenate([*(one.input_ids for one in sequences), [0]])  # the last is for padding
     # An image is fed whole, or not at all: it may lie in a reused prefix, or after the last target.
-    starts = np.flatnonzero(ids == tower.image_token_id)[
-        np.cumsum([0, *_counts(sequences, tower, features)])[:-1]
-    ]
+    before = np.cumsum([0, *_counts(sequences, tower, features)])[:-1]
+    starts = np.flatnonzero(ids == tower.image_token_id)[before]
     by_start = dict(zip(starts.tolist(), (image for one in sequences for image in one.images), strict=True))
     if not (fed := [features[by_start[at]] for at in sources[np.isin(sources, starts)].tolist()]):
         return batch.inputs
     inputs = batch.inputs | tower.model_inputs(fed)
     if not plan.is_packed:  # the model then makes its own masks and positions
-        return inputs | {
-            name: moved(one, device) for name, one in tower.processor.token_types(ids[sources]).items()
-        }
+        types = tower.processor.token_types(ids[sources])
+        return inputs | {name: moved(one, device) for name, one in types.items()}
     if hasattr(tower.module.base_model, "get_rope_index"):
         axes = _positions_on_axes(sequences, tower, features)[:, sources]
         inputs["position_ids"] = torch.cat([inputs["position_ids"][None], moved(axes, device)])
