@@ -57,6 +57,7 @@ class WithTrainedTower:
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         self._language.backward(loss, last)
+        self._flat.take_stray_gradients()  # a model may also call its projector itself, as Ovis does
         while self._tower.awaiting_backward:
             pairs = zip(*self._tower.awaiting_backward.pop(), strict=True)
             if parts := [(table * end.grad).sum() for table, end in pairs if end.grad is not None]:
@@ -82,6 +83,7 @@ class WithTrainedTower:
         self._forget()
 
     def _forget(self) -> None:
+        self._flat.take_stray_gradients()
         self._flat.discard_gradients()
         self._tower.awaiting_backward.clear()
         self._has_gradient = False

@@ -5,7 +5,7 @@ parameter several times between two steps, and the device waits for that.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -90,13 +90,22 @@ class FlatBackend:
             self.reduce()
 
     def accumulate(self, loss: torch.Tensor) -> None:
-        grads = torch.autograd.grad(loss, self._weights, allow_unused=True)
+        self._add(torch.autograd.grad(loss, self._weights, allow_unused=True))
+
+    def take_stray_gradients(self) -> None:
+        """Those that another backend's backward pass has left on the weights."""
+        self._add([weight.grad for weight in self._weights])
+        for weight in self._weights:
+            weight.grad = None
+
+    def _add(self, grads: Sequence[torch.Tensor | None]) -> None:
         used = {
             self._sum_of[weight]: grad
             for weight, grad in zip(self._weights, grads, strict=True)
             if grad is not None
         }
-        torch._foreach_add_(list(used), list(used.values()))
+        if used:
+            torch._foreach_add_(list(used), list(used.values()))
 
     def gradients(self) -> list[torch.Tensor]:
         return self._gradients

@@ -89,6 +89,8 @@ def _saved_with_rows(kind, folder):
         own = getattr(processor, name, None) or getattr(processor.tokenizer, name, None) or _UNUSED_ID
         if not key.startswith(("pad", "bos", "eos")):
             setattr(architecture, key, image_id if name == "image_token_id" else own)
+    if hasattr(architecture, "visual_indicator_token_ids"):
+        architecture.visual_indicator_token_ids = sorted(set(_ids(processor)) - {image_id})[:5]
     base = save_tiny(own_kind, folder, architecture)
     if counts := [name for name in _COUNTS if name in inspect.signature(type(processor).__init__).parameters]:
         processor = _processor(

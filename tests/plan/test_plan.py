@@ -187,6 +187,7 @@ def test_steps_and_tokens_are_counted_from_small_data_without_writing(tiny, tmp_
         "examples": 10,
         "tokens": sum(lengths),
         "longest": max(lengths),
+        "has_images": False,
     }
     assert (found["steps"], found["tokens"], found["hardware"]["count"]) == (6, 2 * sum(lengths), 1)
     assert plan(*settings, "train.max_steps=7")["steps"] == 7
