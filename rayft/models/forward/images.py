@@ -61,7 +61,7 @@ def _counts(sequences: list[Sequence], tower: Tower, features: dict[Image, Featu
         counts = [len(features[image].tables[0]) for image in sequence.images]
         if (found := np.count_nonzero(sequence.input_ids == tower.image_token_id)) != sum(counts):
             raise ModelError(
-                f"model.name: an example has {found:,} tokens for images, but the model makes {sum(counts):,} "
+                f"model.name: a row has {found:,} tokens for images, but the tower makes {sum(counts):,} "
                 "of them. Its processor's files do not fit its config.json."
             )
         yield from counts
