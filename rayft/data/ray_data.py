@@ -43,10 +43,14 @@ def through_actors(
     initial: int,
     most: int,
     restarts: int,
+    stall_s: float,
+    configure: Callable[[ray.data.DataContext], None],
 ) -> Generator[Any, None, None]:
     """Each actor keeps its copy of the function, and takes one of that resource. Items come in any order."""
     dataset = _dataset(blocks, in_order=False)
     dataset.context.max_consecutive_actor_init_deaths = restarts
+    dataset.context.execution_no_progress_timeout_s = stall_s
+    configure(dataset.context)
     yield from _items(
         dataset.map_batches(
             _Actor,

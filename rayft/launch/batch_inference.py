@@ -35,7 +35,7 @@ from rayft.tracking.console.quiet import quiet_libraries
 _KEYS = (
     *("sampling", "seed", "model.precision"),
     *(f"data.{key}" for key in ("columns", "skip_bad_rows", "keep_rows_with", "too_long", "max_length")),
-    *(f"parallel.{key}" for key in ("workers", "device", "in_process", "max_failures")),
+    *(f"parallel.{key}" for key in ("workers", "device", "in_process", "max_failures", "max_wait_s")),
 )
 _PACE_S = 3.0  # answers come in bursts, so a shorter time tells nothing
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 import ray
@@ -83,6 +84,16 @@ def test_a_run_on_plain_text_continues_each_line_as_it_does_a_single_prompt(llam
     done = rayft.generate_file(run.path, tmp_path / "in.txt", tmp_path / "o.jsonl", [HERE, DRAWING[2]])
     alone = rayft.generate(run.path, "one two", max_new_tokens=12).answer
     assert [line["completions"] for line in read_lines(done.out)] == [[alone]]
+
+
+def test_empty_prompts_are_counted(lora_run, tmp_path):
+    rows, notices = [{"prompt": text} for text in ("a", " ", "b", "")], []
+    rayft.generate_file(
+        lora_run.path, rows, tmp_path / "o.jsonl", [HERE, DRAWING[2]], on_notice=notices.append
+    )
+    assert re.fullmatch(r"2 rows with an empty prompt \(first: .*row 2\)\.", notices[0])
+    rayft.generate(lora_run.path, "", max_new_tokens=1, on_notice=notices.append)
+    assert notices[1] == "The prompt is empty."
 
 
 def test_neither_the_batch_size_nor_a_stop_changes_a_sample(lora_run, tmp_path):
@@ -167,6 +178,31 @@ def test_bad_input_is_refused_before_a_cluster_starts(lora_run, tmp_path, monkey
     result = command("generate", lora_run.path, *words.split())
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
     assert contents(tmp_path) == before
+
+
+@pytest.mark.cluster
+@pytest.mark.slow
+def test_losing_every_worker_is_told_and_ends_in_time_and_ray_adds_nothing(
+    lora_run, tmp_path, monkeypatch, capfd
+):
+    data, out, notices = prompts(tmp_path, 240), tmp_path / "out.jsonl", []
+
+    def lose_the_only_node(done, *_):
+        if done and nodes.nodes:
+            monkeypatch.setattr("rayft.launch.answer_pool._START_S", 0)
+            nodes.lose()
+
+    with Nodes(1) as nodes, contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        ray.init(nodes.environment["RAY_ADDRESS"], log_to_driver=False)
+        listeners = {"on_progress": lose_the_only_node, "on_notice": notices.append}
+        with pytest.raises(rayft.TrainingError, match=r"Gave up after waiting 1 s \(parallel.max_wait_s\)"):
+            rayft.generate_file(
+                lora_run.path, data, out, ["parallel.max_wait_s=1"], batch_size=1, **listeners
+            )
+    assert notices[:2] == ["Answering on 1 CPU worker.", "Waiting up to 1 s for a free CPU."]
+    assert notices[2].endswith("The same command continues from there.")
+    assert "constructor arguments" not in "".join(capfd.readouterr())  # Ray says it once in a process
 
 
 @pytest.mark.cluster
