@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import timedelta
 
 import numpy as np
 import safetensors.numpy
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from rayft.batch import Example, Image, RankBatch, Sequence
+
+_LONGEST_WAIT = timedelta(days=7)  # it is the driver that tells a slow rank from a hung one
 
 
 class Ranks:
@@ -73,12 +76,16 @@ class Ranks:
 
     @contextlib.contextmanager
     def raising_together(self, kind: type[Exception]) -> Iterator[None]:
-        """If any rank meets such an error in the block, which may hold no collective, all raise the first."""
+        """If any rank meets such an error in the block, which may hold no collective, all raise the first.
+
+        At its end a rank waits for the others, however long their own work takes.
+        """
         message = ""
         try:
             yield
         except kind as error:
             message = str(error)
+        dist.barrier(self._group, timeout=_LONGEST_WAIT)
         if messages := list(filter(None, self.each_bytes(message.encode(errors="replace")))):
             raise kind(messages[0].decode())
 

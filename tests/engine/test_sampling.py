@@ -1,11 +1,15 @@
 """The learner's samples are those of the weights as they are, on any layout, sharded or whole."""
 
+import time
+from datetime import timedelta
+
 import pytest
+import torch.distributed as dist
 
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
 from rayft.sampling.request import Request
-from tests.support.ranks import train_bare
+from tests.support.ranks import on_ranks, train_bare
 from tests.support.runs import T5
 from tests.support.tiny import save_model, tiny_config, token_rows
 
@@ -73,3 +77,17 @@ def test_samples_are_the_same_on_any_layout_and_have_the_trainers_logprobs(
 def test_under_hybrid_sharding_a_worker_gathers_within_its_node(llama, tmp_path):
     hybrid = samples_of(llama, tmp_path, 4, "parallel.hybrid=true", node_sizes=(2, 2))
     assert hybrid == samples_of(llama, tmp_path, 1)
+
+
+def wait_for_a_slow_rank(_):
+    ranks = Ranks()
+    ranks.all(True)
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    with ranks.raising_together(ValueError):
+        time.sleep(2 * ranks.rank)
+    return True
+
+
+@pytest.mark.slow
+def test_a_rank_waits_for_anothers_samples_and_rewards_beyond_the_groups_timeout():
+    assert on_ranks(2, wait_for_a_slow_rank) == [True, True]
