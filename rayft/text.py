@@ -26,10 +26,10 @@ def is_secret_name(variable: str) -> bool:
     return bool(_SECRET_NAME.search(variable))
 
 
-def without_secrets(text: str) -> str:
-    """Remove credentials in URLs, and the values of secret environment variables."""
-    for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and is_secret_name(name):
+def without_secrets(text: str, *known: str) -> str:
+    """Remove credentials in URLs, the values of secret environment variables, and those that are `known`."""
+    for value in (*known, *(value for name, value in os.environ.items() if is_secret_name(name))):
+        if len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "***")
     return _URL_SECRET_PARAMETER.sub(r"\1***", _URL_CREDENTIALS.sub("***", text))
 
@@ -49,11 +49,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def in_one_line(error: BaseException) -> str:
+def in_one_line(error: BaseException, *secrets: str) -> str:
     """Describe an error in one line. Of an import error it takes the innermost, which libraries hide."""
     while isinstance(error, ImportError) and error.__cause__:
         error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(without_secrets(str(error)).split())}"[:_LONGEST_CAUSE]
+    return f"{type(error).__name__}: {' '.join(without_secrets(str(error), *secrets).split())}"[
+        :_LONGEST_CAUSE
+    ]
 
 
 def aligned(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:

@@ -21,11 +21,12 @@ import numpy as np
 
 from rayft.config.data import STORED_PREFIX, FromPython
 from rayft.errors import ConfigError
-from rayft.text import in_one_line
+from rayft.text import in_one_line, is_secret_name, without_secrets
 
 _FORM = "Write it as module:function or file.py:function"
 _CACHED_FUNCTION = type(functools.cache(print))
 _FOR_DEBUGGING = ("breakpoint(", "print(")
+_KEY = re.compile(r"[^\s<>\[\]]{8,}")  # not a marker, as THINK_TOKEN may hold
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,16 @@ class UserFunction:
             ) from None
 
     def code(self) -> str:
-        """Its source, with that of the user's other functions and the constants that it refers to."""
-        return _described(self.function, [])
+        """Its source, with that of the user's other functions and the constants that it refers to.
+
+        Secrets are left out, so that a key can be replaced, and no digest of one is stored.
+        """
+        return _described(self.function, [], set())
+
+    def secrets(self) -> set[str]:
+        """The constants that it refers to under a name such as API_KEY."""
+        _described(self.function, [], found := set[str]())
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrived, (self.packed(), self.name, self.key, self.what)
@@ -106,16 +115,21 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def _described(value: Any, within: list[Any]) -> str:
+def _described(value: Any, within: list[Any], secrets: set[str]) -> str:
     """What a library or an unknown kind of object holds is left out."""
     if any(value is outer for outer in within):
         return ""
 
     def each(*parts: Any) -> list[str]:
-        return [_described(part, [*within, value]) for part in parts]
+        return [_described(part, [*within, value], secrets) for part in parts]
 
     match value:
-        case None | int() | float() | str() | bytes():
+        case (str(name), str(text)) if is_secret_name(name.replace("-", "_")) and _KEY.fullmatch(text):
+            secrets.add(text)
+            return name
+        case str():
+            return repr(without_secrets(value))
+        case None | int() | float() | bytes():
             return repr(value)
         case list() | tuple():
             return str(each(*value))

@@ -57,6 +57,7 @@ def _error(reward: Reward, prompt: Prompt, fault: str) -> RewardError:
 class _Call:
     reward: Reward
     function: Callable[..., Any]
+    secrets: set[str]
     prompt: Prompt
     arguments: dict[str, list[Any]]
     returned: concurrent.futures.Future[Any] = field(default_factory=concurrent.futures.Future)
@@ -68,7 +69,8 @@ class _Call:
     def fail(self, error: BaseException) -> None:
         own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
         place = f" (line {own[0].lineno}, in {own[0].name})" if own else ""
-        fault = f"raised {in_one_line(error)}{place}. Mend it, or let it give None for what it cannot judge."
+        cause = in_one_line(error, *self.secrets)
+        fault = f"raised {cause}{place}. Mend it, or let it give None for what it cannot judge."
         self.returned.set_exception(_error(self.reward, self.prompt, fault))
 
     def values(self) -> list[float | None]:
@@ -80,7 +82,7 @@ class _Call:
         elif len(values) != count:
             fault = f"{counted(len(values), 'value')} for {counted(count, 'completion')}"
         elif wrong := [value for value in values if not _is_a_reward(value)]:
-            fault = without_secrets(repr(wrong[0]))[:_LONGEST_SHOWN]
+            fault = without_secrets(repr(wrong[0]), *self.secrets)[:_LONGEST_SHOWN]
         else:
             return [None if one is None or math.isnan(one) else float(one) for one in values]
         remedy = "Return a list with a finite number or None for each completion."
@@ -164,6 +166,7 @@ class Rewards:
 
     def __init__(self, functions: Sequence[tuple[Reward, "UserFunction"]]) -> None:
         self.functions = functions
+        self._secrets = {secret for _, function in functions for secret in function.secrets()}
         self.names = tuple(reward.title for reward, _ in functions)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -174,7 +177,13 @@ class Rewards:
     ) -> PendingScores:
         """Begin to score a prompt's group, and return at once."""
         calls = [
-            _Call(reward, function.function, prompt, _arguments(prompt, completions, completion_ids))
+            _Call(
+                reward,
+                function.function,
+                self._secrets,
+                prompt,
+                _arguments(prompt, completions, completion_ids),
+            )
             for reward, function in self.functions
         ]
         for call in calls:

@@ -141,6 +141,26 @@ def test_a_fault_names_the_function_and_the_row(function, fault):
         scored(rewards)
 
 
+def test_a_key_in_a_constant_is_no_part_of_a_functions_code_or_of_its_errors(tmp_path, monkeypatch):
+    def judge(key, marker="</think>"):
+        monkeypatch.setenv("JUDGE_API_KEY", key[::-1])
+        (tmp_path / "judge.py").write_text(
+            f"import os\nAPI_KEY, END_TOKEN = {key!r}, {marker!r}\n"
+            f"HEADERS = {{'x-api-key': {key.upper()!r}}}\n"
+            "HEADERS['Authorization'] = 'Bearer ' + os.environ['JUDGE_API_KEY']\n"
+            "def mine(completions):\n    raise ValueError(API_KEY, END_TOKEN, HEADERS)\n"
+        )
+        return rewards_of(f"{tmp_path}/judge.py:mine")
+
+    first, replaced, changed = (
+        judge(*given).functions[0][1].code()
+        for given in (["sk-first"], ["sk-other"], ["sk-first", "</thought>"])
+    )
+    assert first == replaced != changed
+    with pytest.raises(RewardError, match=r"\('\*\*\*', '</think>', .*key': '\*\*\*', .*Bearer \*\*\*'"):
+        scored(pickle.loads(pickle.dumps(judge("sk-first"))))
+
+
 def test_a_group_queued_behind_a_hang_names_the_row_that_hangs():
     rewards = rewards_of(rayft.Reward(function=lambda **_: threading.Event().wait(), timeout_s=0.3))
     rewards.submit(Prompt([1], "first", place="sums.jsonl:3"), ["a"], [[1]])
