@@ -20,7 +20,8 @@ from rayft.run.record import RunRecord, has_record
 from rayft.run.results import FINAL, bound
 from rayft.storage.location import open_folder
 
-TEACHER = "objective.teacher"
+TEACHER, _BASE = "objective.teacher", "objective.teacher's base"
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def with_teacher_pinned(config: Config) -> Config:
@@ -37,7 +38,7 @@ def with_teacher_pinned(config: Config) -> Config:
     return dataclasses.replace(config, objective=dataclasses.replace(config.objective, teacher=name))
 
 
-def teacher_config(config: Config) -> Config | None:
+def teacher_config(config: Config, stored: RunRecord | None = None) -> Config | None:
     """A config whose `model` is the teacher, or the teacher's base with its adapter as `lora.init_from`."""
     if not config.objective.teacher:
         return None
@@ -50,15 +51,21 @@ def teacher_config(config: Config) -> Config | None:
                 )
             model, lora = ModelConfig(name=base_of(model.name)), LoraConfig(init_from=model.name)
         own = with_first_stage(Config(model=model, lora=lora, data=config.data, storage=config.storage))
+        # Someone else's adapter names no commit of its base, so it keeps the one that the run began with.
+        name, _, commit = ((stored and stored.resolved.contents.get(_BASE)) or "").partition("@")
+        is_kept = lora and name == own.model.name and not _COMMIT.fullmatch(own.model.revision or "")
+        revision = commit if is_kept else hub_commit(own.model)
         model = dataclasses.replace(
-            own.model, revision=hub_commit(own.model), max_image_pixels=config.model.max_image_pixels
+            own.model, revision=revision, max_image_pixels=config.model.max_image_pixels
         )
         return dataclasses.replace(own, model=model)
 
 
-def checked_teacher(config: Config, student: OpenedModel) -> TeacherSource | None:
+def checked_teacher(
+    config: Config, student: OpenedModel, stored: RunRecord | None = None
+) -> TeacherSource | None:
     """Refuses a teacher that does not load, or whose tokens are not the student's."""
-    if (own := teacher_config(config)) is None:
+    if (own := teacher_config(config, stored)) is None:
         return None
     with _as_the_teachers():
         check_same_base(own)
@@ -83,9 +90,17 @@ def checked_teacher(config: Config, student: OpenedModel) -> TeacherSource | Non
     return TeacherSource(own, min(max(tokens.values()) + 1, *rows), digest)
 
 
+def teacher_contents(teacher: TeacherSource) -> dict[str, str]:
+    """What the run's record knows it by."""
+    base, contents = teacher.config.model, {TEACHER: teacher.digest}
+    return contents | (
+        {_BASE: f"{base.name}@{base.revision}"} if teacher.config.lora and base.revision else {}
+    )
+
+
 def stored_teacher(record: RunRecord, student: OpenedModel) -> TeacherSource | None:
     """The teacher that the record's config names, if it is the one that the run began with."""
-    teacher = checked_teacher(record.config, student)
+    teacher = checked_teacher(record.config, student, record)
     if teacher and teacher.digest != record.resolved.contents.get(TEACHER):
         raise _changed(record.config.objective.teacher)
     return teacher

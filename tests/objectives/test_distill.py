@@ -21,6 +21,7 @@ from tests.objectives.plain import joined
 from tests.objectives.test_own_loss import FULL_RATE, IN_PROCESS, PLAIN, target_logprobs, train_by_hand
 from tests.run.conftest import Workshop
 from tests.support.bare_driver import train_without_ray
+from tests.support.mock_hub import mock_hub
 from tests.support.plain_loop import assert_same_steps, load_model, logits_and_targets, with_adapter
 from tests.support.tiny import VOCABULARY, byte_tokenizer, save_model, tiny_settings, token_rows
 
@@ -153,6 +154,25 @@ def test_a_runs_adapter_teaches_a_student_whose_head_has_an_adapter(shop, tmp_pa
     result, steps = train_without_ray(*settings, IN_PROCESS)
     assert_same_steps(steps, train_by_hand(student, ROWS, forward_kl_from(teacher)))
     assert rayft.load_config(f"{result.run}/config.yaml").objective.teacher.endswith("results/step-000003")
+
+
+def test_someone_elses_adapter_stays_on_the_commit_of_its_base_that_the_run_began_with(
+    shop, tmp_path, monkeypatch
+):
+    adapter = shutil.copytree(shop.folder / "prior", tmp_path / "adapter")
+    named = json.loads((adapter / "adapter_config.json").read_text()) | {
+        "base_model_name_or_path": "org/base"
+    }
+    (adapter / "adapter_config.json").write_text(json.dumps(named))
+    settings = [*distilling(shop, tmp_path, adapter), IN_PROCESS]
+    with mock_hub({"org/base": shop.base}, tmp_path / "cache", monkeypatch) as hub:
+        train_without_ray(*settings, "train.stop_after_step=1")
+        monkeypatch.setattr("tests.support.mock_hub.COMMIT", "1" * 40)
+        hub.folders["org/base"] = save_model(tmp_path / "later", initializer_range=0.5)
+        steps = train_without_ray(*settings)[1]
+    assert_same_steps(
+        steps, train_without_ray(*distilling(shop, tmp_path / "b", shop.folder / "prior"), IN_PROCESS)[1]
+    )
 
 
 def test_an_own_loss_gets_the_teachers_logprobs(shop, tmp_path):

@@ -38,10 +38,10 @@ from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
 from rayft.run.rewards import REWARDS, checked_rewards, reward_contents
 from rayft.run.teacher import (
-    TEACHER,
     check_teacher_reads,
     check_teacher_sees,
     checked_teacher,
+    teacher_contents,
     with_teacher_pinned,
 )
 from rayft.run.vocabulary import vocabulary_for, with_data_defaults, with_lengths
@@ -111,7 +111,7 @@ class Opening:
         )
         self._notices = [] if stored else check_same_base(config)
         self._skeleton = check_model(config, self.model, has_begun=stored is not None)
-        self.teacher = checked_teacher(config, self.model)
+        self.teacher = checked_teacher(config, self.model, stored)
         if self.parent:
             self.parent.check_trains_the_same(self._skeleton)
         if not stored:
@@ -174,7 +174,7 @@ class Opening:
                 **self._samples,
                 **({LOSS: self._loss_digest} if self.loss else {}),
                 **reward_contents(self.config, self.rewards),
-                **({TEACHER: self.teacher.digest} if self.teacher else {}),
+                **(teacher_contents(self.teacher) if self.teacher else {}),
                 "data.train": data.train_digest,
                 "data.eval": data.eval_digest,
             },
