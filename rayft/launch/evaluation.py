@@ -4,11 +4,14 @@ import contextlib
 import dataclasses
 import math
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rayft.batch import Prompt
+from rayft.config.data import STORED_PREFIX
+from rayft.config.rewards import as_rewards
 from rayft.config.rules import check_combinations
 from rayft.config.sections import Config
 from rayft.data.feeding.feed import LocalFeed
@@ -26,8 +29,8 @@ from rayft.objectives.choice import answers_per_prompt, objective_of, trains_on_
 from rayft.packages import check_this_machine
 from rayft.process import Signals
 from rayft.run.model_checks import check_model, check_takes_images
-from rayft.run.own_loss import stored_loss
-from rayft.run.rewards import checked_rewards
+from rayft.run.own_loss import LOSS, stored_loss
+from rayft.run.rewards import REWARDS, checked_rewards
 from rayft.run.snapshot import StepChoice
 from rayft.run.stored_run import Location, StoredRun, open_run
 from rayft.run.teacher import check_teacher_reads, check_teacher_sees, stored_teacher
@@ -87,6 +90,7 @@ def evaluate(
         check_combinations(config)
     if objective_of(config).uses_rewards and not config.rewards:
         raise ConfigError(f"objective.name={config.objective.name} is evaluated by its rewards. Give some.")
+    _check_named(config)
     functions = checked_rewards(config)
     # Workers get the functions with the job, and need only their names in the config.
     config = dataclasses.replace(
@@ -163,6 +167,21 @@ def evaluate(
         trained=_scores(config, found.trained, [one["match"] for one in answered]),
         base=_scores(config, found.base, [one["base_match"] for one in answered]),
     )
+
+
+def _check_named(config: Config) -> None:
+    """Of a function that was given as an object, the run's record has only the name."""
+    rewards = [reward.function for reward in as_rewards(config.rewards)]
+    for key, functions, form in ((REWARDS, rewards, "[{}]"), (LOSS, [config.objective.loss], "{}")):
+        names = [one for one in functions if isinstance(one, str)]
+        if lost := [one.removeprefix(STORED_PREFIX) for one in names if one.startswith(STORED_PREFIX)]:
+            setting = form.format(", ".join(one.replace(STORED_PREFIX, "FILE.py:") for one in names))
+            raise ConfigError(
+                f"{key}: {lost[0]} was given as a Python object, and a run keeps no code. "
+                f"Name its file: add {shlex.quote(f'{key}={setting}')}."
+                + " In Python, evaluate(run, rewards=[...]) takes functions."
+                * (key == REWARDS)
+            )
 
 
 def _prompts(config: Config, run: StoredRun, data: PreparedData, shown: int) -> list[Prompt]:

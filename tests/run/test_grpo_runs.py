@@ -1,5 +1,7 @@
 """What works for any run also works for one that trains on its own samples."""
 
+import dataclasses
+import runpy
 import shutil
 
 import pytest
@@ -63,6 +65,18 @@ def test_eval_gives_the_reward_that_training_logged(shop):
     scores = rayft.evaluate(shop.runs / "grpo", ["parallel.in_process=true"])
     assert scores.trained.metrics["reward"] == shop.steps[-1]["eval_reward"]
     assert scores.trained.loss is None and "reward" in scores.base.metrics
+
+
+def test_eval_says_how_to_name_a_reward_that_was_a_python_object(shop):
+    settings = [*tiny_settings(shop.base, shop.runs), *shop.grpo, shop.held_out, "name=objects"]
+    config = rayft.load_config(None, [*settings, "train.max_steps=1", here := "parallel.in_process=true"])
+    run = rayft.train(
+        dataclasses.replace(config, rewards=["valid_json", runpy.run_path(shop.file)["low"]])
+    ).run
+    with pytest.raises(ConfigError, match="low was given as a Python object") as refusal:
+        rayft.evaluate(run, [here])
+    setting = str(refusal.value).split("'")[1].replace("FILE.py", str(shop.file))
+    assert {"reward/valid_json", "reward/low"} < rayft.evaluate(run, [here, setting]).trained.metrics.keys()
 
 
 def test_a_branch_samples_as_its_parent_did_and_may_have_other_rewards(shop):
