@@ -29,10 +29,6 @@ class Progress:
     cost: float | None = None  # of this very step, by `train.best_metric`: a loss, or minus a reward
     steps_without_images: int = 0  # a trained vision tower sat those out, so its Adam counts fewer
 
-    @property
-    def is_best(self) -> bool:
-        return self.cost is not None and self.cost == self.best_cost
-
     def on(self, eval_data: str) -> "Progress":
         """Return the progress for that evaluation data.
 

@@ -57,7 +57,7 @@ def _train(
         return _Votes(reporter.stop.is_set(), not saver.is_due(step), memory, data_wait_s)
 
     for step in range(job.resume_step + 1, job.last_step + 1):
-        began = time.monotonic()
+        began, best_cost = time.monotonic(), learner.progress.best_cost
         batch, data_wait_s = upcoming.take(step)
         activity, measured = pace.activity(batch.own), None
         while measured is None:  # only an overflow in fp16 repeats it
@@ -89,7 +89,8 @@ def _train(
         outcome = _outcome(
             job, learner, bool(agreed.stop) or (learner.ranks.count == 1 and reporter.stop.is_set())
         )
-        if cause := outcome or _reason_to_save(job, learner, reporter, is_due=not agreed.save_can_wait):
+        is_best = learner.progress.best_cost != best_cost  # of equal steps, the earliest is
+        if cause := outcome or _reason_to_save(job, reporter, is_best, is_due=not agreed.save_can_wait):
             heartbeat.begin(step, "save")
             saver.save(cause)
         if outcome:
@@ -145,10 +146,10 @@ def _outcome(job: Job, learner: Learner, stop: bool) -> Outcome | None:
     return "paused" if learner.progress.step == job.last_step else "stopped" if stop else None
 
 
-def _reason_to_save(job: Job, learner: Learner, reporter: Reporter, is_due: bool) -> str | None:
+def _reason_to_save(job: Job, reporter: Reporter, is_best: bool, is_due: bool) -> str | None:
     if reporter.hurry.is_set():
         return "stop"  # another rank's hurried save may have caught this step
-    return "best" if learner.progress.is_best and keeps_best(job.config) else "interval" if is_due else None
+    return "best" if is_best and keeps_best(job.config) else "interval" if is_due else None
 
 
 def _start(job: Job, feed: Feed, reporter: Reporter, heartbeat: Heartbeat) -> Learner | None:
