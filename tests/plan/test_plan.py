@@ -208,7 +208,7 @@ def test_large_data_is_estimated_from_its_beginning_until_it_is_prepared(tiny, t
     assert estimate["examples"] == pytest.approx(4000, rel=0.15)
     config = load_config(None, [tiny, f"data.train={name}", "data.max_length=256"])
     prepare(config, vocabulary_for(OpenedModel(config.model)), on_cluster=False, notice=print)
-    exact = {"basis": "counted", "examples": 4000, "tokens": 800_000, "longest": 200}
+    exact = {"basis": "counted", "examples": 4000, "tokens": 800_000, "longest": 200, "has_images": False}
     assert plan(tiny, f"data.train={name}")["data"] == exact
 
 
