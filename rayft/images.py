@@ -240,7 +240,7 @@ class Processor:
     def _unusable(self, cause: str) -> ModelError:
         return ModelError(
             f"model.name: cannot use the processor of {self.name}: {cause}\n"
-            "Choose another model, or remove the images from the data."
+            "If it lacks a package, install that on every node. Or choose another model."
         )
 
 
@@ -248,7 +248,8 @@ def open_processor(folder: str | Path) -> Any:
     """What `AutoProcessor` opens, but for text and images only, and with Pillow doing the resizing.
 
     torchvision's pixels differ a little, so a run would depend on whether a node has it. And a build of it
-    that does not fit torch breaks all of transformers, so rayft does not ask for it.
+    that does not fit torch breaks all of transformers, so rayft does not ask for it. It is used only by the
+    families that have no other image processor.
     """
     from transformers import AutoImageProcessor, AutoTokenizer
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES

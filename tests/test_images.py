@@ -1,5 +1,6 @@
 """The one decoder, and the wrapper around a model's processor."""
 
+import importlib.util
 import io
 import json
 import pickle
@@ -158,7 +159,19 @@ def test_a_limit_on_pixels_gives_fewer_tokens(tmp_path, family):
     assert np.array_equal(served["pixel_values"], limited.inputs([image])["pixel_values"])
 
 
-def test_a_processor_that_cannot_be_opened_is_a_fault_of_the_model():
-    settings = json.dumps({"processor_class": "OwnCodeProcessor"}).encode()
-    with pytest.raises(ModelError, match=r"cannot use the processor of some/model.*OwnCodeProcessor"):
-        Processor("some/model", {"processor_config.json": settings}).ids(as_png(picture(0)))
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"processor_class": "OwnCodeProcessor"}, "OwnCodeProcessor"),
+        (
+            {"processor_class": "Llama4Processor", "image_processor_type": "Llama4ImageProcessor"},
+            "torchvision",
+        ),
+    ],
+)
+def test_a_processor_that_cannot_be_opened_is_a_fault_of_the_model(settings, cause):
+    if importlib.util.find_spec(cause):
+        pytest.skip(f"{cause} is installed")
+    files = {"preprocessor_config.json": json.dumps(settings).encode()}
+    with pytest.raises(ModelError, match=rf"cannot use the processor of some/model: .*{cause}"):
+        Processor("some/model", files).ids(as_png(picture(0)))
