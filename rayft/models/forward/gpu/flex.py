@@ -78,7 +78,7 @@ def run_kernel(
 
     options = {"block_mask": mask, "scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
     options["score_mod"] = capping(softcap, parts[0].device) if softcap else None
-    with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):
+    with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
         output, extra = _kernel()(*parts, **options)
     return output, extra.lse
 
