@@ -309,6 +309,8 @@ class Trials:
             return moved(1 + generator.uniform(-step, step, width), subject.placement.device, torch.float32)
 
         def nudged(layer: nn.Module, rows: torch.Tensor, kind: torch.dtype | None = None) -> torch.Tensor:
+            if not torch.is_tensor(rows):  # ProphetNet's embedding of positions also returns them
+                return rows
             step = torch.finfo(kind or subject.placement.dtype).eps / 2
             return (rows * factors(layer, rows.shape[-1], step)).to(rows.dtype)
 

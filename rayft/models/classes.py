@@ -114,9 +114,9 @@ def vision_parts(model: Any) -> list[str]:
     """The names of the tower and its projector. There are none if they cannot run apart from the rest."""
     takes_features = "mm_encoder_outputs" in inspect.signature(model.forward).parameters
     has_token = getattr(model.config, "image_token_id", None) is not None
-    if not (
-        is_wrapper(model) and takes_features and has_token and hasattr(model.base_model, "get_image_features")
-    ):
+    encodes = is_wrapper(model) and hasattr(model.base_model, "get_image_features")
+    has_image_blocks = any(type(module).__name__ in _IMAGE_BLOCKS for module in model.modules())
+    if has_image_blocks or not (takes_features and has_token and encodes):
         return []
     return [name for name in _towers(model) if not _FOR_SOUND.search(name)]
 

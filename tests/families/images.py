@@ -11,6 +11,7 @@ from transformers.models.auto import image_processing_auto, processing_auto
 
 from rayft.errors import RayftError
 from rayft.images import processor_class
+from rayft.models.classes import empty_model, vision_parts
 from rayft.models.opened import OpenedModel
 from tests.families.shrinking import save_tiny, tiny_architecture
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly
@@ -50,6 +51,8 @@ _UNUSED_ID = 319
 
 def image_verdict(kind, folder):
     """`right` with the path, `refused` or `unbuilt` with the cause. A wrong result raises."""
+    if not vision_parts(empty_model(tiny_architecture(kind), torch.float32)):
+        return {"verdict": "refused", "cause": "it has no tower that runs apart"}
     try:
         base, rows = _saved_with_rows(kind, folder / "seeing")
         model = load_model(base).eval()
