@@ -9,6 +9,7 @@ import copy
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from rayft.launch.messages import GroupFailed, Placed, Worker
-from rayft.launch.private_ray.core import NICENESS, RAYS_NICENESS, may_die_before_its_job
+from rayft.launch.private_ray.core import NICENESS, RAYS_NICENESS, available_by_node, may_die_before_its_job
 
 _CONTROLLER_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -36,6 +37,7 @@ _CONTROLLER_SETTINGS = {
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # as Ray Train sets it
 }
 _CLEANERS_POLL_S = 1.0
+_RELEASE_S, _RELEASE_POLL_S = 0.5, 0.02
 
 
 class FollowsOrders:
@@ -70,7 +72,11 @@ class FollowsOrders:
                 resources={HEAD_NODE_RESOURCE_NAME: 0.001},
                 scheduling_strategy="DEFAULT",
             )(_Cleaner).remote(self.mailbox)
-        arguments["callbacks"] = [*callbacks, _Introductions(self.mailbox, self.introduce)]
+        arguments["callbacks"] = [
+            *callbacks,
+            _AwaitsRelease(self.mailbox),
+            _Introductions(self.mailbox, self.introduce),
+        ]
         arguments["scaling_policy"] = _StartWhatIsOrdered(
             copy.copy(self.scaling_config), self.mailbox, self._cleaner
         )
@@ -164,6 +170,26 @@ class _TellTheDriver(FailurePolicy):
         message = GroupFailed(str(training_failed_error), isinstance(cause, WorkerGroupStartupTimeoutError))
         ray.get(self._mailbox.post_about_claimed.remote(cloudpickle.dumps(message)))
         return FailureDecision.RETRY
+
+
+class _AwaitsRelease(WorkerGroupCallback):
+    """Lets Ray see that the old group's resources are free, which takes it a tenth of a second.
+
+    A reservation that comes before that is refused, and Ray tries those again only once a second.
+    """
+
+    def __init__(self, mailbox: Any) -> None:
+        self._mailbox = mailbox
+
+    def before_worker_group_start(self, worker_group_context: Any) -> None:
+        [resource] = worker_group_context.resources_per_worker
+        wanted = Counter(ray.get(self._mailbox.claimed.remote()).node_ids)
+        deadline = time.monotonic() + _RELEASE_S
+        while time.monotonic() < deadline:
+            free = available_by_node()
+            if all(free.get(node_id, {}).get(resource, 0) >= count for node_id, count in wanted.items()):
+                return
+            time.sleep(_RELEASE_POLL_S)
 
 
 class _Introductions(WorkerGroupCallback):
