@@ -43,6 +43,8 @@ def copy_base_files(record: RunRecord, opened: OpenedModel, small: Path) -> None
         own = values.get("eos_token_id")
         if set(own if isinstance(own, list) else [own]) != set(generation.eos_token_id or [None]):
             values["eos_token_id"] = generation.eos_token_id
+        if generation.decoder_start_token_id is not None:
+            values["decoder_start_token_id"] = generation.decoder_start_token_id
 
 
 def write_config(

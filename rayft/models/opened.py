@@ -81,6 +81,10 @@ class OpenedModel:
         own = generation.eos_token_id
         own = [] if own is None else [own] if isinstance(own, int) else own
         generation.eos_token_id = list(dict.fromkeys([*end_ids, *own])) or None
+        if generation.decoder_start_token_id is None and self.architecture.model_type in ("mbart", "plbart"):
+            # In training their decoder begins with the target's last token, which names its language.
+            framed = self.tokenizer("")["input_ids"]
+            generation.decoder_start_token_id = framed[-1] if framed else self.tokenizer.eos_token_id
         return generation
 
     @cached_property

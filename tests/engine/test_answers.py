@@ -1,19 +1,25 @@
 """An evaluation's answers are transformers' own greedy ones, and their rewards can choose the best step."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 import rayft
 from rayft.checkpoint.store import CheckpointStore
 from rayft.run.status import runs_in
 from rayft.run.stored_run import open_run
+from rayft.sampling.request import framing_ids
 from rayft.storage.location import open_folder
 from tests.engine.test_families import BART
 from tests.support.bare_driver import train_without_ray
 from tests.support.ranks import RankError
 from tests.support.runs import T5, load_stock
-from tests.support.tiny import VOCABULARY, save_model, tiny_settings, token_rows, write_rows
+from tests.support.tiny import VOCABULARY, byte_tokenizer, save_model, tiny_settings, token_rows, write_rows
 
 ROWS = [
     {"prompt": prompt, "completion": answer}
@@ -66,6 +72,37 @@ def test_the_token_that_begins_each_of_barts_answers_is_no_part_of_their_text(se
     transformers.GenerationConfig(**ends, forced_bos_token_id=1).save_pretrained(bart)
     settings += [f"model.name={bart}", "train.max_steps=1", "sampling.max_tokens=1", "train.eval_samples=1"]
     assert [one["answer"] for one in train_without_ray(*settings)[1][-1]["samples"]] == [""]
+
+
+def test_mbart_answers_from_the_token_that_training_began_with_and_without_its_language(settings, tmp_path):
+    ends = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    mbart, tokenizer = (
+        save_model(tmp_path / "m", "mbart", BART, vocab_size=VOCABULARY, **ends),
+        byte_tokenizer(),
+    )
+    marks = [("<|end|>", 2), ("xx_XX", language := 5)]  # as in mBART-25, the language comes last
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A <|end|> xx_XX", special_tokens=marks)
+    tokenizer.save_pretrained(mbart)
+    settings += [f"model.name={mbart}", "lora=null", "train.max_steps=30", "train.eval_samples=2"]
+    result, steps = train_without_ray(*settings)
+    assert [one["answer"] for one in steps[-1]["samples"]] == ["one", "two"]
+    model = load_stock(result.final)
+    labels = torch.tensor([tokenizer("one")["input_ids"]])
+    begun = model.prepare_decoder_input_ids_from_labels(labels)[0, 0]
+    assert model.generation_config.decoder_start_token_id == begun == language
+    assert language in framing_ids(model.config, transformers.GenerationConfig(), tokenizer)
+
+
+def test_the_plain_templates_space_is_no_part_of_an_answer(settings, llama, tmp_path):
+    plain = shutil.copytree(llama, tmp_path / "plain")
+    (plain / "chat_template.jinja").unlink()
+    same = reward_in(tmp_path, "return [one == own for one, own in zip(completions, expected)]")
+    settings += [f"model.name={plain}", same, f"data.eval={tmp_path}/a.jsonl", "train.max_steps=30"]
+    result, steps = train_without_ray(*settings)
+    assert steps[-1]["samples"][0]["prompt"].endswith("Assistant:") and steps[-1]["eval_reward/mine"] == 1
+    assert rayft.generate(result.run, "a").answer == "one"
+    done = rayft.generate_file(result.run, ROWS[:1], tmp_path / "out.jsonl", ["parallel.in_process=true"])
+    assert json.loads(Path(done.out).read_text())["completions"] == ["one"]
 
 
 @pytest.mark.slow
@@ -137,3 +174,10 @@ def test_a_changed_reward_starts_the_best_step_and_the_patience_anew(settings, t
     result, steps = train_without_ray(*settings, reward_in(tmp_path, "return [1]"), "train.patience=1")
     assert [line["evals_since_best"] for line in steps] == [0, 1, 0, 1]
     assert result.result_step == 3
+
+
+def test_a_step_that_only_equals_the_best_reward_is_not_saved(settings, tmp_path):
+    settings += ["train.eval_every=1", "train.best_metric=eval_reward/mine", "sampling.max_tokens=1"]
+    settings += ["train.max_steps=4", "checkpoint.every_steps=100", "checkpoint.keep=4"]
+    result, _ = train_without_ray(*settings, reward_in(tmp_path, "return [5]"))
+    assert CheckpointStore(open_folder(result.run)).steps() == [1, 4]
