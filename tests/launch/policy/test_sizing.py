@@ -216,6 +216,7 @@ def test_data_too_long_to_be_shared_is_refused_before_nodes_are_asked_for(tmp_pa
         write_rows(tmp_path / "a.jsonl", token_rows(4)),
     )
     opening = Opening(tiny_config(model, tmp_path, f"data.train={data}", "parallel.sequence=2"))
-    monkeypatch.setattr(opening.examples, "prepare", lambda *_, **__: SimpleNamespace(longest=24))
+    prepared = SimpleNamespace(longest=24, has_images=False)
+    monkeypatch.setattr(opening.examples, "prepare", lambda *_, **__: prepared)
     with pytest.raises(ConfigError, match="depends on the longest example"):
         opening.prepare_data(Console())
