@@ -117,6 +117,7 @@ def test_lora_finds_the_linear_layers_of_other_families(family, strategy, tmp_pa
     ("family", "sizes", "strategy", "tuning"),
     [("t5", T5, "fsdp", "lora"), ("t5", T5, "zero3", "full"), ("bart", BART, "fsdp", "full")],
 )
+@pytest.mark.slow
 def test_an_encoder_decoder_equals_the_plain_loop(family, sizes, strategy, tuning, tmp_path):
     folder = save_model(tmp_path / "model", family, sizes, vocab_size=VOCABULARY, decoder_start_token_id=0)
     pairs = zip(token_rows(17), token_rows(17, seed=1, longest=9), strict=True)

@@ -56,6 +56,7 @@ def bytes_read_in_restoring(send, job, feed):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="counts bytes through /proc")
+@pytest.mark.slow
 def test_the_bytes_that_a_rank_writes_and_reads_fall_with_the_number_of_ranks(rows, tmp_path):
     folder, written, read = save_model(tmp_path / "model", hidden_size=256, intermediate_size=512), {}, {}
     for workers in (1, 3):

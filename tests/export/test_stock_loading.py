@@ -53,6 +53,7 @@ ADDED = "model.add_tokens=[<x>,<y>]"
         ("bart", "lora.targets=[q_proj,lm_head]", False),
     ],
 )
+@pytest.mark.slow
 def test_final_and_a_merged_export_give_the_logged_loss(tmp_path, monkeypatch, kind, settings, stays_tied):
     monkeypatch.setattr(full_model, "FILE_BYTES", 40_000)  # several files, as a real model has
     model = save_model(tmp_path / "model", **MODELS[kind])

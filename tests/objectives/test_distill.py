@@ -80,6 +80,7 @@ def test_it_equals_a_plain_loop(shop, tmp_path, layout, workers):
         pytest.param(["parallel.strategy=zero3"], 1, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_on_policy_it_equals_a_plain_loop_on_the_same_samples(shop, tmp_path, layout, workers):
     settings = [*distilling(shop, tmp_path), *shop.chat, f"lora.init_from={shop.folder}/prior", *layout]
     settings += ["objective.on_policy=true", "sampling.max_tokens=5", "sampling.per_prompt=2"]

@@ -72,6 +72,7 @@ def test_a_mixture_waits_no_more_than_a_dense_model_and_launches_nothing_for_eac
     assert abs(many.plan_error) < 0.1
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_budget_shrinks_to_hold_the_scores(rehearse):
     outcome = rehearse(Scenario(shallow(OTHERS["gemma2-9b"]), gpu="L4", length=4096, compiles=False))
     assert "No step is compiled" in outcome.ready["notices"][0]

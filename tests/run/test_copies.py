@@ -35,6 +35,7 @@ def test_a_copy_is_a_run_of_its_own_and_a_moved_folder_is_the_same_run(shop):
     assert extended(shop.folder / "link" / "renamed", 3) == first
 
 
+@pytest.mark.slow
 def test_a_copy_leaves_the_id_to_an_original_that_went_on_and_was_then_renamed(shop):
     shop.train("a")
     copy, first = shutil.copytree(shop.runs / "a", shop.runs / "b"), extended(shop.runs / "a", 2)

@@ -67,6 +67,7 @@ def test_eval_gives_the_reward_that_training_logged(shop):
     assert scores.trained.loss is None and "reward" in scores.base.metrics
 
 
+@pytest.mark.slow
 def test_eval_says_how_to_name_a_reward_that_was_a_python_object(shop):
     settings = [*tiny_settings(shop.base, shop.runs), *shop.grpo, shop.held_out, "name=objects"]
     config = rayft.load_config(None, [*settings, "train.max_steps=1", here := "parallel.in_process=true"])

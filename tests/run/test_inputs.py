@@ -88,6 +88,7 @@ def test_a_child_goes_on_from_the_result_that_it_began_with(shop):
     assert adapter["base_model_name_or_path"] == f"{shop.runs}/full/results/step-000003"
 
 
+@pytest.mark.slow
 def test_replacing_the_starting_adapter_does_not_change_the_reference(shop):
     with_adapter(load_model(shop.base), prior := shop.folder / "prior")
     settings = [*shop.dpo, f"lora.init_from={prior}", CONSTANT]

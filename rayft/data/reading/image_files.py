@@ -58,8 +58,8 @@ def read_image(uri: str) -> bytes:
         is_absent = isinstance(error, FileNotFoundError | NotADirectoryError | ValueError)
         if is_absent or len(name) > 255 or len(uri) > 1024:
             raise BadRow(
-                f"its image {named(uri)} is not there. Paths are relative to the data file's folder, unless "
-                "the source has an image_folder"
+                f"its image {named(uri)} is not there. Correct its path. In a data file, that is relative to "
+                "the file's folder, or to the source's image_folder"
             ) from None
         # As a bad row it could be skipped, and the data would depend on the node that read it.
         raise DataError(f"Cannot read the image {named(uri)}: {error}. Check your access to it.") from None

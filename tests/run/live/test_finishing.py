@@ -29,6 +29,7 @@ def settings(llama, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_paused_run_is_declared_finished_without_its_data_and_stays_so_until_it_grows(settings, tmp_path):
     paused, steps = train_without_ray(*settings, "train.stop_after_step=2")
     data = (tmp_path / "a.jsonl").rename(tmp_path / "away")

@@ -173,6 +173,7 @@ def kinds(tmp_path_factory, store, s3_server):
 
 
 @pytest.mark.parametrize("name", [*KINDS, "on-hub", "on-s3", "large"])
+@pytest.mark.slow
 def test_both_loaders_give_the_result_as_it_was_trained_to_be_prompted(kinds, name):
     prompt = {"t5": "say.a", "whole-t5": "say.a", "text": "a"}.get(name, QUESTION)
     assert_is(kinds.answers[name], kinds.places[name], prompt, mood="it's fine")

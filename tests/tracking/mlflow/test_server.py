@@ -129,6 +129,7 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
     assert f"{server.uri}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}" in console.said[-1]
 
 
+@pytest.mark.slow
 def test_a_server_without_logged_models_gets_the_model_among_the_runs_artifacts(relay, tmp_path):
     console, result = Lines(), result_in(LocalFolder(tmp_path / "old"), 6)
     relay.fault = lambda _, path: (
