@@ -112,7 +112,7 @@ def train_worker(prepared, config, rank, steps):
 
 def inputs(data, storage, *more):
     from rayft.config.loading import load_config
-    from rayft.run.vocabulary import vocabulary_for
+    from rayft.run.inputs.vocabulary import vocabulary_for
 
     settings = [f"model.name={MODEL}", f"data.train={data}", f"storage={storage}", *more]
     config = load_config(None, [*settings, f"train.batch_size={BATCH_SIZE}"])

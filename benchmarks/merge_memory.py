@@ -28,7 +28,7 @@ from rayft.export import full_model
 from rayft.export.exporting import export_run
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
-from rayft.run.content import samples_of
+from rayft.run.inputs.content import samples_of
 from rayft.run.record import Resolved, RunRecord
 from rayft.storage.location import open_folder
 from tests.support.tiny import SIZES, byte_tokenizer, tiny_config

@@ -32,9 +32,8 @@ if TYPE_CHECKING:
     from rayft.launch.driver import train
     from rayft.launch.ending import finish
     from rayft.launch.evaluation import Evaluation, evaluate
-    from rayft.run.live.result import Result
-    from rayft.run.status import status
-    from rayft.tracking.summary import RunSummary
+    from rayft.run.results import Result
+    from rayft.run.status import RunSummary, status
 
 # Imported on first use, so that a worker that needs only the engine needs none of their dependencies.
 _HOMES = {
@@ -42,7 +41,7 @@ _HOMES = {
     "Export": "rayft.export.exporting",
     "GeneratedFile": "rayft.launch.batch_inference",
     "Generation": "rayft.inference.generation",
-    "Result": "rayft.run.live.result",
+    "Result": "rayft.run.results",
     "evaluate": "rayft.launch.evaluation",
     "export_run": "rayft.export.exporting",
     "finish": "rayft.launch.ending",
@@ -51,7 +50,7 @@ _HOMES = {
     "load_config": "rayft.config.loading",
     "main": "rayft.cli.train",
     "status": "rayft.run.status",
-    "RunSummary": "rayft.tracking.summary",
+    "RunSummary": "rayft.run.status",
     "train": "rayft.launch.driver",
 }
 

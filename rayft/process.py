@@ -1,12 +1,14 @@
-"""This process's signals and standard streams, and starting a child that runs one of rayft's modules."""
+"""This process's signals, clock and standard streams, and starting a child that runs a rayft module."""
 
 import contextlib
 import json
 import os
+import random
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -99,3 +101,27 @@ def python_running(module: str, *arguments: str | int) -> list[str]:
     path = [*filter(None, map(str, sys.path)), str(Path(__file__).parents[1])]
     code = f"import json, sys; sys.path[:], given = json.loads(sys.argv[1]); import {module} as m"
     return [sys.executable, "-P", "-c", f"{code}; m.main(*given)", json.dumps([path, arguments])]
+
+
+class Clock:
+    """Time and background work, in one place so that a simulation can stand in for them."""
+
+    def now(self) -> float:
+        """Seconds that never go back."""
+        return time.monotonic()
+
+    def date(self) -> float:
+        """Seconds since 1970. Unlike `now`, they go on while a laptop sleeps."""
+        return time.time()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def some_seconds(self, least: float, most: float) -> float:
+        return random.SystemRandom().uniform(least, most)
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        threading.Thread(target=work, daemon=True).start()
+
+
+CLOCK = Clock()

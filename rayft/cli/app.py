@@ -1,18 +1,14 @@
 """The `rayft` command, with those of its subcommands that are short."""
 
-import dataclasses
-import json
-import shutil
 import sys
-import time
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from rayft.cli import data, doctor, plan, results, train
-from rayft.cli.conventions import ConfigArguments, JsonFlag, RunArgument, errors_as_exit_codes
-from rayft.text import printable, printable_on
+from rayft.cli import data, doctor, plan, results, status, train
+from rayft.cli.conventions import ConfigArguments, errors_as_exit_codes
+from rayft.text import printable
 
 app = typer.Typer(
     help="Fine-tune Hugging Face models on a Ray cluster whose machines come and go.",
@@ -20,33 +16,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_WIDEST_CURVE = 80
-
-
-def status_command(run: RunArgument, as_json: JsonFlag = False) -> None:
-    """Show how a run is doing, or how it ended. Given a folder of runs, list them.
-
-    Example: rayft status runs/support-bot
-    """
-    with errors_as_exit_codes():
-        print(_status_report(run, as_json))
-
-
-def _status_report(run: str, as_json: bool) -> str:
-    from rayft.run.status import runs_in, summary_and_losses
-    from rayft.tracking.status import runs_table, summary_text
-
-    if runs := runs_in(run):
-        rows = [dataclasses.asdict(one) for one in runs]
-        return json.dumps({"runs": rows}, indent=2) if as_json else printable_on(sys.stdout, runs_table(rows))
-    summary, losses = summary_and_losses(run)
-    if as_json:
-        return json.dumps(dataclasses.asdict(summary), indent=2)
-    width = min(shutil.get_terminal_size().columns, _WIDEST_CURVE)
-    ascii_only = "utf" not in (sys.stdout.encoding or "utf-8").lower()
-    text = summary_text(summary, losses, now=time.time(), width=width, ascii_only=ascii_only)
-    return printable_on(sys.stdout, text)
 
 
 def import_command(
@@ -93,7 +62,7 @@ app.command("train")(train.command)
 app.command("doctor")(doctor.command)
 app.command("plan")(plan.command)
 app.command("k8s")(k8s_command)
-app.command("status")(status_command)
+app.command("status")(status.command)
 app.command("eval")(results.eval_command)
 app.command("generate")(results.generate_command)
 app.command("export")(results.export_command)

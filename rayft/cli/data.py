@@ -102,9 +102,8 @@ def _config(arguments: list[str] | None) -> Iterator[Config]:
 
 def _for_a_new_run(config: Config) -> tuple[Config, "Vocabulary"]:
     from rayft.models.opened import OpenedModel
-    from rayft.run.defaults import with_defaults
-    from rayft.run.paths import with_absolute_paths
-    from rayft.run.vocabulary import vocabulary_for, with_data_defaults
+    from rayft.run.inputs.resolving import with_absolute_paths, with_defaults
+    from rayft.run.inputs.vocabulary import vocabulary_for, with_data_defaults
 
     config = with_defaults(with_absolute_paths(config))
     opened = OpenedModel(config.model)
@@ -116,8 +115,8 @@ def _examples_of_step(config: Config, step: int) -> tuple[list["Previewed"], "Vo
     """The run is opened as training opens it, but its folder is only read."""
     from rayft.data.feeding.feed import LocalFeed, source_rows
     from rayft.data.preparing.preview import Previewed
+    from rayft.run.inputs.vocabulary import vocabulary_for
     from rayft.run.live.opening import Opening
-    from rayft.run.vocabulary import vocabulary_for
     from rayft.tracking.console.terminal import Console
 
     opening = Opening(config)

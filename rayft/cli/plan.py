@@ -52,7 +52,7 @@ def _plan(arguments: list[str], cluster: str | None, no_data: bool) -> "Plan":
     hardware = at_hand() if cluster is None else named_cluster(cluster)
 
     from rayft.plan.planning import make_plan
-    from rayft.run.paths import with_absolute_paths
+    from rayft.run.inputs.resolving import with_absolute_paths
 
     def counts(for_an_example: int) -> list[int]:
         wanted = worker_range(config, for_an_example)

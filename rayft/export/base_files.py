@@ -17,8 +17,8 @@ from rayft.data.encoding.encoders import prompt_ids
 from rayft.data.encoding.template import PLAIN_TEMPLATE
 from rayft.data.reading.row_format import CONVERSATIONS
 from rayft.models.opened import OpenedModel
+from rayft.run.inputs.vocabulary import end_ids_of, vocabulary_for
 from rayft.run.record import RunRecord
-from rayft.run.vocabulary import end_ids_of, vocabulary_for
 
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _PROCESSORS_TEMPLATE = "chat_template.json"  # which a processor prefers

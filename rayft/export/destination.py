@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
 
 from rayft.errors import ConfigError, SetupError
-from rayft.run.inputs import INPUTS
-from rayft.run.model_folder import CONFIGS, FileList, read_file_list, standard_files
+from rayft.run.inputs.content import INPUTS
 from rayft.run.record import read_record
-from rayft.run.results import FINAL, RESULT_MANIFEST
+from rayft.run.results import CONFIGS, FINAL, RESULT_MANIFEST, FileList, read_file_list, standard_files
 from rayft.run.stored_run import StoredRun
 from rayft.storage.checkpoint_paths import CHECKPOINTS, RESULTS
 from rayft.storage.folder import Folder

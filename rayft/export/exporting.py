@@ -15,8 +15,7 @@ from rayft.export.destination import check_destination, export_into
 from rayft.export.final import final_weight_type
 from rayft.export.model_files import write_model_files
 from rayft.models.precision import DTYPES
-from rayft.run.model_folder import read_file_list, standard_files
-from rayft.run.results import result_at
+from rayft.run.results import read_file_list, result_at, standard_files
 from rayft.run.snapshot import Snapshot, StepChoice, final_snapshot
 from rayft.run.stored_run import Location, StoredRun, open_run
 from rayft.storage.folder import Folder

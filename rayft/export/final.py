@@ -12,9 +12,17 @@ from rayft.export.destination import replace_model
 from rayft.export.model_files import Spread, write_model_files
 from rayft.models.opened import OpenedModel
 from rayft.models.precision import working_dtype
-from rayft.run.model_folder import CONFIGS, FileList, read_file_list, standard_files
 from rayft.run.record import RunRecord
-from rayft.run.results import FINAL, RESULT_MANIFEST, StoredResult, result_at
+from rayft.run.results import (
+    CONFIGS,
+    FINAL,
+    RESULT_MANIFEST,
+    FileList,
+    StoredResult,
+    read_file_list,
+    result_at,
+    standard_files,
+)
 from rayft.run.snapshot import Snapshot, final_snapshot
 from rayft.storage.checkpoint_paths import RESULTS, result_name, steps_named
 from rayft.storage.folder import Folder

@@ -19,8 +19,8 @@ from rayft.export.base_files import copy_base_files, write_config
 from rayft.export.card import CARD, model_card
 from rayft.export.full_model import WrittenPart, write_weights
 from rayft.models.opened import OpenedModel
-from rayft.run.model_folder import CONFIGS
 from rayft.run.record import RunRecord
+from rayft.run.results import CONFIGS
 from rayft.run.snapshot import Snapshot
 from rayft.storage.folder import Folder
 from rayft.storage.hashing import FileHash

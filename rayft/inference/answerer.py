@@ -13,7 +13,7 @@ from rayft.errors import SetupError, damage_explained, storage_errors
 from rayft.host import usable_cores
 from rayft.inference.answer_file import Answers
 from rayft.inference.local_model import LocalModel
-from rayft.run.inputs import Inputs
+from rayft.run.inputs.content import Inputs
 from rayft.run.snapshot import Snapshot
 from rayft.run.stored_run import StoredRun
 

@@ -9,13 +9,12 @@ from rayft.data.preparing.corpus import EVAL, TRAIN
 from rayft.data.store.prepared import PreparedData
 from rayft.errors import ConfigError, DataError
 from rayft.objectives.choice import check_objective, objective_of
-from rayft.run.content import adapter_of
-from rayft.run.examples import RunExamples
-from rayft.run.inputs import Inputs, with_inputs
-from rayft.run.paths import with_absolute_paths
+from rayft.run.inputs.content import Inputs, adapter_of, with_inputs
+from rayft.run.inputs.examples import RunExamples
+from rayft.run.inputs.resolving import with_absolute_paths
+from rayft.run.inputs.vocabulary import vocabulary_for, with_lengths
 from rayft.run.record import read_record
 from rayft.run.stored_run import StoredRun
-from rayft.run.vocabulary import vocabulary_for, with_lengths
 
 _DATA_KEYS = (
     "eval",

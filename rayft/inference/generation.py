@@ -13,9 +13,9 @@ from rayft.data.encoding.encoders import prompt_for
 from rayft.errors import ConfigError, DataError, damage_explained
 from rayft.inference.eval_inputs import check_keys
 from rayft.inference.local_model import LocalModel
+from rayft.run.inputs.vocabulary import vocabulary_for
 from rayft.run.snapshot import StepChoice
 from rayft.run.stored_run import Location, StoredRun, open_run
-from rayft.run.vocabulary import vocabulary_for
 from rayft.sampling.request import room_to_answer
 from rayft.tracking.console.quiet import quiet_libraries
 

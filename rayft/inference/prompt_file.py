@@ -23,8 +23,8 @@ from rayft.data.reading.row_format import UNTEMPLATED
 from rayft.data.reading.rows import BadRow
 from rayft.errors import DataError
 from rayft.inference.answerer import Numbered
+from rayft.run.inputs.vocabulary import vocabulary_for
 from rayft.run.stored_run import StoredRun
-from rayft.run.vocabulary import vocabulary_for
 from rayft.sampling.request import room_to_answer
 from rayft.text import counted, place
 

@@ -24,7 +24,7 @@ from rayft.inference.generation import with_settings
 from rayft.inference.prompt_file import PromptFile
 from rayft.launch.cluster.connection import connection
 from rayft.process import Signals
-from rayft.run.paths import with_absolute_paths
+from rayft.run.inputs.resolving import with_absolute_paths
 from rayft.run.results import RESULT_MANIFEST
 from rayft.run.snapshot import Snapshot, StepChoice
 from rayft.run.stored_run import Location, StoredRun, open_run

@@ -13,7 +13,7 @@ from rayft.packages import check_this_machine, environment
 from rayft.process import Signals, fill_closed_streams
 from rayft.run.directory import outside_rays_working_copy
 from rayft.run.lease import Lease
-from rayft.run.live.result import Result
+from rayft.run.results import Result
 from rayft.tracking.backends.mlflow.address import tracking_uri
 from rayft.tracking.console.quiet import quiet_libraries
 from rayft.tracking.console.terminal import Console
@@ -50,8 +50,8 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None 
         # Only now: they import torch and transformers, which the check above may have found broken.
         from rayft.launch.ending import already_finished, conclusion, failure_recorded, refuse_a_broken_folder
         from rayft.launch.in_process import train_in_process
-        from rayft.run.copies import claim
         from rayft.run.live.attempt import Attempt
+        from rayft.run.live.copies import claim
         from rayft.run.live.opening import Opening
 
         until_copied = stack.enter_context(contextlib.ExitStack())

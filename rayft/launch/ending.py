@@ -23,20 +23,17 @@ from rayft.launch.policy.failures import RootCause, failure_from
 from rayft.models.opened import OpenedModel
 from rayft.objectives.choice import best_metric
 from rayft.process import Signals
-from rayft.run.content import adapter_of
-from rayft.run.copies import claim
-from rayft.run.examples import RunExamples
-from rayft.run.inputs import with_inputs
+from rayft.run.inputs.content import adapter_of, with_inputs
+from rayft.run.inputs.examples import RunExamples
+from rayft.run.inputs.vocabulary import vocabulary_for
 from rayft.run.lease import FencedFolder, Lease, LeaseLostError
 from rayft.run.live.attempt import Attempt
+from rayft.run.live.copies import claim
 from rayft.run.live.ledger import check_can_continue
-from rayft.run.live.result import Result
-from rayft.run.model_folder import is_whole
 from rayft.run.record import RunRecord, read_record
-from rayft.run.results import FINAL, StoredResult, result_at
+from rayft.run.results import FINAL, Result, StoredResult, is_whole, result_at
 from rayft.run.snapshot import Snapshot, checkpoint_snapshot, costs_of, kept_snapshots
 from rayft.run.stored_run import Location, open_run
-from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.checkpoint_paths import committed_steps
 from rayft.storage.folder import Folder
 from rayft.tracking.console.quiet import quiet_libraries

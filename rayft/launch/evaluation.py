@@ -28,13 +28,12 @@ from rayft.models.forward.limits import check_length
 from rayft.objectives.choice import answers_per_prompt, objective_of, trains_on_samples, with_samples
 from rayft.packages import check_this_machine
 from rayft.process import Signals
-from rayft.run.model_checks import check_model, check_takes_images
-from rayft.run.own_loss import LOSS, stored_loss
-from rayft.run.rewards import REWARDS, checked_rewards
+from rayft.run.inputs.functions import LOSS, REWARDS, checked_rewards, stored_loss
+from rayft.run.inputs.model_checks import check_model, check_takes_images
+from rayft.run.inputs.teacher import check_teacher_reads, check_teacher_sees, stored_teacher
+from rayft.run.inputs.vocabulary import end_ids_of, vocabulary_for, with_lengths
 from rayft.run.snapshot import StepChoice
 from rayft.run.stored_run import Location, StoredRun, open_run
-from rayft.run.teacher import check_teacher_reads, check_teacher_sees, stored_teacher
-from rayft.run.vocabulary import end_ids_of, vocabulary_for, with_lengths
 from rayft.tracking.console.quiet import quiet_libraries
 
 _SPARE_TOKENS = 18  # with the end token, twice

@@ -19,7 +19,7 @@ from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from rayft.plan.hardware import Hardware
 from rayft.plan.layouts import Layout, Scenario
-from rayft.run.teacher import teacher_config
+from rayft.run.inputs.teacher import teacher_config
 
 
 def with_sharing(supply: Supply, config: Config, opened: OpenedModel, longest_sequence: int) -> Supply:

@@ -19,7 +19,7 @@ from rayft.launch.policy.sizing import Supply
 from rayft.launch.policy.supervision import Supervision
 from rayft.launch.train import tasks
 from rayft.launch.train.ray_cluster import RayCluster, supply_for
-from rayft.run.inputs import Inputs
+from rayft.run.inputs.content import Inputs
 from rayft.run.snapshot import Snapshot
 from rayft.tracking.log.events import Notice, Waiting
 

@@ -18,8 +18,7 @@ from rayft.launch.policy.orders import ClusterSeen, Confirmed, RunSeen, ShardsUn
 from rayft.launch.policy.recovery import remembered_backoffs
 from rayft.launch.policy.sizing import Supply, sizing_notices
 from rayft.launch.policy.supervision import Supervision
-from rayft.process import Signals
-from rayft.run.clock import CLOCK, Clock
+from rayft.process import CLOCK, Clock, Signals
 from rayft.run.live.attempt import Attempt
 from rayft.tracking.log.events import Event, Notice, Stopping
 

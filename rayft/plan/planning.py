@@ -31,11 +31,10 @@ from rayft.plan.data_size import DataSize, assumed_size, data_size
 from rayft.plan.hardware import Hardware
 from rayft.plan.layouts import Layout, Scenario
 from rayft.plan.remedies import remedies
-from rayft.run.defaults import with_defaults
-from rayft.run.own_loss import checked_loss
-from rayft.run.rewards import checked_rewards
-from rayft.run.teacher import checked_teacher, teacher_config
-from rayft.run.vocabulary import vocabulary_for, with_data_defaults
+from rayft.run.inputs.functions import checked_loss, checked_rewards
+from rayft.run.inputs.resolving import with_defaults
+from rayft.run.inputs.teacher import checked_teacher, teacher_config
+from rayft.run.inputs.vocabulary import vocabulary_for, with_data_defaults
 
 
 @dataclass(frozen=True)

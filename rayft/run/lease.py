@@ -23,7 +23,7 @@ from typing import BinaryIO
 import psutil
 
 from rayft.errors import RayftError, SetupError
-from rayft.run.clock import CLOCK, Clock
+from rayft.process import CLOCK, Clock
 from rayft.storage.folder import Folder
 
 _FOLDER = ".drivers"

@@ -1,6 +1,6 @@
 """Turns the record of an earlier release into today's, by stating what it left unsaid.
 
-With `unnamed_shards.py`, this is the only code that knows how other releases trained.
+With `inputs/unnamed_shards.py`, this is the only code that knows how other releases trained.
 """
 
 import hashlib

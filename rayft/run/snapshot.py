@@ -15,8 +15,7 @@ from rayft.models.prior_adapter import adapter_keys
 from rayft.models.skeleton import Skeleton
 from rayft.models.stored import StoredWeights
 from rayft.models.tensor_files import TensorFiles
-from rayft.run.model_folder import is_whole, read_file_list, weight_files
-from rayft.run.results import FINAL, results_of
+from rayft.run.results import FINAL, is_whole, read_file_list, results_of, weight_files
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.storage.tensors import Renamed, WeightSource

@@ -10,7 +10,7 @@ from rayft.checkpoint.store import pinned
 from rayft.config.sections import Config
 from rayft.errors import ModelError, SetupError, storage_errors
 from rayft.models.opened import OpenedModel
-from rayft.run.inputs import Inputs, run_that_holds
+from rayft.run.inputs.content import Inputs, run_that_holds
 from rayft.run.lease import live_driver
 from rayft.run.record import RunRecord, read_record
 from rayft.run.snapshot import Snapshot, StepChoice, choose_snapshot

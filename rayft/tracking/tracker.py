@@ -1,18 +1,28 @@
 """The driver's one way to report: to the run's logs, to MLflow and its like, and to the console."""
 
+import contextlib
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from rayft.config.sections import Config
 from rayft.errors import SetupError, StorageOutageError
 from rayft.storage.folder import Folder
 from rayft.tracking.backends.protocol import DatasetUsed, ResultFiles
 from rayft.tracking.console.display import TrainingDisplay
+from rayft.tracking.console.quiet import users_code
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import End, Event
 from rayft.tracking.log.runlog import LogLine, RunLog
 from rayft.tracking.mirror import Mirror, optional_backends, run_info
-from rayft.tracking.on_step import Callback, OnStep
+
+Callback = Callable[[LogLine], object]
+
+_NAME = re.compile(r"\w[\w -]*([./]\w[\w -]*)*")  # as MLflow takes them
+_LONGEST_NAME = 200
+# rayft acts on these.
+_ONLY_ON_SOME_LINES = ("eval_loss", "evals_since_best", "eval_data", "best_metric", "samples")
 
 
 class Tracker:
@@ -108,3 +118,53 @@ class Tracker:
     def _forget_steps_after(self, step: int) -> None:
         while self._standing_steps and self._standing_steps[-1][0] > step:
             self._standing_steps.pop()
+
+
+class OnStep:
+    """Calls the user's `on_step`. What it raises is held until the work is saved, and ends the calls."""
+
+    def __init__(self, callback: Callback | None, warn: Callable[[str], None]) -> None:
+        self._callback, self._warn = callback, warn
+        self.raised: BaseException | None = None
+        self.own: dict[int, dict[str, float]] = {}  # by step, for those that are redone after a Stop
+        self._refused: set[str] = set()
+
+    def call(self, metrics: LogLine) -> dict[str, float]:
+        """The metrics that it adds to the line."""
+        if self._callback is not None and self.raised is None:
+            self.own.pop(metrics["step"], None)
+            try:
+                with users_code():
+                    returned = self._callback(dict(metrics))
+            except BaseException as error:  # also `sys.exit`, by which Ray Tune ends a trial
+                self.raised, returned = error, None
+            if isinstance(returned, Mapping) and (own := self._usable(returned, metrics)):
+                self.own[metrics["step"]] = own
+        return self.own.get(metrics["step"], {})
+
+    def _usable(self, returned: Mapping[Any, Any], metrics: LogLine) -> dict[str, float]:
+        own = {}
+        for key, value in returned.items():
+            if key in metrics and value is metrics[key]:
+                continue
+            if key in metrics or key in _ONLY_ON_SOME_LINES:
+                self._leave_out(key, "rayft has a metric of that name. Choose another.")
+            elif not (isinstance(key, str) and len(key) <= _LONGEST_NAME and _NAME.fullmatch(key)):
+                self._leave_out(key, "a metric's name takes letters, digits, spaces and _ - . / only.")
+            elif (number := _as_number(value)) is None:
+                self._leave_out(key, f"its value is a {type(value).__name__}. Return a number.")
+            else:
+                own[key] = number
+        return own
+
+    def _leave_out(self, key: object, why: str) -> None:
+        if repr(key) not in self._refused:
+            self._refused.add(repr(key))
+            self._warn(f"{key!r} from on_step is not logged: {why}")
+
+
+def _as_number(value: Any) -> float | None:
+    """Also from numpy's scalars and tensors of one element."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+        return None if isinstance(value, str | bytes) else float(value)
+    return None

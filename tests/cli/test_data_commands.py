@@ -11,7 +11,7 @@ from rayft.cli.data import app
 from rayft.config.loading import config_from_arguments
 from rayft.data.feeding.feed import LocalFeed
 from rayft.models.opened import OpenedModel
-from rayft.run.vocabulary import vocabulary_for
+from rayft.run.inputs.vocabulary import vocabulary_for
 from tests.data.samples import prepared_for, vocabulary, write
 
 ROWS = [{"question": f"q{number} [bold]\x1b[2J", "answer": f"a{number}"} for number in range(5)]

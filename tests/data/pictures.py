@@ -6,7 +6,7 @@ import tempfile
 
 from rayft.config.sections import ModelConfig
 from rayft.models.opened import OpenedModel
-from rayft.run.vocabulary import vocabulary_for
+from rayft.run.inputs.vocabulary import vocabulary_for
 from tests.support.tiny_vision import FAMILIES, picture, save_processor
 
 IMAGE = {"type": "image"}

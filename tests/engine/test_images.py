@@ -16,7 +16,7 @@ from rayft.errors import ConfigError, ModelError
 from rayft.models.forward import images
 from rayft.models.opened import OpenedModel
 from rayft.models.tower import Tower
-from rayft.run.model_checks import check_takes_images
+from rayft.run.inputs.model_checks import check_takes_images
 from tests.engine.test_fused import counting_lanes
 from tests.objectives.plain import prefer_plainly
 from tests.support.nf4 import rounded

@@ -7,7 +7,7 @@ from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
 from rayft.engine import loop
 from rayft.models.opened import OpenedModel
-from rayft.run.vocabulary import vocabulary_for
+from rayft.run.inputs.vocabulary import vocabulary_for
 from tests.support.ranks import QueueReporter, train_bare
 from tests.support.tiny import save_model, token_rows, write_rows
 

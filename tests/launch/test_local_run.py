@@ -14,7 +14,7 @@ import pytest
 import rayft
 from rayft.data.preparing.prepare import prepare
 from rayft.models.opened import OpenedModel
-from rayft.run.vocabulary import vocabulary_for
+from rayft.run.inputs.vocabulary import vocabulary_for
 from tests.launch.conftest import mlflow_runs, undisturbed_steps
 from tests.support.clusters import BIN, Driver, is_alive, rayft_train, read_lines, wait_until
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss

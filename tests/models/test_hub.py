@@ -19,7 +19,7 @@ from rayft.export.final import write_result
 from rayft.models.hub import fetch_model, load_architecture, local_source, small_files, weight_files
 from rayft.models.opened import OpenedModel
 from rayft.models.tensor_files import TensorFiles
-from rayft.run.content import hashes_of
+from rayft.run.inputs.content import hashes_of
 from rayft.run.live.opening import Opening
 from rayft.run.record import read_record
 from rayft.run.snapshot import checkpoint_snapshot

@@ -16,8 +16,7 @@ from rayft.engine.step_samples import StepSamples
 from rayft.errors import ConfigError, SetupError
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.objectives.choice import check_objective
-from rayft.run.own_loss import checked_loss
-from rayft.run.rewards import checked_rewards
+from rayft.run.inputs.functions import checked_loss, checked_rewards
 from tests.support.nf4 import rounded
 from tests.support.plain_loop import assert_same_steps, load_model, with_adapter
 from tests.support.ranks import ListFeed, RankError, run_engine, train_bare

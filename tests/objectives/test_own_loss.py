@@ -13,7 +13,7 @@ import torch
 
 import rayft
 from rayft.objectives.choice import check_objective
-from rayft.run.own_loss import checked_loss
+from rayft.run.inputs.functions import checked_loss
 from tests.objectives.plain import pair_rows
 from tests.run.conftest import Workshop
 from tests.support.bare_driver import train_without_ray

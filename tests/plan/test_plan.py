@@ -18,7 +18,7 @@ from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from rayft.plan import data_size
 from rayft.plan.hardware import named_cluster
-from rayft.run.vocabulary import vocabulary_for
+from rayft.run.inputs.vocabulary import vocabulary_for
 from tests.support.tiny import byte_tokenizer, save_model, token_rows, write_rows
 
 GIB = 2**30

@@ -17,7 +17,7 @@ from rayft.config.loading import load_config
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prepare import prepare
 from rayft.models.opened import OpenedModel
-from rayft.run.vocabulary import vocabulary_for
+from rayft.run.inputs.vocabulary import vocabulary_for
 from tests.release.folders import ROOT, replace_in_text_files
 from tests.support.plain_loop import load_model, train_plainly, with_adapter
 from tests.support.runs import as_rows

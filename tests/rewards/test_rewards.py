@@ -15,7 +15,7 @@ from rayft.config.validation import validated
 from rayft.errors import RewardError
 from rayft.rewards import exact_match, last_number, valid_json
 from rayft.rewards.scoring import Score, mean_scores
-from rayft.run.rewards import checked_rewards
+from rayft.run.inputs.functions import checked_rewards
 
 MESSAGES = [{"role": "user", "content": "2 + 2?"}]
 PROMPT = Prompt([5, 6], "2 + 2?", "4", {"prompt": "2 + 2?", "level": 3}, "sums.jsonl:12")

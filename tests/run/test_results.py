@@ -14,7 +14,7 @@ from rayft.errors import ConfigError, SetupError
 from rayft.export import full_model
 from rayft.export.final import keep_earlier_final, write_final, write_result
 from rayft.run.lease import FencedFolder
-from rayft.run.results import bound, read_result, results_of
+from rayft.run.results import read_result, resolve_final, results_of
 from rayft.run.stored_run import open_run
 from rayft.storage.location import open_folder
 from tests.support.bare_driver import train_without_ray
@@ -110,7 +110,7 @@ def test_a_run_that_grows_keeps_its_first_result_that_checkpoint_and_the_users_f
 ):
     first, _ = train("train.max_steps=2")
     assert (first.final, first.result) == (f"{run}/final", f"{run}/results/step-000002")
-    assert bound(f"{run}/final/") == first.result == rayft.status(run.uri).result
+    assert resolve_final(f"{run}/final/") == first.result == rayft.status(run.uri).result
     published = read_all(run / "results/step-000002")
     assert read_all(run / "final", LIST) == read_all(run / "results/step-000002", MANIFEST)
     put(run, {"final/scores.json": b"mine", "final/notes/a.txt": b"mine too"})
@@ -120,7 +120,7 @@ def test_a_run_that_grows_keeps_its_first_result_that_checkpoint_and_the_users_f
     assert read_all(run / "results/step-000002") == published
     assert (losses[2], losses[5]) == (loss_in(first.result), loss_in(second.final))
     assert (run.read("final/scores.json"), run.read("final/notes/a.txt")) == (b"mine", b"mine too")
-    assert (bound(second.final), checkpoints(run)) == (f"{run}/results/step-000005", [2, 5])
+    assert (resolve_final(second.final), checkpoints(run)) == (f"{run}/results/step-000005", [2, 5])
     assert (run / "checkpoints").children() == ["step-000002", "step-000005"]
     assert [(one.step, one.eval_loss) for one in results_of(run)] == [(2, losses[2]), (5, losses[5])]
     (run / "checkpoints").delete_all()
@@ -147,14 +147,14 @@ def test_an_edit_in_final_reaches_no_result_and_ends_the_binding(lora_run, tmp_p
     write_final(folder := open_folder(str(run)), results_of(folder)[0])
     before = contents(run / "results")
     (tmp_path / "current").symlink_to(run / "final")
-    assert bound(str(tmp_path / "current")) == f"{run}/results/step-000004"
+    assert resolve_final(str(tmp_path / "current")) == f"{run}/results/step-000004"
     with (run / "final" / WEIGHTS).open("r+b") as file:
         file.seek(-4, 2)
         file.write(b"edit")
     assert contents(run / "results") == before
     assert read_result(folder / "final") is None
     for location in (f"{run}/final", str(run), "someone/final"):
-        assert bound(location) == location
+        assert resolve_final(location) == location
 
 
 @pytest.mark.parametrize("name", ["vocab.json", "chat_template.json", "additional_chat_templates/a.jinja"])
@@ -162,7 +162,7 @@ def test_a_file_added_to_final_is_an_edit_if_a_loader_reads_it(lora_run, tmp_pat
     run = open_folder(str(lora_run.copied(tmp_path)))
     write_final(run, results_of(run)[0])
     run.write(f"final/{name}", b"{}")
-    assert bound(f"{run}/final") == f"{run}/final"
+    assert resolve_final(f"{run}/final") == f"{run}/final"
 
 
 def test_a_result_of_a_later_format_is_refused(tmp_path):
@@ -178,7 +178,7 @@ def test_an_earlier_releases_final_becomes_a_result_before_it_is_replaced(train,
     as_an_earlier_release_left_it(run)
     run.write("final/model_mine.safetensors", b"mine")
     before = read_all(run / "final")
-    assert (train("train.max_steps=2")[0].result, bound(f"{run}/final")) == (None, f"{run}/final")
+    assert (train("train.max_steps=2")[0].result, resolve_final(f"{run}/final")) == (None, f"{run}/final")
 
     result, losses = train("train.max_steps=4")
 

@@ -18,9 +18,9 @@ from rayft.data.preparing.prepare import prepare
 from rayft.execution import ExecutionPlan
 from rayft.export.final import write_final, write_result
 from rayft.models.opened import OpenedModel
+from rayft.run.inputs.vocabulary import vocabulary_for
 from rayft.run.live.opening import Opening
 from rayft.run.snapshot import checkpoint_snapshot
-from rayft.run.vocabulary import vocabulary_for
 from rayft.storage.location import open_folder
 from rayft.tracking.log.events import End
 from rayft.tracking.log.runlog import RunLog

@@ -115,6 +115,6 @@ def skeleton_of(config, dtype=torch.float32):
 
 
 def checked_model(config):
-    from rayft.run.model_checks import check_model
+    from rayft.run.inputs.model_checks import check_model
 
     return check_model(config, OpenedModel(config.model))

@@ -147,7 +147,7 @@ class NodeAgent(WatchedWorkers):
             fetch_model(config)
             small_folder = local_source(config.model.name, config.model.revision)
             if config.objective.teacher:
-                from rayft.run.teacher import teacher_config  # it imports torch
+                from rayft.run.inputs.teacher import teacher_config  # it imports torch
 
                 fetch_model(teacher_config(config) or config)
             self._cache = self._cache or NodeCache(self._cache_name)

@@ -9,9 +9,9 @@ from rayft.engine import loop
 from rayft.engine.job import Job, Outcome
 from rayft.inference import scoring
 from rayft.launch.train.worker import MailboxReporter
-from rayft.run.inputs import Inputs
+from rayft.run.inputs.content import Inputs
+from rayft.run.inputs.teacher import check_teacher_unchanged
 from rayft.run.snapshot import Snapshot
-from rayft.run.teacher import check_teacher_unchanged
 
 
 def train(

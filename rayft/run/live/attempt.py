@@ -17,7 +17,7 @@ from rayft.engine.job import Job, TeacherSource, reaches_target, reason_to_finis
 from rayft.errors import InputError, RayftError, SetupError, Stop, StorageOutageError, storage_errors
 from rayft.objectives.choice import with_samples
 from rayft.rewards.scoring import Rewards
-from rayft.run.inputs import Inputs
+from rayft.run.inputs.content import Inputs
 from rayft.run.lease import Lease
 from rayft.run.live.branching import ParentRun
 from rayft.run.live.ledger import Ledger
@@ -30,8 +30,7 @@ from rayft.tracking.console.terminal import Console
 from rayft.tracking.log import history
 from rayft.tracking.log.events import End, EndState, Finishing, Notice, Start
 from rayft.tracking.log.runlog import LogLine
-from rayft.tracking.on_step import Callback
-from rayft.tracking.tracker import Tracker
+from rayft.tracking.tracker import Callback, Tracker
 from rayft.user_code import UserFunction
 
 

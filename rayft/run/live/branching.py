@@ -15,7 +15,7 @@ from rayft.config.sections import Config
 from rayft.engine.job import learning_rate
 from rayft.errors import ConfigError, DamagedCheckpointError, InputError, storage_errors
 from rayft.models.skeleton import Skeleton
-from rayft.run.content import adapter_of
+from rayft.run.inputs.content import adapter_of
 from rayft.run.live.continuation import EXECUTION, changed_settings
 from rayft.run.record import RECORD, RunRecord, read_record
 from rayft.storage.folder import Folder

@@ -8,8 +8,8 @@ from rayft.config.validation import flattened, plain
 from rayft.data.store.prepared import LOCATION_KEYS
 from rayft.errors import ConfigError, SetupError
 from rayft.objectives.choice import objective_of
+from rayft.run.inputs.functions import BEST_METRIC, REWARDS
 from rayft.run.record import Resolved, RunRecord
-from rayft.run.rewards import BEST_METRIC, REWARDS
 
 EXECUTION = ["name", "storage", "parallel", "checkpoint", "mlflow", "wandb", "tensorboard", "k8s"]
 _FREE = [

@@ -19,11 +19,20 @@ from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import check_may_begin
 from rayft.models.tokenizer import chat_template_text, names_a_file
 from rayft.objectives.choice import check_objective, objective_of, with_samples
-from rayft.run.content import adapter_of, hashes_of, samples_of
-from rayft.run.defaults import inheriting, input_paths, requested, with_defaults
-from rayft.run.examples import RunExamples
-from rayft.run.first_stage import check_same_base
-from rayft.run.inputs import Inputs, with_inputs
+from rayft.run.inputs.content import Inputs, adapter_of, hashes_of, samples_of, with_inputs
+from rayft.run.inputs.examples import RunExamples
+from rayft.run.inputs.functions import LOSS, REWARDS, checked_loss, checked_rewards, reward_contents
+from rayft.run.inputs.init_from import check_same_base
+from rayft.run.inputs.model_checks import check_model, check_takes_images, with_experts_settled
+from rayft.run.inputs.resolving import inheriting, input_paths, requested, with_absolute_paths, with_defaults
+from rayft.run.inputs.teacher import (
+    check_teacher_reads,
+    check_teacher_sees,
+    checked_teacher,
+    teacher_contents,
+    with_teacher_pinned,
+)
+from rayft.run.inputs.vocabulary import vocabulary_for, with_data_defaults, with_lengths
 from rayft.run.live.branching import ParentRun, check_same_parent, open_parent
 from rayft.run.live.continuation import (
     carried_on,
@@ -32,19 +41,7 @@ from rayft.run.live.continuation import (
     evaluation_notice,
     growth_notice,
 )
-from rayft.run.model_checks import check_model, check_takes_images, with_experts_settled
-from rayft.run.own_loss import LOSS, checked_loss
-from rayft.run.paths import with_absolute_paths
 from rayft.run.record import Resolved, RunRecord, read_record
-from rayft.run.rewards import REWARDS, checked_rewards, reward_contents
-from rayft.run.teacher import (
-    check_teacher_reads,
-    check_teacher_sees,
-    checked_teacher,
-    teacher_contents,
-    with_teacher_pinned,
-)
-from rayft.run.vocabulary import vocabulary_for, with_data_defaults, with_lengths
 from rayft.storage.checkpoint_paths import begun_steps, committed_steps, sampled_steps
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder

@@ -9,11 +9,9 @@ from pathlib import PurePosixPath
 from rayft.config.data import STORED_PREFIX, DataConfig, Source, listed
 from rayft.data.store.prepared import PreparedData, ShardSet
 from rayft.models.repository import CONFIG
-from rayft.run.content import MODEL, config_hash, model_hashes
-from rayft.run.inputs import Inputs
-from rayft.run.model_folder import is_whole, standard_files
+from rayft.run.inputs.content import MODEL, Inputs, config_hash, model_hashes
 from rayft.run.record import RunRecord
-from rayft.run.results import FINAL, results_of
+from rayft.run.results import FINAL, is_whole, results_of, standard_files
 from rayft.storage.folder import Folder
 from rayft.storage.hashing import FileHash, sha256_of
 from rayft.storage.location import open_folder

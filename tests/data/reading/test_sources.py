@@ -19,8 +19,8 @@ from rayft.data.preparing.prepare import check_sources, is_prepared
 from rayft.data.reading.sources import find_files
 from rayft.data.reading.transforms import transform_from
 from rayft.errors import ConfigError, DataError
+from rayft.run.inputs.resolving import with_absolute_paths
 from rayft.run.live.opening import Opening
-from rayft.run.paths import with_absolute_paths
 from rayft.run.record import read_record
 from rayft.tracking.console.terminal import Console
 from tests.data.reading.test_files import numbers, plainly, saved, seen

@@ -5,7 +5,7 @@ import itertools
 
 import greenlet
 
-from rayft.run.clock import Clock
+from rayft.process import Clock
 
 TICK_S = 1.0
 

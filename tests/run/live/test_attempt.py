@@ -8,9 +8,8 @@ from rayft.checkpoint.store import CheckpointStore
 from rayft.config.loading import load_config
 from rayft.errors import DamagedCheckpointError, StorageOutageError
 from rayft.launch import ending
-from rayft.process import Signals
+from rayft.process import Clock, Signals
 from rayft.run import lease
-from rayft.run.clock import Clock
 from rayft.run.live.attempt import Attempt
 from rayft.run.record import Resolved, RunRecord
 from rayft.storage.location import LocalFolder

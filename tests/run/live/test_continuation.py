@@ -2,7 +2,7 @@ import pytest
 
 from rayft.config.loading import load_config
 from rayft.errors import ConfigError, SetupError
-from rayft.run.defaults import inheriting
+from rayft.run.inputs.resolving import inheriting
 from rayft.run.live.continuation import check_settings, growth_notice
 from rayft.run.record import Resolved, RunRecord, read_record
 from rayft.storage.location import LocalFolder

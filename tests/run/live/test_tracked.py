@@ -11,8 +11,8 @@ from rayft.data.preparing.prepare import prepare
 from rayft.data.store.prepared import PreparedData, ShardSet
 from rayft.framing import Framing
 from rayft.models.opened import OpenedModel
+from rayft.run.inputs.vocabulary import vocabulary_for
 from rayft.run.live.tracked import tracked_datasets
-from rayft.run.vocabulary import vocabulary_for
 from tests.support.tiny import tiny_config, token_rows, write_rows
 
 

@@ -8,16 +8,16 @@ import pytest
 from typer.testing import CliRunner
 
 from rayft.cli.app import app
+from rayft.cli.status import draw_curve
 from rayft.config.loading import RECORD_KEY, load_config
-from rayft.run.defaults import with_defaults
+from rayft.run.inputs.resolving import with_defaults
 from rayft.run.lease import Lease
 from rayft.run.record import Resolved, RunRecord
+from rayft.run.status import summarise
 from rayft.storage.location import LocalFolder, open_folder
 from rayft.tracking.backends.mlflow.address import MlflowLink, write_link
 from rayft.tracking.log.events import End, Failed, Recovered, Saved, Start, event_from
 from rayft.tracking.log.runlog import RunLog
-from rayft.tracking.status import draw_curve
-from rayft.tracking.summary import summarise
 from tests.tracking.drivers import metrics
 
 

@@ -20,8 +20,7 @@ from rayft.models.repository import small_files_in
 from rayft.models.skeleton import build_skeleton
 from rayft.models.tensor_files import prior_files
 from rayft.models.tokenizer import chat_template_text, load_tokenizer
-from rayft.run.content import MODEL, model_sample
-from rayft.run.inputs import INPUTS, Inputs, run_that_holds, with_inputs
+from rayft.run.inputs.content import INPUTS, MODEL, Inputs, model_sample, run_that_holds, with_inputs
 from rayft.run.record import RunRecord, has_record, read_record
 from rayft.storage.folder import Folder
 
@@ -32,7 +31,7 @@ _UNTEMPLATED = {"text", "pre-tokenized", WHOLE_TEXTS}
 _PROBE = " It's a Café,  2024:\n\t½ 語"  # shows case, spacing, digits and Unicode forms
 
 
-def with_first_stage(config: Config) -> Config:
+def with_adapter_settings(config: Config) -> Config:
     """Fills in the adapter's settings, and refuses contrary ones. The config's paths are absolute."""
     if not (config.lora and (source := config.lora.init_from)):
         return config

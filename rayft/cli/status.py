@@ -1,15 +1,23 @@
-"""What `rayft status` prints: one run with its loss curve, or a table of several."""
+"""`rayft status`: one run with its loss curve, or a table of several."""
 
+import dataclasses
 import itertools
 import json
+import shutil
 import statistics
+import sys
+import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rayft.text import aligned, counted, printable
+from rayft.cli.conventions import JsonFlag, RunArgument, errors_as_exit_codes
+from rayft.text import aligned, counted, printable, printable_on
 from rayft.tracking.console import wording
-from rayft.tracking.summary import PastFailure, RunSummary
 
+if TYPE_CHECKING:
+    from rayft.run.status import PastFailure, RunSummary
+
+_WIDEST_CURVE = 80
 _CURVE_HEIGHT = 8
 _LONGEST_LIST = 8
 _LABEL_WIDTH = 13
@@ -19,8 +27,33 @@ _DOT_BITS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # by row, 
 _AXIS_WIDTH = 8
 
 
+def command(run: RunArgument, as_json: JsonFlag = False) -> None:
+    """Show how a run is doing, or how it ended. Given a folder of runs, list them.
+
+    Example: rayft status runs/support-bot
+    """
+    with errors_as_exit_codes():
+        print(_report(run, as_json))
+
+
+def _report(run: str, as_json: bool) -> str:
+    from rayft.cli.status import runs_table, summary_text
+    from rayft.run.status import runs_in, summary_and_losses
+
+    if runs := runs_in(run):
+        rows = [dataclasses.asdict(one) for one in runs]
+        return json.dumps({"runs": rows}, indent=2) if as_json else printable_on(sys.stdout, runs_table(rows))
+    summary, losses = summary_and_losses(run)
+    if as_json:
+        return json.dumps(dataclasses.asdict(summary), indent=2)
+    width = min(shutil.get_terminal_size().columns, _WIDEST_CURVE)
+    ascii_only = "utf" not in (sys.stdout.encoding or "utf-8").lower()
+    text = summary_text(summary, losses, now=time.time(), width=width, ascii_only=ascii_only)
+    return printable_on(sys.stdout, text)
+
+
 def summary_text(
-    summary: RunSummary, losses: Sequence[tuple[int, float]], *, now: float, width: int, ascii_only: bool
+    summary: "RunSummary", losses: Sequence[tuple[int, float]], *, now: float, width: int, ascii_only: bool
 ) -> str:
     lines = [
         f"{'' if index else label:<{_LABEL_WIDTH}}{line}"
@@ -31,7 +64,7 @@ def summary_text(
     return "\n".join([*lines, "", *curve] if curve else lines)
 
 
-def _rows(summary: RunSummary, now: float) -> Iterator[tuple[str, list[str]]]:
+def _rows(summary: "RunSummary", now: float) -> Iterator[tuple[str, list[str]]]:
     yield "Run", [summary.run]
     cause = wording.first_line(summary.cause)
     yield "State", [f"{summary.state}: {cause}" if cause else summary.state]
@@ -65,7 +98,7 @@ def _rows(summary: RunSummary, now: float) -> Iterator[tuple[str, list[str]]]:
         yield "Next", [wording.HOW_TO_CONTINUE[summary.state]]
 
 
-def _progress(summary: RunSummary, now: float) -> str:
+def _progress(summary: "RunSummary", now: float) -> str:
     text = f"step {summary.step}"
     if summary.total_steps:
         text += f" of {summary.total_steps} ({100 * summary.step // summary.total_steps}%)"
@@ -76,7 +109,7 @@ def _progress(summary: RunSummary, now: float) -> str:
     return text
 
 
-def _failure(failure: PastFailure, now: float) -> str:
+def _failure(failure: "PastFailure", now: float) -> str:
     notes = [_ago(failure.time, now), *map(str, failure.nodes)]
     if failure.seconds is not None:
         notes.append(f"recovered in {wording.duration(failure.seconds)}")
@@ -89,8 +122,8 @@ def _failure(failure: PastFailure, now: float) -> str:
     return f"{text}\n  {', '.join(phases)}" if phases else text
 
 
-def _ago(time: float, now: float) -> str:
-    return f"{wording.duration(max(now - time, 0))} ago"
+def _ago(then: float, now: float) -> str:
+    return f"{wording.duration(max(now - then, 0))} ago"
 
 
 def _latest(lines: list[str]) -> list[str]:

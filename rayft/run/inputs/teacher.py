@@ -13,11 +13,11 @@ from rayft.models.hub import hub_commit, is_adapter, is_folder
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from rayft.models.tower import trial_image
-from rayft.run.content import hashes_of, json_digest
-from rayft.run.first_stage import base_of, check_same_base, with_first_stage
-from rayft.run.model_checks import check_takes_images, check_weights
+from rayft.run.inputs.content import hashes_of, json_digest
+from rayft.run.inputs.init_from import base_of, check_same_base, with_adapter_settings
+from rayft.run.inputs.model_checks import check_takes_images, check_weights
 from rayft.run.record import RunRecord, has_record
-from rayft.run.results import FINAL, bound
+from rayft.run.results import FINAL, resolve_final
 from rayft.storage.location import open_folder
 
 TEACHER, _BASE = "objective.teacher", "objective.teacher's base"
@@ -34,7 +34,7 @@ def with_teacher_pinned(config: Config) -> Config:
         elif has_record(open_folder(name)):
             raise ConfigError(f"{TEACHER}: {name} is a run. Give its result: {name}/{FINAL}.")
         else:
-            name = bound(name)
+            name = resolve_final(name)
     return dataclasses.replace(config, objective=dataclasses.replace(config.objective, teacher=name))
 
 
@@ -50,7 +50,7 @@ def teacher_config(config: Config, stored: RunRecord | None = None) -> Config | 
                     f"{TEACHER}: an adapter takes no revision. Download it, and give its folder."
                 )
             model, lora = ModelConfig(name=base_of(model.name)), LoraConfig(init_from=model.name)
-        own = with_first_stage(Config(model=model, lora=lora, data=config.data, storage=config.storage))
+        own = with_adapter_settings(Config(model=model, lora=lora, data=config.data, storage=config.storage))
         # Someone else's adapter names no commit of its base, so it keeps the one that the run began with.
         name, _, commit = ((stored and stored.resolved.contents.get(_BASE)) or "").partition("@")
         is_kept = lora and name == own.model.name and not _COMMIT.fullmatch(own.model.revision or "")

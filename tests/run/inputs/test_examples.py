@@ -14,7 +14,7 @@ import rayft
 from rayft.data.preparing import cache, parts
 from rayft.data.reading.source_file import SourceFile
 from rayft.inference.eval_inputs import EvalData, eval_config
-from rayft.run import unnamed_shards
+from rayft.run.inputs import unnamed_shards
 from rayft.run.live.opening import Opening
 from rayft.run.record import read_record
 from rayft.run.stored_run import open_run

@@ -30,9 +30,9 @@ from rayft.data.store.prepared import Origin, PreparedData
 from rayft.data.store.shards import MANIFEST
 from rayft.errors import ConfigError, DataError, RayftError, storage_errors
 from rayft.models.tokenizer import chat_template_text
-from rayft.run import unnamed_shards
+from rayft.run.inputs import unnamed_shards
+from rayft.run.inputs.vocabulary import end_ids_of
 from rayft.run.record import RunRecord
-from rayft.run.vocabulary import end_ids_of
 from rayft.storage.folder import Folder
 
 Say = Callable[[str], None]

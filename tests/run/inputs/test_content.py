@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 
 import rayft
-from rayft.run.inputs import Inputs
+from rayft.run.inputs.content import Inputs
 from rayft.run.record import read_record
 from rayft.storage import hashing
 from rayft.storage.location import open_folder

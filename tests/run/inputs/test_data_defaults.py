@@ -9,7 +9,7 @@ import transformers
 from rayft.errors import ConfigError
 from rayft.models.forward.limits import context_length
 from rayft.models.opened import OpenedModel
-from rayft.run.vocabulary import vocabulary_for, with_data_defaults
+from rayft.run.inputs.vocabulary import vocabulary_for, with_data_defaults
 from tests.data.samples import examples_of
 from tests.support.bare_driver import train_without_ray
 from tests.support.hub_models import FLAN_T5, SMOLLM

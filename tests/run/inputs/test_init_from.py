@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import rayft
-from rayft.run.defaults import with_defaults
+from rayft.run.inputs.resolving import with_defaults
 from tests.run.conftest import Workshop
-from tests.run.test_inputs import edit_the_middle
+from tests.run.inputs.test_content import edit_the_middle
 from tests.support.plain_loop import load_model, mean_loss
 from tests.support.tiny import save_model, tiny_settings, token_rows
 
