@@ -7,8 +7,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rayft.config.data import Columns, DataConfig, Source
-from rayft.config.objective import ObjectiveConfig
-from rayft.config.rewards import Reward, SamplingConfig
 from rayft.config.sections import (
     CheckpointConfig,
     Config,
@@ -16,8 +14,11 @@ from rayft.config.sections import (
     LoraConfig,
     MlflowConfig,
     ModelConfig,
+    ObjectiveConfig,
     OptimizerConfig,
     ParallelConfig,
+    Reward,
+    SamplingConfig,
     TrainConfig,
     WandbConfig,
 )

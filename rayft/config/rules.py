@@ -6,8 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from rayft.config.data import listed
-from rayft.config.rewards import as_rewards
-from rayft.config.sections import Config
+from rayft.config.sections import Config, as_rewards
 from rayft.errors import ConfigError
 
 _RUN_NAME = re.compile(r"\w[\w .+@=,()-]{0,99}(?<![ .])")

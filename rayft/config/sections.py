@@ -4,14 +4,100 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from rayft.config.bounds import COUNT, FRACTION, NOT_NEGATIVE, POSITIVE, Count, Interval, OptionalCount
-from rayft.config.data import DataConfig
-from rayft.config.objective import ObjectiveConfig
-from rayft.config.rewards import RewardSettings, SamplingConfig, as_rewards
+from rayft.config.data import STORED_PREFIX, DataConfig, FromPython, TextOrObject
+
+# Each is a module of `rayft.objectives`.
+ObjectiveName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "grpo", "distill"]
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 ZERO_BUCKET_ELEMENTS = 50_000_000  # the most gradients that ZeRO-3 reduces at once
 USUAL_LORA = {"r": 16, "alpha": 32.0, "targets": "all-linear", "rslora": False, "dora": False}
 _USUAL: Any = None  # under `init_from` it stays null until that adapter has been read
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig:
+    name: ObjectiveName = "sft"
+    """`sft` learns the data's answers, and [`distill`](../guides/distillation.md) a teacher's.
+    [`grpo`](../guides/reinforcement-learning.md) learns from `rewards` for the model's own. The others learn
+    from preferred and rejected ones."""
+    loss: TextOrObject | None = None
+    """[A loss of your own](../guides/own-loss.md) in place of the objective's formula, as `file.py:function`
+    or `module:function`. In Python, also the function."""
+    beta: Annotated[float | None, NOT_NEGATIVE] = None
+    """By default 0.1, 2 for `simpo` and 0 for `grpo`. Under `dpo`, `ipo`, `kto` and `grpo`, more holds the
+    model nearer to where it began."""
+    scale_rewards: Literal["group", "step", "none"] = "group"
+    """For `grpo`: an advantage is divided by the standard deviation of its group's rewards, of the step's,
+    or by nothing."""
+    gamma: Annotated[float, NOT_NEGATIVE] = 0.5
+    """The margin that `simpo` aims for."""
+    label_smoothing: Annotated[float, Interval(0, below=0.5)] = 0.0
+    """For `dpo` and `simpo`: the share of pairs that are taken to be judged the wrong way round."""
+    sft_weight: Annotated[float, NOT_NEGATIVE] = 0.0
+    """Adds this much of the supervised loss on the preferred answers. `orpo` has a weight of 1 besides."""
+    desirable_weight: Annotated[float, POSITIVE] = 1.0
+    """For `kto`: the weight of a good answer's loss."""
+    undesirable_weight: Annotated[float, POSITIVE] = 1.0
+    """For `kto`: the weight of a bad answer's loss."""
+
+    teacher: str | None = None
+    """For [`distill`](../guides/distillation.md): a hub id, a folder or a run's result, with the student's
+    tokenizer. `ID@REVISION` takes a branch, tag or commit on the hub."""
+    on_policy: bool = False
+    """For `distill`: learn on the student's own samples, in place of the data's answers."""
+
+    def __post_init__(self) -> None:
+        if callable(self.loss):
+            object.__setattr__(self, "loss", FromPython(self.loss))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig:
+    per_prompt: OptionalCount = None
+    """Samples for each prompt. By default 8 to train under `grpo`, and else 1."""
+    max_tokens: Count = 512
+    """The most tokens in a sample. It also ends where the model's context does."""
+    temperature: Annotated[float | None, NOT_NEGATIVE] = None
+    """By default 1 for training, and 0, which is greedy, for evaluating and generating."""
+    cache_tokens: Annotated[int | None, NOT_NEGATIVE] = None
+    """Tokens whose keys and values a worker holds while it samples. By default 65,536 on a GPU and 16,384 on
+    a CPU, or fewer if memory is short. In a run, 0 leaves the model sharded, which is far slower."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reward:
+    """A reward function with settings of its own."""
+
+    function: TextOrObject
+    """`file.py:function`, `module:function`, `exact_match`, `last_number` or `valid_json`. In Python, also
+    the function."""
+    weight: float = 1.0
+    """Its factor in the sum of the rewards."""
+    name: str | None = None
+    """It is logged as `eval_reward/NAME`. By default the function's name."""
+    timeout_s: Annotated[float, POSITIVE] = 300.0
+    """How long one call may take."""
+
+    def __post_init__(self) -> None:
+        if callable(self.function):
+            object.__setattr__(self, "function", FromPython(self.function))
+
+    @property
+    def title(self) -> str:
+        return self.name or str(self.function).removeprefix(STORED_PREFIX).rpartition(":")[2].strip("<>")
+
+
+RewardSettings = TextOrObject | Reward | tuple[TextOrObject | Reward, ...]
+
+
+def as_rewards(given: Any) -> tuple[Any, ...]:
+    """A `Reward` for each name or function, whether one or a list was given."""
+    items = given if isinstance(given, list | tuple) else [] if given in (None, "") else [given]
+    return tuple(
+        Reward(function=item) if isinstance(item, str | FromPython) or callable(item) else item
+        for item in items
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

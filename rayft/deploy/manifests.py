@@ -10,8 +10,7 @@ from typing import Any
 
 from rayft.config.data import listed
 from rayft.config.loading import as_yaml
-from rayft.config.rewards import as_rewards
-from rayft.config.sections import Config, K8sConfig, ParallelConfig
+from rayft.config.sections import Config, K8sConfig, ParallelConfig, as_rewards
 from rayft.config.validation import plain
 from rayft.deploy.pods import (
     CONFIG_FOLDER,

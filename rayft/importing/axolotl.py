@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rayft.importing import training_arguments as common
-from rayft.importing.sources import PREFERENCE_COLUMNS, set_sources, sources_of
-from rayft.importing.translation import Keys, Translation
+from rayft.importing.translation import PREFERENCE_COLUMNS, Keys, Translation, set_sources, sources_of
 
 _OTHER_TASKS = {
     "reward_model": "reward models",

@@ -8,8 +8,7 @@ from typing import Any
 
 from rayft.errors import ConfigError
 from rayft.importing import training_arguments as common
-from rayft.importing.sources import PREFERENCE_COLUMNS, set_sources
-from rayft.importing.translation import Keys, Translation
+from rayft.importing.translation import PREFERENCE_COLUMNS, Keys, Translation, set_sources
 
 _COLUMNS = {"prompt": "prompt", "query": "input", "response": "completion"}
 _COLUMNS |= {name: name for name in ("messages", "system", "tools", "chosen", "rejected")}

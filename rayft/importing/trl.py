@@ -4,8 +4,7 @@ from typing import Any
 
 from rayft.errors import ConfigError
 from rayft.importing import training_arguments as common
-from rayft.importing.sources import set_sources, sources_of
-from rayft.importing.translation import Keys, Translation
+from rayft.importing.translation import Keys, Translation, set_sources, sources_of
 
 _SUPERVISED_LOSSES = ("nll", "chunked_nll", "dft")
 _OTHER_TASKS = {

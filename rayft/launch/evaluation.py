@@ -11,9 +11,8 @@ from typing import Any
 
 from rayft.batch import Prompt
 from rayft.config.data import STORED_PREFIX
-from rayft.config.rewards import as_rewards
 from rayft.config.rules import check_combinations
-from rayft.config.sections import Config
+from rayft.config.sections import Config, as_rewards
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.preparing.prompts import eval_prompts
 from rayft.data.store.prepared import PreparedData

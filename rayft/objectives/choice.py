@@ -5,8 +5,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, get_args
 
-from rayft.config.objective import ObjectiveConfig, ObjectiveName
-from rayft.config.sections import Config
+from rayft.config.sections import Config, ObjectiveConfig, ObjectiveName
 from rayft.errors import ConfigError
 
 if TYPE_CHECKING:

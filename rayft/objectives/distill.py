@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from rayft.config.objective import ObjectiveConfig
+from rayft.config.sections import ObjectiveConfig
 from rayft.objectives.objective import Count, Objective
 from rayft.objectives.scored import Scored
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rayft.batch import Sequence
-from rayft.config.objective import ObjectiveConfig
+from rayft.config.sections import ObjectiveConfig
 from rayft.objectives.objective import Count, Objective
 from rayft.objectives.scored import Scored
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rayft.batch import Example, ExampleKind, Sequence
-from rayft.config.objective import ObjectiveConfig
+from rayft.config.sections import ObjectiveConfig
 from rayft.objectives.own_loss import OwnLoss
 from rayft.objectives.scored import Scored
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from rayft.config.objective import ObjectiveConfig
+from rayft.config.sections import ObjectiveConfig
 from rayft.objectives.objective import Objective
 from rayft.objectives.own_loss import OwnLoss
 from rayft.objectives.scored import Scored

@@ -9,7 +9,7 @@ from rayft.data.encoding.recipe import Vocabulary, recipe_for
 from rayft.data.preparing.corpus import TRAIN, Corpus, find_corpora
 from rayft.data.preparing.holdout import Holdout
 from rayft.data.preparing.prepare import is_prepared, prepare
-from rayft.data.preparing.sample import Excerpt, with_holdout
+from rayft.data.preparing.preview import Excerpt, with_holdout
 from rayft.data.store.examples import Examples
 from rayft.data.store.order import quotas_for
 from rayft.framing import Framing

@@ -1,8 +1,10 @@
 """What a run will do and need, worked out from the model's config and the data. No weights are loaded."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ import torch
 from rayft.config.sections import Config, LoraConfig, total_steps
 from rayft.engine.keeping import why_not_kept
 from rayft.engine.teacher import teacher_skeleton
-from rayft.errors import ModelError
+from rayft.errors import ConfigError, InputError, ModelError
 from rayft.memory.choice import workers_for_an_example
 from rayft.memory.estimate import checkpoint_bytes
 from rayft.memory.sizes import ModelSizes, sizes_of
@@ -26,15 +28,53 @@ from rayft.objectives.choice import (
     trains_on_samples,
     with_samples,
 )
-from rayft.plan.branch import Beginning, beginning_of
 from rayft.plan.data_size import DataSize, assumed_size, data_size
 from rayft.plan.hardware import Hardware
-from rayft.plan.layouts import Layout, Scenario
-from rayft.plan.remedies import remedies
+from rayft.plan.layouts import Layout, Scenario, remedies
 from rayft.run.inputs.functions import checked_loss, checked_rewards
 from rayft.run.inputs.resolving import with_defaults
 from rayft.run.inputs.teacher import checked_teacher, teacher_config
 from rayft.run.inputs.vocabulary import vocabulary_for, with_data_defaults
+from rayft.run.record import RunRecord, read_record
+from rayft.storage.location import open_folder
+
+_CHECKPOINT = re.compile(r"(.+)/checkpoints/step-(\d+)")
+
+
+@dataclass(frozen=True)
+class Beginning:
+    step: int = 0
+    steps_on_other_data: int = 0
+    notice: str | None = None
+
+
+def beginning_of(config: Config) -> Beginning:
+    """The config's paths are absolute."""
+    if not (checkpoint := config.train.branch_from):
+        return Beginning()
+    if not (match := _CHECKPOINT.fullmatch(checkpoint)):
+        raise ConfigError(
+            f"train.branch_from: {checkpoint} is not a checkpoint. Give one inside its run's folder, "
+            "such as runs/default/checkpoints/step-000100."
+        )
+    step, parent = int(match[2]), _parent(match[1])
+    notice = f"The steps and tokens are those after step {step:,} of train.branch_from"
+    if parent is None:
+        return Beginning(step, step, f"{notice}. That run was not read, and is taken to have other data.")
+    if _order(config) != _order(parent.config):
+        return Beginning(step, step, f"{notice}, from the first epoch of this data.")
+    return Beginning(step, parent.resolved.steps_on_other_data, f"{notice}, at its place in the data.")
+
+
+def _parent(run: str) -> RunRecord | None:
+    """An object store is not asked: a plan is often made far from it, without credentials."""
+    with contextlib.suppress(OSError, InputError):
+        return None if "://" in run else read_record(open_folder(run))
+    return None
+
+
+def _order(config: Config) -> tuple[object, int]:
+    return dataclasses.replace(config.data, eval=None), config.train.batch_size
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rayft.batch import Prompt
-from rayft.config.rewards import Reward
+from rayft.config.sections import Reward
 from rayft.errors import RewardError
 from rayft.text import counted, in_one_line, without_secrets
 

@@ -9,8 +9,7 @@ import typing
 from pathlib import Path
 
 from rayft.config.data import Columns, Source
-from rayft.config.rewards import Reward
-from rayft.config.sections import USUAL_LORA, Config, LoraConfig
+from rayft.config.sections import USUAL_LORA, Config, LoraConfig, Reward
 from rayft.config.validation import plain
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "config.md"

@@ -1,10 +1,12 @@
 """Tokenized corpora under `<storage>/.shards/`, each in a folder named for all that decides its content."""
 
+import bisect
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +14,24 @@ import numpy as np
 
 from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Recipe
-from rayft.data.preparing import assembly
 from rayft.data.preparing.corpus import Corpus, with_windows
 from rayft.data.preparing.hashes import json_hash
 from rayft.data.preparing.holdout import Holdout, choose_holdout
-from rayft.data.preparing.parts import Part, facts_of, make_parts
-from rayft.data.preparing.sample import nothing_left
-from rayft.data.preparing.tally import Tally
+from rayft.data.preparing.parts import Part, examples_of, facts_of, make_parts, read_part, write_part
+from rayft.data.preparing.tally import Tally, nothing_left
 from rayft.data.preparing.workers import SMALL_BYTES, Here
-from rayft.data.store.shards import MANIFEST, Shard, Written, expected_files, written_set
+from rayft.data.store.examples import Examples
+from rayft.data.store.shards import (
+    MANIFEST,
+    SHARD_ROWS,
+    Shard,
+    Written,
+    expected_files,
+    write_shard,
+    written_set,
+)
 from rayft.errors import InputError
+from rayft.framing import Framing
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.text import without_secrets
@@ -31,6 +41,8 @@ CACHE_VERSION = 4
 IMAGES_VERSION = 1  # likewise, for what only a corpus with images has
 KEPT, HELD_OUT = "examples", "held-out"
 REPORT, _PARTS = "skipped.jsonl", "parts"
+
+Counts = dict[str, int]  # of each part's examples or tokens, by its name and in order
 
 
 @dataclass(frozen=True)
@@ -126,23 +138,23 @@ class _Draft:
         if recipe.join_text:
             tokens = {part.name: part.numbers for part in parts}
             self._tally.leftover_tokens = sum(tokens.values()) % recipe.max_length
-            self._examples = assembly.join_parts(self._parts, tokens, recipe.max_length, workers)
+            self._examples = join_parts(self._parts, tokens, recipe.max_length, workers)
         self.size = sum(self._examples.values())
         if not self.size:
             raise nothing_left(corpus, recipe, self._tally, f"{folder}/{REPORT}")
 
     def held_draws(self, holdout: Holdout) -> np.ndarray:
-        return assembly.held_draws(self._parts, self._examples, holdout, self._workers)
+        return held_draws(self._parts, self._examples, holdout, self._workers)
 
     def write(self, holdout: Holdout | None) -> Manifest:
         """The manifest is written last."""
         folder, parts, framing, workers = self._folder, self._parts, self._recipe.framing, self._workers
         kept, held = self._examples, dict[str, int]()
         if holdout:
-            kept, held = assembly.split_parts(parts, kept, holdout, workers)
+            kept, held = split_parts(parts, kept, holdout, workers)
         shards = {
-            KEPT: assembly.write_shards(folder / KEPT, parts, kept, holdout, framing, workers),
-            HELD_OUT: assembly.write_shards(folder / HELD_OUT, parts, held, None, framing, workers),
+            KEPT: write_shards(folder / KEPT, parts, kept, holdout, framing, workers),
+            HELD_OUT: write_shards(folder / HELD_OUT, parts, held, None, framing, workers),
         }
         (sets,) = workers.map(functools.partial(_written_sets, folder), [shards])
         manifest = Manifest(dataclasses.asdict(self._tally), sets)
@@ -161,3 +173,85 @@ def _write_report(folder: Folder, names: list[str], parts: list[str]) -> None:
             for file, position, cause in facts_of(folder / _PARTS, part)["bad_rows"]:
                 where = {"file": names[file], "line" if position > 0 else "row": abs(position)}
                 report.write(json.dumps({**where, "cause": without_secrets(cause)}).encode() + b"\n")
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """A range of the examples or tokens of some parts, counted from the first one's beginning."""
+
+    number: int
+    parts: list[str]
+    start: int
+    stop: int
+
+
+def join_parts(folder: Folder, tokens: Counts, length: int, workers: Here) -> Counts:
+    """Writes parts of full blocks. Each has those that begin in one of the given parts."""
+    total = sum(tokens.values()) // length * length
+    bounds = {min(-(-end // length) * length, total) for end in itertools.accumulate(tokens.values())}
+    stretches = _stretches(tokens, sorted(bounds | {0}))
+    return dict(workers.map(functools.partial(_write_blocks, folder, length), stretches))
+
+
+def held_draws(folder: Folder, examples: Counts, holdout: Holdout, workers: Here) -> np.ndarray:
+    return np.concatenate(workers.map(functools.partial(_held_draws, folder, holdout), examples))
+
+
+def split_parts(folder: Folder, examples: Counts, holdout: Holdout, workers: Here) -> tuple[Counts, Counts]:
+    """Copies what is held out into parts of its own. Returns what is left of the given parts, and those."""
+    held = workers.map(functools.partial(_write_held, folder, holdout), examples)
+    left = {name: examples[name] - count for name, (_, count) in zip(examples, held, strict=True)}
+    return left, dict(held)
+
+
+def write_shards(
+    target: Folder, folder: Folder, examples: Counts, without: Holdout | None, framing: Framing, workers: Here
+) -> list[Shard]:
+    """The counts are those that remain `without` what is held out."""
+    total = sum(examples.values())
+    stretches = _stretches(examples, [*range(0, total, SHARD_ROWS), total])
+    return workers.map(functools.partial(_write_shard, target, folder, without, framing), stretches)
+
+
+def _stretches(counts: Counts, bounds: Iterable[int]) -> Iterator[_Stretch]:
+    """One from each bound to the next."""
+    names = [name for name, count in counts.items() if count]
+    starts = list(itertools.accumulate((counts[name] for name in names), initial=0))
+    for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        first, end = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
+        yield _Stretch(number, names[first:end], start - starts[first], stop - starts[first])
+
+
+def _write_blocks(folder: Folder, length: int, stretch: _Stretch) -> tuple[str, int]:
+    documents = Examples.joined([examples_of(folder, name) for name in stretch.parts])
+    name = f"blocks-{stretch.parts[0]}-{stretch.start}.npz"
+    blocks = documents.between_tokens(stretch.start, stretch.stop).in_blocks(length)
+    write_part(folder, name, blocks)
+    return name, len(blocks)
+
+
+def _held_draws(folder: Folder, holdout: Holdout, name: str) -> np.ndarray:
+    return holdout.held_draws(*read_part(folder, name, "prompts"))
+
+
+def _write_held(folder: Folder, holdout: Holdout, name: str) -> tuple[str, int]:
+    examples = examples_of(folder, name)
+    if held := examples.where(holdout.holds(examples.prompts)):
+        write_part(folder, f"held-{name}", held)
+    return f"held-{name}", len(held)
+
+
+def _write_shard(
+    target: Folder, folder: Folder, without: Holdout | None, framing: Framing, stretch: _Stretch
+) -> Shard:
+    def batches() -> Iterator[Examples]:
+        before = 0
+        for name in stretch.parts:
+            examples = examples_of(folder, name)
+            if without:
+                examples = examples.where(~without.holds(examples.prompts))
+            places = before + np.arange(len(examples))
+            yield examples.where((stretch.start <= places) & (places < stretch.stop))
+            before += len(examples)
+
+    return write_shard(target, stretch.number, batches(), framing)

@@ -12,8 +12,7 @@ from rayft.config.sections import Config
 from rayft.data.preparing.workers import SMALL_BYTES, Here, OnCluster
 from rayft.data.reading.chunks import CHUNK_BYTES, count_rows
 from rayft.data.reading.source_file import NotAsListed, SourceFile
-from rayft.data.reading.sources import find_files
-from rayft.data.reading.splits import sliced
+from rayft.data.reading.sources import find_files, sliced
 from rayft.errors import ConfigError, DataError
 from rayft.objectives.choice import objective_of
 

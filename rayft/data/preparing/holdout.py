@@ -3,17 +3,23 @@
 Each prompt draws a number by the seed, and the lowest draws are held out until they make up the share.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from rayft.data.preparing.workers import Here
 from rayft.data.store.order import random_numbers
+from rayft.data.store.prepared import ShardSet
+from rayft.data.store.shards import read_prompts
 from rayft.errors import DataError
 from rayft.text import counted
 
 _DRAWS = 2**62
 _SPARE_EXAMPLES = 1000
+
+_FEW_EXAMPLES = 2**20
 
 
 @dataclass(frozen=True)
@@ -69,3 +75,33 @@ def none_held_out(fraction: float, examples: int) -> DataError:
         f"data.eval_fraction={fraction} holds out none of the {counted(examples, 'example')}, as all that "
         "share a prompt or a text go together. Raise it, or give data.eval in its place."
     )
+
+
+def shared_prompts(training: Sequence[ShardSet], evaluation: Sequence[ShardSet], workers: Here) -> int | None:
+    """How many of the evaluation examples have such a prompt. None if some shards do not list theirs."""
+    workers = workers if sum(shards.examples for shards in training) > _FEW_EXAMPLES else Here()
+    return workers.map(functools.partial(_count_in_shards, training), [evaluation])[0]
+
+
+def count_shared(training: Iterable[np.ndarray], evaluation: Iterable[np.ndarray]) -> int:
+    """Both are examples' prompts, in batches."""
+    distinct, counts = np.unique(np.concatenate([np.empty(0, np.uint64), *evaluation]), return_counts=True)
+    shared = np.zeros(len(distinct), bool)
+    for part in training if len(distinct) else ():
+        nearest = np.minimum(np.searchsorted(distinct, part), len(distinct) - 1)
+        shared[nearest[distinct[nearest] == part]] = True
+    return int(counts[shared].sum())
+
+
+def overlap_warning(shared: int, evaluated: int) -> str:
+    return (
+        f"{shared:,} of {counted(evaluated, 'evaluation example')} with a prompt or text that is also in the "
+        "training data: the evaluation loss will look better than it is."
+    )
+
+
+def _count_in_shards(training: Sequence[ShardSet], evaluation: Sequence[ShardSet]) -> int | None:
+    try:
+        return count_shared(read_prompts(training), read_prompts(evaluation))
+    except FileNotFoundError:
+        return None

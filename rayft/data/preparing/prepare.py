@@ -16,11 +16,9 @@ from rayft.data.preparing import cache
 from rayft.data.preparing.cache import HELD_OUT, KEPT, Manifest, cache_in
 from rayft.data.preparing.corpus import FEW_IMAGES, KEYS, TRAIN, Corpus, find_corpora
 from rayft.data.preparing.hashes import Hashes, json_hash, transformed_digest
-from rayft.data.preparing.holdout import none_held_out
+from rayft.data.preparing.holdout import none_held_out, overlap_warning, shared_prompts
 from rayft.data.preparing.image_survey import ImageSurvey, has_same_images
-from rayft.data.preparing.overlap import overlap_warning, shared_prompts
-from rayft.data.preparing.sample import nothing_left
-from rayft.data.preparing.tally import Tally
+from rayft.data.preparing.tally import Tally, nothing_left
 from rayft.data.preparing.workers import SMALL_BYTES, Here, workers_for
 from rayft.data.reading.chunks import read_chunks
 from rayft.data.store.order import quotas_for

@@ -10,6 +10,7 @@ from typing import get_args
 from rayft.config.data import Flaw
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.encoding.tokenizing import Tokenized
+from rayft.data.preparing.corpus import Corpus
 from rayft.data.reading.row_format import has_rejected_answers
 from rayft.data.reading.rows import shown
 from rayft.errors import DataError
@@ -156,3 +157,17 @@ class Tally:
             yield "it has no bad answer, so KTO only makes its answers likelier, as objective.name=sft does"
         if self.leftover_tokens:
             yield f"the last {counted(self.leftover_tokens, 'token')} left out: no full block of {limit}"
+
+
+def nothing_left(corpus: Corpus, recipe: Recipe, tally: Tally, report: str | None = None) -> DataError:
+    if not tally.rows:
+        return DataError(f"{corpus.key}: {corpus.sources[0].path} has no rows. Check the file.")
+    tally.check_flaws(corpus.key, corpus.names, recipe)
+    causes, advice = "; ".join(tally.warnings(corpus.names, recipe, report)), "Correct the rows."
+    if tally.count("too_long"):
+        limits = "data.max_length" if recipe.framing.is_causal else "the limit that they exceed"
+        may_cut = recipe.too_long == "drop" and recipe.kind != "prompts"
+        advice = f"Raise {limits}{', or set data.too_long=cut' if may_cut else ''}."
+    elif tally.leftover_tokens:
+        advice = "Lower data.max_length, or add text."
+    return DataError(f"{corpus.key}: no example remains: {causes}. {advice}")

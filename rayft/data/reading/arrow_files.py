@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from rayft.data.reading.row_format import RowFormat
 from rayft.data.reading.rows import MAX_ROW_SIZE, BadFile, BadRow, LessNulls, parse_json, plain_data, shown
-from rayft.data.reading.source_file import SourceFile
-from rayft.data.reading.streams import refuse_other_files
+from rayft.data.reading.source_file import SourceFile, refuse_other_files
 
 MAX_UNPACKED_BYTES = 2**28  # of what can only be unpacked whole
 _LIMIT = f"{MAX_UNPACKED_BYTES >> 20} MiB"

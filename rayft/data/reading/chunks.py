@@ -13,14 +13,19 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from rayft.data.reading import text_files
 from rayft.data.reading.arrow_files import arrow_batches, arrow_rows, as_stream
 from rayft.data.reading.image_files import ImageFolder
-from rayft.data.reading.json_files import json_records
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
 from rayft.data.reading.rows import NOT_UTF8, TOO_LARGE, BadFile, BadRow, RawRow, parse_row
 from rayft.data.reading.source_file import KINDS, Reading, SourceFile
-from rayft.data.reading.streams import as_text
+from rayft.data.reading.text_files import (
+    as_text,
+    document_records,
+    json_records,
+    line_records,
+    passage_records,
+    table_records,
+)
 from rayft.errors import DataError
 from rayft.text import place
 
@@ -110,17 +115,17 @@ def _records(
     # Excel saves a sheet as "Unicode text" in a .txt file of UTF-16, with tabs between the names.
     is_sheet = file.kind == "lines" and text.encoding == "utf-16" and "\t" in head.partition("\n")[0].strip()
     if file.kind == "table" or is_sheet:
-        return text_files.table_records(text, head, file.reading), None, []
+        return table_records(text, head, file.reading), None, []
     if join_text and not file.window and not file.reading.transform:
-        return text_files.passage_records(text), PASSAGES, []
+        return passage_records(text), PASSAGES, []
     if file.kind == "document":
-        return text_files.document_records(text), LINES, []
+        return document_records(text), LINES, []
     if join_text:
         raise BadFile(
             "with data.join_text a text file is one document, which a slice or a transform cannot take "
             "apart. Save its documents as JSON lines"
         )
-    return text_files.line_records(text), LINES, []
+    return line_records(text), LINES, []
 
 
 def _groups(file: SourceFile, raw: BinaryIO, join_text: bool, size: int) -> Iterator[_Piece]:

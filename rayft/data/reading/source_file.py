@@ -1,6 +1,9 @@
 """One file of a source, or rows that only the driver holds."""
 
+import bz2
+import gzip
 import io
+import lzma
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +16,7 @@ from rayft.batch import ExampleKind
 from rayft.config.data import Columns
 from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.row_format import RowFormat, detect, why_nothing_fits
-from rayft.data.reading.rows import BadRow
-from rayft.data.reading.streams import DECOMPRESSORS
+from rayft.data.reading.rows import BadFile, BadRow
 from rayft.data.reading.transforms import Transform
 from rayft.errors import DataError
 from rayft.storage.location import open_folder
@@ -25,6 +27,22 @@ KINDS = {
     **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".txt", ".text"), "lines"),
     ".md": "document",
+}
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".gzip": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda raw: pa.input_stream(raw, "zstd"),
+    ".zstd": lambda raw: pa.input_stream(raw, "zstd"),
+    ".lz4": lambda raw: pa.input_stream(raw, "lz4"),
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV UTF-8 or plain text",
+    b"\x1f\x8b": "compressed with gzip. Add .gz to its name",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
+    b"{\\rtf": "rich text. Save it as plain text",
 }
 _READ_BYTES = 2**20
 
@@ -117,7 +135,7 @@ class SourceFile:
             return io.BytesIO(file.read())
 
     def unpacked(self, raw: BinaryIO) -> Any:
-        decompressor = DECOMPRESSORS.get(f".{self.name.lower().rpartition('.')[2]}")
+        decompressor = _DECOMPRESSORS.get(f".{self.name.lower().rpartition('.')[2]}")
         return decompressor(raw) if decompressor else raw
 
     def check_as_listed(self) -> None:
@@ -144,6 +162,12 @@ class SourceFile:
         return size == self.size and time // 10**9 == self.stamp[0] // 10**9
 
 
+def refuse_other_files(start: bytes) -> None:
+    for magic, what in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise BadFile(f"it is {what}")
+
+
 def local_state(stat: Any) -> tuple[int, tuple[int, ...]]:
     return stat.st_size, (stat.st_ctime_ns, stat.st_mtime_ns)
 
@@ -160,6 +184,6 @@ def s3_filesystem(uri: str) -> Any:
 
 def suffix_of(name: str) -> str:
     stem, _, last = name.lower().rpartition("/")[2].rpartition(".")
-    if f".{last}" in DECOMPRESSORS:
+    if f".{last}" in _DECOMPRESSORS:
         stem, _, last = stem.rpartition(".")
     return f".{last}" if stem and last else ""

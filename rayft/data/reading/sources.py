@@ -1,20 +1,35 @@
-"""From a source as the config names it to the files that it stands for."""
+"""From a source as the config names it to the files that it stands for, and the split and slice of them.
 
+A hub dataset, or data given from Python, stands as one file whose rows only the driver holds.
+"""
+
+import base64
+import contextlib
 import dataclasses
+import datetime
+import decimal
+import functools
 import glob
 import io
 import json
 import os
+import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
+import pyarrow as pa
+
 from rayft.batch import ExampleKind
-from rayft.config.data import STORED_PREFIX, Columns, DataConfig, FromPython, Source, Sources
-from rayft.data.reading.held import hub_file, python_file
+from rayft.config.data import STORED_PREFIX, Columns, DataConfig, FromPython, Source, Sources, dataset_library
+from rayft.data.reading.arrow_files import arrow_rows
+from rayft.data.reading.image_files import ImageFolder
+from rayft.data.reading.rows import BadRow, plain_data
 from rayft.data.reading.source_file import (
     KINDS,
+    Held,
     Reading,
     SourceFile,
     local_state,
@@ -22,10 +37,10 @@ from rayft.data.reading.source_file import (
     s3_state,
     suffix_of,
 )
-from rayft.data.reading.splits import choose_split, files_of_split, split_and_slice
 from rayft.data.reading.transforms import transform_from
-from rayft.errors import ConfigError, DataError
+from rayft.errors import ConfigError, DataError, RayftError
 from rayft.storage.location import open_folder
+from rayft.text import in_one_line
 from rayft.user_code import with_located_file
 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
@@ -34,6 +49,19 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 _Found = dict[str, SourceFile]  # by the name within the folder; a file that was named directly has the key ''
+
+_SPLIT = re.compile(r"([^\[\]+]*)(\[.*\])?")
+# The words by which `datasets` tells a split. It takes a second to import, and needs s3fs to look into S3.
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_SHARD = re.compile(r"^data/(\w+)-[0-9]{5}-of-[0-9]{5}[^/]*$")
+
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**28
+_SAMPLE_ROWS = 100
+_UNKNOWN_BYTES = 2**26  # large enough to be given to the cluster
 
 
 def with_absolute_sources(data: DataConfig, locate: Callable[[str], str]) -> DataConfig:
@@ -199,3 +227,209 @@ def _s3_files(uri: str, reading: Reading) -> _Found | None:
     return {
         name: SourceFile(f"s3://{item.path}", *s3_state(item), reading) for name, item in found.items()
     } or None
+
+
+def split_and_slice(source: Source, key: str) -> tuple[str | None, str | None]:
+    """`train[:20%]` gives train and [:20%]. A hub dataset's slice is taken by `datasets` itself."""
+    match = _SPLIT.fullmatch((source.split or "").strip())
+    try:
+        if not match or "+" in match[0]:
+            raise ValueError
+        if match[2]:
+            sliced(match[2], 0)
+    except ValueError:
+        raise ConfigError(
+            f"{key}: split is {source.split!r}. Write a name, with a slice such as train[:20%] or "
+            "train[100:200]. To join several, list them as sources."
+        ) from None
+    return match[1] or None, match[2]
+
+
+def sliced(spelling: str, rows: int) -> range:
+    """As `datasets` rounds it."""
+    from datasets import ReadInstruction
+
+    (chosen,) = ReadInstruction.from_spec(f"all{spelling}").to_absolute({"all": rows})
+    return range(chosen.from_, chosen.to)
+
+
+def files_of_split(names: list[str], source: Source, key: str) -> list[str]:
+    """A folder gives one split. A glob, whose matches begin with a slash, does so only if one is named."""
+    named, is_glob = split_and_slice(source, key)[0], names[0].startswith("/")
+    if is_glob and not named:
+        return names
+    folder = posixpath.commonpath([posixpath.dirname(name).lstrip("/") for name in names]) if is_glob else ""
+    splits_of = _splits_of({name: name.lstrip("/").removeprefix(folder).lstrip("/") for name in names})
+    splits = sorted(set().union(*splits_of.values()))
+    if not splits or (is_glob and splits != [named] and len(splits) == 1):
+        if named not in (None, "train"):  # train is what `datasets` calls any files
+            raise ConfigError(f"{key}: {source.path} has no splits. Remove split, or name the split's files.")
+        return names
+    if not any(splits_of[name] and _is_prose(name) for name in names):
+        names = [name for name in names if not _is_prose(name) or len(splits) == 1]  # notes on the splits
+    if not named and (unclear := [name for name in names if len(splits_of[name]) != 1]):
+        raise DataError(
+            f"{key}: by its files' names, {source.path} has the splits {', '.join(splits)}, but it is not "
+            f"clear which one {unclear[0]} belongs to. Take one split with "
+            f"{key}={{path: {source.path}, split: NAME}}, or name the files with a glob or a list."
+        )
+    chosen = choose_split(splits, source, key)
+    return [name for name in names if chosen in splits_of[name]]
+
+
+def _is_prose(name: str) -> bool:
+    return KINDS.get(suffix_of(name)) in ("lines", "document")
+
+
+def _splits_of(paths: dict[str, str]) -> dict[str, set[str]]:
+    """As `datasets` tells each file's split: by its name as a shard, else its folders, else its own name.
+
+    But the first of those that names several splits goes before, so that `training/test.jsonl` is not
+    trained on along with `training/train.jsonl`.
+    """
+    readings = [
+        {name: set(_SHARD.findall(path)) for name, path in paths.items()},
+        {name: _splits_named(posixpath.dirname(path)) for name, path in paths.items()},
+        {name: _splits_named(posixpath.basename(path)) for name, path in paths.items()},
+    ]
+    return max(readings, key=lambda splits: min(len(set().union(*splits.values())), 2))
+
+
+def _splits_named(text: str) -> set[str]:
+    words = (word.removesuffix("set").removesuffix("data") for word in re.split("[-._ 0-9/]", text.lower()))
+    return {_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD}
+
+
+def choose_split(splits: list[str], source: Source, key: str) -> str:
+    usual = ["train"] if key == "data.train" else ["validation", "valid", "dev", "eval", "test"]
+    named, _ = split_and_slice(source, key)
+    for name in [named] if named else [*usual, *(splits if len(splits) == 1 else [])]:
+        if name in splits:
+            return name
+    raise DataError(
+        f"{key}: {source.path} has the splits {', '.join(splits)}. "
+        f"Choose one: {key}={{path: {source.path}, split: NAME}}"
+    )
+
+
+def hub_file(source: Source, reading: Reading, key: str) -> SourceFile:
+    from huggingface_hub.constants import HF_HOME
+
+    dataset = hub_dataset(source, key)
+    table = dataset.with_format("arrow")[:]  # mapped from the datasets cache
+    times = [Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]
+    stamp = (max(times), *times) if times else ()
+    held = Held(ImageFolder(HF_HOME, (HF_HOME,)), lambda: iter(table.to_batches()))
+    return SourceFile(source.path, table.nbytes, stamp, reading, held)
+
+
+@functools.cache
+def hub_dataset(source: Source, key: str) -> Any:
+    """The split, downloaded to the datasets cache if need be."""
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(
+            source.path, source.config, split=source.split, revision=source.revision
+        )
+        if isinstance(loaded, datasets.DatasetDict):
+            loaded = loaded[choose_split([str(name) for name in loaded], source, key)]
+    except RayftError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise DataError(
+            f"{key}: {source.path} is no file or folder here, and cannot be loaded from the hub: {cause}\n"
+            f"Check the path or id. A private dataset needs HF_TOKEN. To choose a part, write "
+            f"{key}={{path: {source.path}, config: NAME, split: NAME}}"
+        ) from None
+    return loaded
+
+
+def python_file(source: Source, given: FromPython, reading: Reading, key: str) -> SourceFile:
+    """It has no stamp, so it is read again at each start."""
+    data, library, here = given.value, dataset_library(given.value), ImageFolder(str(Path.cwd()))
+    if isinstance(data, Mapping):
+        data = data[choose_split([str(name) for name in data], source, key)]
+    elif split_and_slice(source, key)[0] not in (None, "train"):
+        raise ConfigError(f"{key}: {given} has no splits. Remove split, or give only a slice such as [:20%].")
+    if library == "ray":
+        size, held = _UNKNOWN_BYTES, Held(here, records=_RayRows(data, key).records, is_lazy=True)
+    elif library and data.format["type"] != "custom":  # which applies a function as rows are read
+        size, held = data.data.nbytes, Held(here, batches=functools.partial(_dataset_batches, data))
+    else:
+        sample = [len(_as_json(data[row])) for row in range(min(len(data), _SAMPLE_ROWS))]
+        size, held = (
+            sum(sample) * len(data) // max(len(sample), 1),
+            Held(here, records=lambda: map(_as_json, data)),
+        )
+    return SourceFile(str(given), size, (), reading, held)
+
+
+def _dataset_batches(dataset: Any) -> Iterator[pa.RecordBatch]:
+    rows = min(_BATCH_ROWS, _BATCH_BYTES * dataset.data.num_rows // (dataset.data.nbytes + 1) + 1)
+    for table in dataset.with_format("arrow").iter(rows):
+        yield from table.combine_chunks().to_batches()
+
+
+class _RayRows:
+    """Executed once and in order, so that the rows that are hashed are those that are tokenized."""
+
+    def __init__(self, dataset: Any, key: str) -> None:
+        self._dataset, self._key = dataset, key
+
+    def records(self) -> Iterator[str | BadRow]:
+        for table in self._tables():
+            for _, row in arrow_rows(table, 1):
+                yield row if isinstance(row, BadRow) else _as_json(row)
+
+    def _tables(self) -> Iterable[pa.Table]:
+        return self._materialized.iter_batches(batch_size=None, batch_format="pyarrow")
+
+    @functools.cached_property
+    def _materialized(self) -> Any:
+        try:
+            with _in_order_and_quiet(self._dataset.context):
+                return self._dataset.materialize()
+        except Exception as error:
+            raise DataError(
+                f"{self._key}: the Ray dataset fails: {in_one_line(error)}. Correct it."
+            ) from error
+
+
+@contextlib.contextmanager
+def _in_order_and_quiet(context: Any) -> Iterator[None]:
+    """The context is the user's, so it is put back."""
+    options = context.execution_options
+    before = options.preserve_order, context.enable_progress_bars, context.print_on_execution_start
+    options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = (
+        True,
+        False,
+        False,
+    )
+    try:
+        yield
+    finally:
+        options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = before
+
+
+def _as_json(row: Any) -> str:
+    try:
+        return json.dumps(row, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError, RecursionError, BadRow) as error:
+        return json.dumps(f"a row that is no plain data: {error}")  # a bad row, as it is no object
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    if isinstance(value, PIL.Image.Image | Path):
+        return plain_data(value)
+    if isinstance(value, bytes):
+        is_text = value.decode(errors="replace").encode() == value
+        return value.decode() if is_text else {"base64": base64.b64encode(value).decode()}
+    return {"a Python object": type(value).__name__}  # refused wherever it would be learned

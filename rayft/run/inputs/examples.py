@@ -15,8 +15,8 @@ from rayft.data.encoding.recipe import Vocabulary
 from rayft.data.preparing.cache import cache_in, read_manifest
 from rayft.data.preparing.corpus import KEYS, TRAIN, Corpus, corpus_of, source_groups
 from rayft.data.preparing.hashes import Hashes, transformed_digest
+from rayft.data.preparing.holdout import shared_prompts
 from rayft.data.preparing.image_survey import ImageSurvey, has_same_images
-from rayft.data.preparing.overlap import shared_prompts
 from rayft.data.preparing.prepare import (
     Cached,
     check_sources,

@@ -4,8 +4,7 @@ import dataclasses
 import hashlib
 
 import rayft.rewards
-from rayft.config.rewards import as_rewards
-from rayft.config.sections import Config
+from rayft.config.sections import Config, as_rewards
 from rayft.errors import ConfigError
 from rayft.objectives.choice import best_metric, objective_of
 from rayft.objectives.own_loss import own_loss_for

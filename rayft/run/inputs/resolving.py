@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rayft.config.data import listed
-from rayft.config.rewards import as_rewards
-from rayft.config.sections import USUAL_LORA, Config
+from rayft.config.sections import USUAL_LORA, Config, as_rewards
 from rayft.config.validation import plain
 from rayft.data.reading.sources import with_absolute_sources
 from rayft.models.hub import is_folder

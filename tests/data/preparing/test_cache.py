@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from rayft.config.data import Source
 from rayft.data.feeding.feed import LocalFeed, source_rows
-from rayft.data.preparing import assembly, corpus, parts
+from rayft.data.preparing import cache, corpus, parts
 from rayft.data.preparing.prepare import check_sources, is_prepared, prepare
 from rayft.data.reading.source_file import SourceFile
 from rayft.data.store import shards
@@ -74,7 +74,7 @@ def tiny_parts(monkeypatch):
     monkeypatch.setattr(corpus, "_PARTS", 60)
     monkeypatch.setattr(parts, "CHUNK_BYTES", 300)
     monkeypatch.setattr(shards, "SHARD_BLOCKS", 1)
-    for module in (shards, assembly):
+    for module in (shards, cache):
         monkeypatch.setattr(module, "SHARD_ROWS", 256)
 
 

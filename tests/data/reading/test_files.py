@@ -15,9 +15,8 @@ from pyarrow import feather, parquet
 
 from rayft.config.data import Source
 from rayft.data.preparing.prepare import check_sources
-from rayft.data.reading.held import hub_dataset
 from rayft.data.reading.rows import MAX_ROW_SIZE
-from rayft.data.reading.sources import with_absolute_sources
+from rayft.data.reading.sources import hub_dataset, with_absolute_sources
 from rayft.errors import ConfigError, DataError
 from tests.data import samples
 from tests.data.samples import chat, config_for, examples_of, number_of, numbered, read, vocabulary, write

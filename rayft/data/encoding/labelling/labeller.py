@@ -1,22 +1,24 @@
 """A conversation's text, the stretches of it to learn, and what the template left out."""
 
 import functools
+import re
 from dataclasses import dataclass, field
 
-from rayft.data.encoding.conversation import Conversation
-from rayft.data.encoding.labelling.bounds import Bounds, Span, answer_by_prefix
+from rayft.data.encoding.conversation import THOUGHT, Conversation, Message
+from rayft.data.encoding.labelling.bounds import Answer, Bounds, Span, answer_by_prefix
 from rayft.data.encoding.labelling.dialect import Dialect
-from rayft.data.encoding.labelling.marks import Marked
-from rayft.data.encoding.labelling.omissions import (
+from rayft.data.encoding.labelling.marks import (
     Losses,
+    Marked,
     check_unmarked_arguments,
     dropped,
     drops_schemas,
     omissions,
 )
-from rayft.data.encoding.labelling.thoughts import with_thought
 from rayft.data.encoding.template import STAND_INS, ChatTemplate, stand_ins
 from rayft.data.reading.rows import BadRow
+
+_OPENING = re.compile(r"([<\[])([\w:]{1,40}[>\]])(\s*)\Z")
 
 
 @dataclass(frozen=True)
@@ -158,3 +160,33 @@ class Labeller:
     def _repeats_prompt(self, answer: str) -> bool:
         """Whether it begins with the tag that the generation prompt ends with, as a thought does."""
         return bool(self.template.opener) and answer.startswith(self.template.opener)
+
+
+def with_thought(
+    template: ChatTemplate, text: str, answer: Answer, message: Message, *, inline: bool
+) -> tuple[str, Answer] | None:
+    """The text as the model sees and writes it, and the answer's place there. None if no thought opens."""
+    opening = _OPENING.search(answer.prompt_end[-100:])
+    if not opening or len(answer.spans) > 1:
+        return None
+    opener, closer = opening[1] + opening[2], f"{opening[1]}/{opening[2]}"
+    is_header = opener not in answer.unwritten and closer not in template.source
+    if is_header or any(closer in closing for closing in template.closings):
+        return None
+    if inline:
+        thought, found, rest = message["content"].rpartition(closer)
+        if not found:
+            return None
+        thought = thought.lstrip().removeprefix(opener)
+        thought = (
+            (thought.lstrip() if opening[3] else thought) + closer + rest[: len(rest) - len(rest.lstrip())]
+        )
+    else:
+        line_end = "\n" * ("\n" in opening[3])
+        thought = message[THOUGHT].strip() + line_end + closer + 2 * line_end
+    ((start, end),) = answer.spans
+    empty = re.compile(rf"\s*(?:(?:{re.escape(opener)})?\s*{re.escape(closer)}\s*)?").match(text, start, end)
+    resumes = empty.end() if empty else start
+    prompt = text[:start] + answer.unwritten
+    span = len(prompt), len(prompt) + len(thought) + end - resumes
+    return prompt + thought + text[resumes:], Answer([span])
