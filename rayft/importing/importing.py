@@ -124,7 +124,7 @@ def _closing_comments(work: Translation) -> Iterator[str]:
     for key, value in work.keys.left.items():
         if not work.has_adapter and key.startswith("lora_"):
             unneeded.setdefault("this run has no adapter", []).append(key)
-        elif reason := why_not_needed(key, value):
+        elif reason := _why_not_needed(key, value):
             unneeded.setdefault(reason, []).append(key)
         else:
             unknown.append(shown(key, value))
@@ -151,7 +151,7 @@ def _comment(text: str, bullet: str = "") -> list[str]:
     )
 
 
-def why_not_needed(key: str, value: Any) -> str | None:
+def _why_not_needed(key: str, value: Any) -> str | None:
     if (
         key == "plugins"
         and isinstance(value, list)

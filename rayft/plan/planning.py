@@ -42,16 +42,16 @@ _CHECKPOINT = re.compile(r"(.+)/checkpoints/step-(\d+)")
 
 
 @dataclass(frozen=True)
-class Beginning:
+class BranchStart:
     step: int = 0
     steps_on_other_data: int = 0
     notice: str | None = None
 
 
-def beginning_of(config: Config) -> Beginning:
+def _branch_start(config: Config) -> BranchStart:
     """The config's paths are absolute."""
     if not (checkpoint := config.train.branch_from):
-        return Beginning()
+        return BranchStart()
     if not (match := _CHECKPOINT.fullmatch(checkpoint)):
         raise ConfigError(
             f"train.branch_from: {checkpoint} is not a checkpoint. Give one inside its run's folder, "
@@ -60,10 +60,10 @@ def beginning_of(config: Config) -> Beginning:
     step, parent = int(match[2]), _parent(match[1])
     notice = f"The steps and tokens are those after step {step:,} of train.branch_from"
     if parent is None:
-        return Beginning(step, step, f"{notice}. That run was not read, and is taken to have other data.")
+        return BranchStart(step, step, f"{notice}. That run was not read, and is taken to have other data.")
     if _order(config) != _order(parent.config):
-        return Beginning(step, step, f"{notice}, from the first epoch of this data.")
-    return Beginning(step, parent.resolved.steps_on_other_data, f"{notice}, at its place in the data.")
+        return BranchStart(step, step, f"{notice}, from the first epoch of this data.")
+    return BranchStart(step, parent.resolved.steps_on_other_data, f"{notice}, at its place in the data.")
 
 
 def _parent(run: str) -> RunRecord | None:
@@ -151,11 +151,11 @@ def make_plan(
         notices.append(
             f"parallel.sequence does not divide {first.workers} workers, so it is set to {first.sequence}."
         )
-    beginning = beginning_of(config)
-    steps, tokens = _steps_and_tokens(config, data, beginning)
-    if beginning.notice:
+    start = _branch_start(config)
+    steps, tokens = _steps_and_tokens(config, data, start)
+    if start.notice:
         none_left = " None are left, so raise train.epochs or train.max_steps."
-        notices.append(beginning.notice + none_left * (steps == 0))
+        notices.append(start.notice + none_left * (steps == 0))
     if trains_on_samples(config):
         notices.append(
             f"A step samples {samples_per_prompt(config)} answers to each of {config.train.batch_size} "
@@ -200,21 +200,21 @@ def _lost_to_packing(skeleton: Skeleton) -> int:
     )
 
 
-def _steps_and_tokens(config: Config, data: DataSize, beginning: Beginning) -> tuple[int | None, int | None]:
+def _steps_and_tokens(config: Config, data: DataSize, start: BranchStart) -> tuple[int | None, int | None]:
     batch_size, examples, tokens = config.train.batch_size, data.examples, data.tokens
     if examples is None or tokens is None:
-        steps = config.train.max_steps and max(0, config.train.max_steps - beginning.step)
+        steps = config.train.max_steps and max(0, config.train.max_steps - start.step)
         return steps, steps and steps * batch_size * samples_per_prompt(config) * data.longest
     if trains_on_samples(config):
         tokens = samples_per_prompt(config) * examples * with_samples(config, round(tokens / examples))
     per_epoch = -(-examples // batch_size)
 
     def tokens_until(step: int) -> int:
-        epochs, more_steps = divmod(step - beginning.steps_on_other_data, per_epoch)
+        epochs, more_steps = divmod(step - start.steps_on_other_data, per_epoch)
         return epochs * tokens + more_steps * batch_size * tokens // examples
 
-    last = max(beginning.step, total_steps(config, per_epoch, beginning.steps_on_other_data))
-    return last - beginning.step, tokens_until(last) - tokens_until(beginning.step)
+    last = max(start.step, total_steps(config, per_epoch, start.steps_on_other_data))
+    return last - start.step, tokens_until(last) - tokens_until(start.step)
 
 
 def _lighter(

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import rayft
 from rayft.checkpoint.manifest import ShardCollector, ShardWritten
 from rayft.data.feeding.feed import LocalFeed
-from rayft.data.preparing.workers import Here
+from rayft.data.preparing.executors import LOCAL
 from rayft.engine import loop
 from rayft.engine.job import StepDone
 from tests.support.clusters import read_lines
@@ -34,7 +34,7 @@ def without_services():
         mock.patch("rayft.launch.cluster.connection.Connection"),
         mock.patch("rayft.launch.driver.check_this_machine"),
         mock.patch("rayft.launch.driver._spread", lambda _, __, write: [write(0, 1)]),
-        mock.patch("rayft.data.preparing.prepare.workers_for", lambda _: Here()),
+        mock.patch("rayft.data.preparing.prepare.executor_for", lambda _: LOCAL),
         mock.patch("rayft.tracking.mirror.tracking_uri", lambda config: config.mlflow.uri),
     ):
         yield

@@ -68,7 +68,7 @@ def read_row(row: dict[str, Any], row_format: RowFormat, kind: ExampleKind) -> R
             "its label of 0 may mark a bad answer. If so, set objective.name=kto, or write false to leave "
             f"the row out. To learn it all the same, set {_without(row_format, columns['label'])}"
         )
-    content = _supervised(reader) if kind == "sequences" else preference_from(reader, kind)
+    content = _supervised(reader) if kind == "sequences" else _preference_from(reader, kind)
     sides: list[Any] = [content] if isinstance(content, LeftOut) else sides_of(content)
     said = [side for side in sides if isinstance(side, Conversation)]
     if isinstance(sides[0], Text | TokenIds):
@@ -102,7 +102,7 @@ def read_prompt(row: dict[str, Any], row_format: RowFormat) -> tuple[Side | Pref
     if "text" in cells:
         cells["prompt"] = cells.pop("text")
     reader = CellReader(cells)
-    content = preference_from(reader, "labelled") if has_sides(cells) else _asked(reader)
+    content = _preference_from(reader, "labelled") if _has_sides(cells) else _asked(reader)
     assert not isinstance(content, LeftOut)
     said = [side for side in sides_of(content) if isinstance(side, Conversation)]
     _check_passed_over(reader.passed_over, columns, row_format, said)
@@ -300,7 +300,7 @@ def _unread_inside(row: dict[str, Any], row_format: RowFormat) -> set[str]:
     }
 
 
-def preference_from(reader: CellReader, kind: ExampleKind) -> Preference | LeftOut:
+def _preference_from(reader: CellReader, kind: ExampleKind) -> Preference | LeftOut:
     cells = reader.cells
     if cells.keys().isdisjoint(_SIDES):
         cells |= _candidates(cells.get("messages"))
@@ -310,7 +310,7 @@ def preference_from(reader: CellReader, kind: ExampleKind) -> Preference | LeftO
     return Preference(_pair(reader, given)) if len(given) >= (1 if kind == "labelled" else 2) else NO_ANSWER
 
 
-def has_sides(cells: dict[str, Any]) -> bool:
+def _has_sides(cells: dict[str, Any]) -> bool:
     return any(not is_missing(cells.get(name)) for name in _SIDES) or bool(_candidates(cells.get("messages")))
 
 

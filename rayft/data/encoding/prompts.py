@@ -59,7 +59,7 @@ def prompts_in(
             assert isinstance(content, Preference)
             name, prompt = WHOLE_TEXTS, _of_messages(_parted(content, side), True, False, as_taught, encoder)
         else:
-            use_template = chunk.reading.template and not (is_text and text_is_plain)
+            use_template = chunk.options.template and not (is_text and text_is_plain)
             prompt = _of_messages(_with_system(side, system), is_text, use_template, as_taught, encoder)
             remarks = side.remarks
         if not prompt.ids:

@@ -44,7 +44,7 @@ class Tokenized:
 
 def tokenize(chunk: Chunk, recipe: Recipe, keep: Callable[[Image], object] = lambda _: None) -> Tokenized:
     """Examples hold only their images' hashes. `keep` is given each of those images."""
-    encoder, result = encoder_for(recipe), Tokenized(chunk.file, chunk.progress, chunk.reading.source)
+    encoder, result = encoder_for(recipe), Tokenized(chunk.file, chunk.progress, chunk.options.source)
     kept, prompts, unused = [], [], set[str]()
     encode = _encoded_prompts if recipe.kind == "prompts" else _encoded
     if chunk.row_format and recipe.kind != "prompts":
@@ -91,7 +91,7 @@ def _encoded(
         else:
             _take_format(read.format, row_format.columns, chunk, encoder, result)
             content = with_images(content, chunk.image_folder, encoder.recipe.processor)
-            yield encoder.encode(content, chunk.reading.template), prompt_key(content)
+            yield encoder.encode(content, chunk.options.template), prompt_key(content)
 
 
 def _encoded_prompts(
@@ -124,7 +124,7 @@ def _take_format(
             f"{chunk.name}: an encoder-decoder model needs a source and a target, but these rows are "
             "plain text. Name them in data.columns.prompt and data.columns.completion."
         )
-    if recipe.uses_template([name]) and not chunk.reading.template:
+    if recipe.uses_template([name]) and not chunk.options.template:
         name += UNTEMPLATED
     if name not in result.formats:
         result.formats.append(name)

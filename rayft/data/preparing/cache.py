@@ -15,11 +15,11 @@ import numpy as np
 from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.preparing.corpus import Corpus, with_windows
+from rayft.data.preparing.executors import LOCAL, SMALL_BYTES, Executor
 from rayft.data.preparing.hashes import json_hash
 from rayft.data.preparing.holdout import Holdout, choose_holdout
 from rayft.data.preparing.parts import Part, examples_of, facts_of, make_parts, read_part, write_part
 from rayft.data.preparing.tally import Tally, nothing_left
-from rayft.data.preparing.workers import SMALL_BYTES, Here
 from rayft.data.store.examples import Examples
 from rayft.data.store.shards import (
     MANIFEST,
@@ -59,7 +59,7 @@ def cache_in(storage: str) -> Folder:
 
 def key_of(corpus: Corpus, content: str, rows: str | None, recipe: Recipe) -> str:
     """`content` is the digest of the files, and `rows` that of what their transforms give."""
-    basis = [CACHE_VERSION, recipe.digest, content, rows, corpus.readings, corpus.slices]
+    basis = [CACHE_VERSION, recipe.digest, content, rows, corpus.read_options, corpus.slices]
     of_images = [IMAGES_VERSION, recipe.image_digest, corpus.images.digest] if corpus.images else []
     return json_hash(basis + of_images)[:32]
 
@@ -90,24 +90,24 @@ def build(
     folders: list[Folder],
     config: Config,
     recipe: Recipe,
-    workers: Here,
+    executor: Executor,
     notice: Callable[[str], None],
     advance: Callable[[float], None],
 ) -> list[Manifest]:
     """Makes corpora that hold out the same prompts. `advance` is told of their bytes as they are done."""
     if sum(one.size for one in corpora) <= SMALL_BYTES and all(one.is_small for one in corpora):
-        workers = Here()
+        executor = LOCAL
     try:
         drafts, holdout = [], None
         for corpus, folder in zip(corpora, folders, strict=True):
             if folder.exists(MANIFEST) and not read_manifest(folder):
                 notice(f"{corpus.key}: the tokenized data in {folder} is damaged, and is made again.")
             advance(0)
-            corpus = with_windows(corpus, recipe.join_text, workers)
+            corpus = with_windows(corpus, recipe.join_text, executor)
             parts = make_parts(
-                folder / _PARTS, cache_in(config.storage), corpus, recipe, workers, notice, advance
+                folder / _PARTS, cache_in(config.storage), corpus, recipe, executor, notice, advance
             )
-            drafts.append(_Draft(folder, corpus, parts, recipe, workers))
+            drafts.append(_Draft(folder, corpus, parts, recipe, executor))
         if fraction := config.data.eval_fraction:
             sizes, surveys = [one.size for one in drafts], [one.held_draws for one in drafts]
             holdout = choose_holdout(fraction, config.seed, sizes, surveys)
@@ -126,19 +126,19 @@ class _Draft:
     """A corpus that is tokenized into parts, and has yet to be written as shards."""
 
     def __init__(
-        self, folder: Folder, corpus: Corpus, parts: list[Part], recipe: Recipe, workers: Here
+        self, folder: Folder, corpus: Corpus, parts: list[Part], recipe: Recipe, executor: Executor
     ) -> None:
-        self._folder, self._parts, self._recipe, self._workers = folder, folder / _PARTS, recipe, workers
+        self._folder, self._parts, self._recipe, self._workers = folder, folder / _PARTS, recipe, executor
         self._tally = Tally()
         for part in parts:
             self._tally.extend(part.tally)
         if faulty := [part.name for part in parts if part.tally.count("bad")]:
-            workers.map(functools.partial(_write_report, folder, corpus.names), [faulty])
+            executor.map(functools.partial(_write_report, folder, corpus.names), [faulty])
         self._examples = {part.name: part.examples for part in parts}
         if recipe.join_text:
             tokens = {part.name: part.numbers for part in parts}
             self._tally.leftover_tokens = sum(tokens.values()) % recipe.max_length
-            self._examples = join_parts(self._parts, tokens, recipe.max_length, workers)
+            self._examples = _join_parts(self._parts, tokens, recipe.max_length, executor)
         self.size = sum(self._examples.values())
         if not self.size:
             raise nothing_left(corpus, recipe, self._tally, f"{folder}/{REPORT}")
@@ -148,15 +148,15 @@ class _Draft:
 
     def write(self, holdout: Holdout | None) -> Manifest:
         """The manifest is written last."""
-        folder, parts, framing, workers = self._folder, self._parts, self._recipe.framing, self._workers
+        folder, parts, framing, executor = self._folder, self._parts, self._recipe.framing, self._workers
         kept, held = self._examples, dict[str, int]()
         if holdout:
-            kept, held = split_parts(parts, kept, holdout, workers)
+            kept, held = _split_parts(parts, kept, holdout, executor)
         shards = {
-            KEPT: write_shards(folder / KEPT, parts, kept, holdout, framing, workers),
-            HELD_OUT: write_shards(folder / HELD_OUT, parts, held, None, framing, workers),
+            KEPT: _write_shards(folder / KEPT, parts, kept, holdout, framing, executor),
+            HELD_OUT: _write_shards(folder / HELD_OUT, parts, held, None, framing, executor),
         }
-        (sets,) = workers.map(functools.partial(_written_sets, folder), [shards])
+        (sets,) = executor.map(functools.partial(_written_sets, folder), [shards])
         manifest = Manifest(dataclasses.asdict(self._tally), sets)
         stored = dataclasses.asdict(manifest)
         folder.write(MANIFEST, json.dumps({**stored, "checksum": json_hash(stored)}, sort_keys=True).encode())
@@ -185,32 +185,39 @@ class _Stretch:
     stop: int
 
 
-def join_parts(folder: Folder, tokens: Counts, length: int, workers: Here) -> Counts:
+def _join_parts(folder: Folder, tokens: Counts, length: int, executor: Executor) -> Counts:
     """Writes parts of full blocks. Each has those that begin in one of the given parts."""
     total = sum(tokens.values()) // length * length
     bounds = {min(-(-end // length) * length, total) for end in itertools.accumulate(tokens.values())}
     stretches = _stretches(tokens, sorted(bounds | {0}))
-    return dict(workers.map(functools.partial(_write_blocks, folder, length), stretches))
+    return dict(executor.map(functools.partial(_write_blocks, folder, length), stretches))
 
 
-def held_draws(folder: Folder, examples: Counts, holdout: Holdout, workers: Here) -> np.ndarray:
-    return np.concatenate(workers.map(functools.partial(_held_draws, folder, holdout), examples))
+def held_draws(folder: Folder, examples: Counts, holdout: Holdout, executor: Executor) -> np.ndarray:
+    return np.concatenate(executor.map(functools.partial(_held_draws, folder, holdout), examples))
 
 
-def split_parts(folder: Folder, examples: Counts, holdout: Holdout, workers: Here) -> tuple[Counts, Counts]:
+def _split_parts(
+    folder: Folder, examples: Counts, holdout: Holdout, executor: Executor
+) -> tuple[Counts, Counts]:
     """Copies what is held out into parts of its own. Returns what is left of the given parts, and those."""
-    held = workers.map(functools.partial(_write_held, folder, holdout), examples)
+    held = executor.map(functools.partial(_write_held, folder, holdout), examples)
     left = {name: examples[name] - count for name, (_, count) in zip(examples, held, strict=True)}
     return left, dict(held)
 
 
-def write_shards(
-    target: Folder, folder: Folder, examples: Counts, without: Holdout | None, framing: Framing, workers: Here
+def _write_shards(
+    target: Folder,
+    folder: Folder,
+    examples: Counts,
+    without: Holdout | None,
+    framing: Framing,
+    executor: Executor,
 ) -> list[Shard]:
     """The counts are those that remain `without` what is held out."""
     total = sum(examples.values())
     stretches = _stretches(examples, [*range(0, total, SHARD_ROWS), total])
-    return workers.map(functools.partial(_write_shard, target, folder, without, framing), stretches)
+    return executor.map(functools.partial(_write_shard, target, folder, without, framing), stretches)
 
 
 def _stretches(counts: Counts, bounds: Iterable[int]) -> Iterator[_Stretch]:

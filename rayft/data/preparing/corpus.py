@@ -1,4 +1,4 @@
-"""A config's sources as lists of files, and the pieces in which those are handed to tasks."""
+"""A config's sources as lists of files, and the groups in which those are handed to tasks."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from rayft.config.data import DataConfig, Source, listed
 from rayft.config.sections import Config
-from rayft.data.preparing.workers import SMALL_BYTES, Here, OnCluster
+from rayft.data.preparing.executors import SMALL_BYTES, Executor, RayExecutor
 from rayft.data.reading.chunks import CHUNK_BYTES, count_rows
 from rayft.data.reading.source_file import NotAsListed, SourceFile
 from rayft.data.reading.sources import find_files, sliced
@@ -26,7 +26,7 @@ _IMAGES_IN_A_PART = 64
 _NOT_IN_KEY = ("source", "transform", "kind", "as_prompts", "image_folder")
 
 R = TypeVar("R")
-Piece = list[tuple[int, SourceFile]]  # files that follow each other, with their numbers
+FileGroup = list[tuple[int, SourceFile]]  # files that follow each other, with their numbers
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class Corpus:
         return [file.name for file in self.files]
 
     @property
-    def readings(self) -> list[tuple[str, dict[str, Any]]]:
+    def read_options(self) -> list[tuple[str, dict[str, Any]]]:
         """How each file is read, for the cache's keys. A column of images counts only if it is named."""
         found = []
         for file in self.files:
-            reading = {name: one for name, one in vars(file.reading).items() if name not in _NOT_IN_KEY}
-            columns = {part: one for part, one in vars(reading["columns"]).items() if one or part != "images"}
-            found.append((file.suffix, reading | {"columns": columns}))
+            options = {name: one for name, one in vars(file.options).items() if name not in _NOT_IN_KEY}
+            columns = {part: one for part, one in vars(options["columns"]).items() if one or part != "images"}
+            found.append((file.suffix, options | {"columns": columns}))
         return found
 
     @property
@@ -115,38 +115,38 @@ def corpus_of(config: Config, key: str, sources: list[Source]) -> Corpus:
     return Corpus(key, sources, files, slices)
 
 
-def pieces_of(files: Piece, size: int) -> Iterator[Piece]:
-    """Small files go together until they have that many bytes. Held rows go alone."""
-    piece: Piece = []
+def file_groups(files: FileGroup, size: int) -> Iterator[FileGroup]:
+    """Small files go together until they have that many bytes. Rows in memory go alone."""
+    group: FileGroup = []
     total = 0
     for number, file in files:
-        if piece and (total >= size or file.held or piece[-1][1].held):
-            yield piece
-            piece, total = [], 0
-        piece.append((number, file))
+        if group and (total >= size or file.in_memory or group[-1][1].in_memory):
+            yield group
+            group, total = [], 0
+        group.append((number, file))
         total += file.size + _FILE_BYTES
-    if piece:
-        yield piece
+    if group:
+        yield group
 
 
-def surveyed(measure: Callable[[SourceFile], R], files: list[SourceFile], workers: Here) -> list[R]:
+def map_files(measure: Callable[[SourceFile], R], files: list[SourceFile], executor: Executor) -> list[R]:
     """`measure` of each file: by tasks where they can see it, and else by this process."""
-    visible = [(number, file) for number, file in enumerate(files) if not file.held]
+    visible = [(number, file) for number, file in enumerate(files) if not file.in_memory]
     found: dict[int, R] = {}
-    if isinstance(workers, OnCluster) and (size := sum(file.size for _, file in visible)) > SMALL_BYTES:
-        pieces = pieces_of(visible, (size + _FILE_BYTES * len(visible)) // (4 * workers.slots()))
-        for results in workers.map(functools.partial(_where_seen, measure), pieces):
+    if isinstance(executor, RayExecutor) and (size := sum(file.size for _, file in visible)) > SMALL_BYTES:
+        groups = file_groups(visible, (size + _FILE_BYTES * len(visible)) // (4 * executor.slots()))
+        for results in executor.map(functools.partial(_where_seen, measure), groups):
             found |= results
     return [
         found[number] if number in found else _measured(measure, file) for number, file in enumerate(files)
     ]
 
 
-def with_windows(corpus: Corpus, join_text: bool, workers: Here) -> Corpus:
+def with_windows(corpus: Corpus, join_text: bool, executor: Executor) -> Corpus:
     """With each slice worked out into the rows of each file, which takes counting them."""
     files = list(corpus.files)
     for first, end, spelling in corpus.slices:
-        counts = surveyed(functools.partial(count_rows, join_text=join_text), files[first:end], workers)
+        counts = map_files(functools.partial(count_rows, join_text=join_text), files[first:end], executor)
         total = sum(counts)
         chosen, before = sliced(spelling, total), 0
         if not chosen and total:
@@ -158,10 +158,10 @@ def with_windows(corpus: Corpus, join_text: bool, workers: Here) -> Corpus:
     return dataclasses.replace(corpus, files=files)
 
 
-def _where_seen(measure: Callable[[SourceFile], R], piece: Piece) -> dict[int, R]:
+def _where_seen(measure: Callable[[SourceFile], R], group: FileGroup) -> dict[int, R]:
     results = {}
     with contextlib.suppress(NotAsListed):
-        for number, file in piece:
+        for number, file in group:
             results[number] = _measured(measure, file)
     return results
 

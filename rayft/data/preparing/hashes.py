@@ -10,9 +10,9 @@ import time
 
 import pyarrow as pa
 
-from rayft.data.preparing.corpus import Corpus, surveyed, with_windows
+from rayft.data.preparing.corpus import Corpus, map_files, with_windows
+from rayft.data.preparing.executors import SMALL_BYTES, Executor
 from rayft.data.preparing.parts import Bundle, each_bundle
-from rayft.data.preparing.workers import SMALL_BYTES, Here
 from rayft.data.reading.rows import BadRow
 from rayft.data.reading.source_file import SourceFile
 from rayft.errors import DataError
@@ -26,27 +26,27 @@ def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=vars).encode()).hexdigest()
 
 
-def transformed_digest(corpus: Corpus, join_text: bool, workers: Here) -> str | None:
+def transformed_digest(corpus: Corpus, join_text: bool, executor: Executor) -> str | None:
     """Calls the corpus's transforms on every row. None if it has none."""
     if not corpus.has_transform:
         return None
-    corpus = with_windows(corpus, join_text, workers)
-    files = [(number, file) for number, file in enumerate(corpus.files) if file.reading.transform]
+    corpus = with_windows(corpus, join_text, executor)
+    files = [(number, file) for number, file in enumerate(corpus.files) if file.options.transform]
     # A sum does not depend on how the rows were bundled.
-    return json_hash(sum(each_bundle(_sum_of_rows, corpus, files, join_text, workers)))[:32]
+    return json_hash(sum(each_bundle(_sum_of_rows, corpus, files, join_text, executor)))[:32]
 
 
-class Hashes:
+class FileHashes:
     """One note for each source holds those of all its files: an object store charges by the request."""
 
     def __init__(self, root: Folder, files: list[SourceFile]) -> None:
         self._root, self._files = root, files
-        self._notes = {source: self._note(source) for source in {file.reading.source for file in files}}
+        self._notes = {source: self._note(source) for source in {file.options.source for file in files}}
         self._known = [self._remembered(file) for file in files]
         self._unread = [file for file, digest in zip(files, self._known, strict=True) if digest is None]
         self.unread_bytes = sum(max(file.size, 1) for file in self._unread)
 
-    def digest(self, workers: Here, *, remember: bool) -> str:
+    def digest(self, executor: Executor, *, remember: bool) -> str:
         """One digest for the content of all the files."""
         unread = self._unread
         if remember:
@@ -54,12 +54,12 @@ class Hashes:
             waits = (_unsettled_ns(file) for file in unread if file.stamp)
             time.sleep(max((wait for wait in waits if 0 < wait <= longest), default=0) / 1e9)
         lasting = [bool(file.stamp) and _unsettled_ns(file) <= 0 for file in self._files]
-        fresh = iter(surveyed(_content_hash, unread, workers))
+        fresh = iter(map_files(_content_hash, unread, executor))
         digests = [digest or next(fresh) for digest in self._known]
         notes: dict[str, dict[str, list[object]]] = {source: {} for source in self._notes}
         for file, digest, lasts in zip(self._files, digests, lasting, strict=True):
             if lasts:
-                notes[file.reading.source][file.name] = [file.size, *file.stamp, digest]
+                notes[file.options.source][file.name] = [file.size, *file.stamp, digest]
         for source, note in notes.items():
             if remember and note and note != self._notes[source]:
                 with contextlib.suppress(OSError):  # a cache that is only read still serves
@@ -73,7 +73,7 @@ class Hashes:
         return {}
 
     def _remembered(self, file: SourceFile) -> str | None:
-        entry = self._notes[file.reading.source].get(file.name)
+        entry = self._notes[file.options.source].get(file.name)
         return str(entry[-1]) if isinstance(entry, list) and entry[:-1] == [file.size, *file.stamp] else None
 
 
@@ -89,8 +89,8 @@ def _unsettled_ns(file: SourceFile) -> int:
 def _sum_of_rows(bundle: Bundle) -> int:
     total = 0
     for chunk in bundle.chunks:
-        assert chunk.reading.transform
-        transform = chunk.reading.transform.second_copy()  # tokenizing must find it as it was loaded
+        assert chunk.options.transform
+        transform = chunk.options.transform.second_copy()  # tokenizing must find it as it was loaded
         for position, row in chunk.rows():
             try:
                 given: object = row if isinstance(row, BadRow) else transform.rows(row)
@@ -102,12 +102,12 @@ def _sum_of_rows(bundle: Bundle) -> int:
 
 def _content_hash(file: SourceFile) -> str:
     digest = hashlib.sha256()
-    if file.held and file.held.batches:
-        for number, batch in enumerate(file.held.batches()):
+    if file.in_memory and file.in_memory.batches:
+        for number, batch in enumerate(file.in_memory.batches()):
             digest.update(b"" if number else batch.schema.serialize())
             digest.update(batch.serialize())
-    elif file.held and file.held.records:
-        for record in file.held.records():
+    elif file.in_memory and file.in_memory.records:
+        for record in file.in_memory.records():
             digest.update(str(record).encode(errors="surrogatepass") + b"\n")
     else:
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayft.data.preparing.workers import Here
+from rayft.data.preparing.executors import LOCAL, Executor
 from rayft.data.store.order import random_numbers
 from rayft.data.store.prepared import ShardSet
 from rayft.data.store.shards import read_prompts
@@ -77,10 +77,12 @@ def none_held_out(fraction: float, examples: int) -> DataError:
     )
 
 
-def shared_prompts(training: Sequence[ShardSet], evaluation: Sequence[ShardSet], workers: Here) -> int | None:
+def shared_prompts(
+    training: Sequence[ShardSet], evaluation: Sequence[ShardSet], executor: Executor
+) -> int | None:
     """How many of the evaluation examples have such a prompt. None if some shards do not list theirs."""
-    workers = workers if sum(shards.examples for shards in training) > _FEW_EXAMPLES else Here()
-    return workers.map(functools.partial(_count_in_shards, training), [evaluation])[0]
+    executor = executor if sum(shards.examples for shards in training) > _FEW_EXAMPLES else LOCAL
+    return executor.map(functools.partial(_count_in_shards, training), [evaluation])[0]
 
 
 def count_shared(training: Iterable[np.ndarray], evaluation: Iterable[np.ndarray]) -> int:

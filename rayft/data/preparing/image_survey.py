@@ -18,9 +18,9 @@ from rayft.data.encoding.content import LeftOut
 from rayft.data.encoding.image_cells import ImageSource
 from rayft.data.encoding.image_tokens import sources_in
 from rayft.data.preparing.corpus import FEW_IMAGES, Corpus, FoundImages, with_windows
+from rayft.data.preparing.executors import LOCAL, SMALL_BYTES, Executor
 from rayft.data.preparing.hashes import json_hash
 from rayft.data.preparing.parts import Bundle, each_bundle
-from rayft.data.preparing.workers import SMALL_BYTES, Here
 from rayft.data.reading.chunks import Chunk
 from rayft.data.reading.image_files import read_image
 from rayft.data.reading.rows import BadRow
@@ -43,8 +43,8 @@ class ImageSurvey:
     def __init__(self, root: Folder, corpus: Corpus, content: str | None, rows: str | None) -> None:
         """`content` and `rows` are the digests of the corpus's files and of what its transforms give."""
         self._corpus = corpus
-        folders = [(file.image_folder, file.reading.kind) for file in corpus.files]
-        name = json_hash([_VERSION, content, rows, corpus.readings, corpus.slices, folders])[:32]
+        folders = [(file.image_folder, file.options.kind) for file in corpus.files]
+        name = json_hash([_VERSION, content, rows, corpus.read_options, corpus.slices, folders])[:32]
         self._notes = root / f"hashes/images-{name}"
         self._index: dict[str, Any] | None = None
         with contextlib.suppress(OSError, ValueError):
@@ -57,13 +57,13 @@ class ImageSurvey:
     def is_quick(self, budget: int = SMALL_BYTES) -> bool:
         return self._index is not None and self._index["files"] * _STAT_BYTES <= budget
 
-    def found(self, join_text: bool, workers: Here, *, remember: bool) -> FoundImages | None:
+    def found(self, join_text: bool, executor: Executor, *, remember: bool) -> FoundImages | None:
         """None if no row has an image. Without `remember` nothing is written, if the paths are listed."""
-        index = self._index = self._index or self._listed(join_text, workers)
+        index = self._index = self._index or self._listed(join_text, executor)
         if not index["images"]:
             return None
         check = functools.partial(_checked, self._notes, remember)
-        results = (workers if index["files"] > FEW_IMAGES else Here()).map(check, index["lists"])
+        results = (executor if index["files"] > FEW_IMAGES else LOCAL).map(check, index["lists"])
         # What a node misses, the driver may see.
         results = [
             check(name, is_last_try=True) if one is None else one
@@ -72,12 +72,12 @@ class ImageSurvey:
         digests, seen = zip(*filter(None, results), strict=True) if results else ((), ())
         return FoundImages(index["images"], index["files"], json_hash(digests)[:32], max(seen, default=""))
 
-    def _listed(self, join_text: bool, workers: Here) -> dict[str, Any]:
+    def _listed(self, join_text: bool, executor: Executor) -> dict[str, Any]:
         if self._corpus.is_small:
-            workers = Here()
-        corpus = with_windows(self._corpus, join_text, workers)
+            executor = LOCAL
+        corpus = with_windows(self._corpus, join_text, executor)
         work = functools.partial(_write_lists, self._notes)
-        found = each_bundle(work, corpus, list(enumerate(corpus.files)), join_text, workers)
+        found = each_bundle(work, corpus, list(enumerate(corpus.files)), join_text, executor)
         index = {
             "images": sum(images for images, _, _ in found),
             "files": sum(files for _, files, _ in found),
@@ -89,7 +89,7 @@ class ImageSurvey:
 
 
 def has_same_images(
-    root: Folder, corpus: Corpus, origin: Origin, workers: Here, remember: bool = True
+    root: Folder, corpus: Corpus, origin: Origin, executor: Executor, remember: bool = True
 ) -> bool:
     """Whether the files that the same rows name are unchanged. No transform is called to find them again."""
     if origin.images is None or not corpus.files:
@@ -97,7 +97,7 @@ def has_same_images(
     survey = ImageSurvey(root, corpus, origin.content, origin.rows)
     if origin.rows and not survey.is_listed:
         return True
-    found = survey.found(False, workers, remember=remember)
+    found = survey.found(False, executor, remember=remember)
     return found is not None and found.digest == origin.images
 
 
@@ -118,10 +118,10 @@ def _write_lists(notes: Folder, bundle: Bundle) -> tuple[int, int, list[str]]:
 
 
 def _sources(chunk: Chunk) -> Iterator[ImageSource]:
-    kind = chunk.reading.kind
-    if transform := chunk.reading.transform:  # hashing and tokenizing must each find it as it was loaded
-        reading = dataclasses.replace(chunk.reading, transform=transform.second_copy().second_copy())
-        chunk = dataclasses.replace(chunk, reading=reading)
+    kind = chunk.options.kind
+    if transform := chunk.options.transform:  # hashing and tokenizing must each find it as it was loaded
+        options = dataclasses.replace(chunk.options, transform=transform.second_copy().second_copy())
+        chunk = dataclasses.replace(chunk, options=options)
     for _, row in chunk.rows():
         with contextlib.suppress(BadRow):  # tokenizing reports it
             for one, row_format in chunk.transformed(row):

@@ -18,9 +18,9 @@ import numpy as np
 
 from rayft.data.encoding.recipe import Recipe
 from rayft.data.encoding.tokenizing import tokenize
-from rayft.data.preparing.corpus import Corpus, Piece, pieces_of
+from rayft.data.preparing.corpus import Corpus, FileGroup, file_groups
+from rayft.data.preparing.executors import LOCAL, Executor, RayExecutor
 from rayft.data.preparing.tally import Tally
-from rayft.data.preparing.workers import Here, OnCluster
 from rayft.data.reading.chunks import CHUNK_BYTES, Chunk, read_chunks
 from rayft.data.reading.source_file import NotAsListed
 from rayft.data.store.examples import Examples
@@ -71,7 +71,7 @@ def make_parts(
     root: Folder,
     corpus: Corpus,
     recipe: Recipe,
-    workers: Here,
+    executor: Executor,
     notice: Callable[[str], None],
     advance: Callable[[float], None],
 ) -> list[Part]:
@@ -80,27 +80,27 @@ def make_parts(
     image, files = corpus.images.on_disk if corpus.images else "", list(enumerate(corpus.files))
     work = functools.partial(_part_of, folder, root, recipe, image)
     with contextlib.suppress(_ImagesUnseen):
-        return each_bundle(work, corpus, files, recipe.join_text, workers, notice, advance)
+        return each_bundle(work, corpus, files, recipe.join_text, executor, notice, advance)
     notice(
         f"{corpus.key}: not every node sees {image}, so the driver prepares the images alone. From S3 or a "
         "shared folder, they are prepared sooner."
     )
     work = functools.partial(_part_of, folder, root, recipe, "")
-    return each_bundle(work, corpus, files, recipe.join_text, Here(), notice, advance)
+    return each_bundle(work, corpus, files, recipe.join_text, LOCAL, notice, advance)
 
 
 def each_bundle(
     function: Callable[[Bundle], R],
     corpus: Corpus,
-    files: Piece,
+    files: FileGroup,
     join_text: bool,
-    workers: Here,
+    executor: Executor,
     notice: Callable[[str], None] = lambda _: None,
     advance: Callable[[float], None] = lambda _: None,
 ) -> list[R]:
     """What the function gives for the rows of those files, in order. `advance` is told of the bytes read."""
     files = [(number, file) for number, file in files if not file.window or range(*file.window)]
-    pieces = list(pieces_of(files, corpus.part_bytes))
+    groups = list(file_groups(files, corpus.part_bytes))
     read = functools.partial(_bundles, join_text, corpus.part_bytes)
     work = functools.partial(_worked_on, function)
     results: dict[str, R] = {}
@@ -115,21 +115,23 @@ def each_bundle(
                 advance(item.source_bytes)
 
     far = []
-    if isinstance(workers, OnCluster) and (far := [piece for piece in pieces if not piece[0][1].held]):
-        sizes = [sum(file.size for _, file in piece) for piece in far]
-        # Unless there are enough pieces to keep every task busy with its own.
-        fan_out = max(sizes) > max(sum(sizes) / (4 * workers.slots()), 2 * corpus.part_bytes)
-        take(workers.through(functools.partial(_bundles_if_seen, read), work, far, fan_out))
-    elsewhere = {piece[0][0] for piece in far} - unseen
-    near = [piece for piece in pieces if piece[0][0] not in elsewhere]
+    if isinstance(executor, RayExecutor) and (
+        far := [group for group in groups if not group[0][1].in_memory]
+    ):
+        sizes = [sum(file.size for _, file in group) for group in far]
+        # Unless there are enough groups to keep every task busy with its own.
+        fan_out = max(sizes) > max(sum(sizes) / (4 * executor.slots()), 2 * corpus.part_bytes)
+        take(executor.through(functools.partial(_bundles_if_seen, read), work, far, fan_out))
+    elsewhere = {group[0][0] for group in far} - unseen
+    near = [group for group in groups if group[0][0] not in elsewhere]
     if unseen:
-        for _, file in (item for piece in near for item in piece):
+        for _, file in (item for group in near for item in group):
             file.check_as_listed()
         notice(
             f"{corpus.key}: not every node sees {corpus.files[min(unseen)].name}, so the driver reads it for "
             "them. From S3 or a shared folder, large data is prepared sooner."
         )
-    take(workers.each(work, (bundle for piece in near for bundle in read(piece))))
+    take(executor.each(work, (bundle for group in near for bundle in read(group))))
     return [results[name] for name in sorted(results)]
 
 
@@ -159,13 +161,13 @@ def facts_of(folder: Folder, name: str) -> dict[str, Any]:
     return json.loads(read_part(folder, name, "facts")[0].tobytes())
 
 
-def _bundles(join_text: bool, size: int, piece: Piece) -> Iterator[Bundle]:
+def _bundles(join_text: bool, size: int, group: FileGroup) -> Iterator[Bundle]:
     """A part is filed under the content that was hashed, so none is made of a file that has changed since."""
     chunks: list[Chunk] = []
     # The same rows may come with another size, as a list and as a Ray dataset do, and are then cut elsewhere.
-    names = (f"{size}-{piece[0][0]:010d}-{number:010d}.npz" for number in itertools.count())
+    names = (f"{size}-{group[0][0]:010d}-{number:010d}.npz" for number in itertools.count())
     total, passed, fault = 0, 0.0, None
-    for number, file in piece:
+    for number, file in group:
         progress = 0.0
         try:
             for chunk in read_chunks(file, number, join_text, min(size, CHUNK_BYTES)):
@@ -187,11 +189,13 @@ def _bundles(join_text: bool, size: int, piece: Piece) -> Iterator[Bundle]:
         yield Bundle(next(names), chunks, passed)
 
 
-def _bundles_if_seen(read: Callable[[Piece], Iterator[Bundle]], piece: Piece) -> Iterator[Bundle | _Unseen]:
+def _bundles_if_seen(
+    read: Callable[[FileGroup], Iterator[Bundle]], group: FileGroup
+) -> Iterator[Bundle | _Unseen]:
     try:
-        yield from read(piece)
+        yield from read(group)
     except NotAsListed:
-        yield _Unseen(piece[0][0])
+        yield _Unseen(group[0][0])
 
 
 def _worked_on(function: Callable[[Bundle], R], bundle: Bundle | _Unseen) -> Iterator[_Done[R] | _Unseen]:

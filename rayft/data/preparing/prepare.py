@@ -15,11 +15,11 @@ from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing import cache
 from rayft.data.preparing.cache import HELD_OUT, KEPT, Manifest, cache_in
 from rayft.data.preparing.corpus import FEW_IMAGES, KEYS, TRAIN, Corpus, find_corpora
-from rayft.data.preparing.hashes import Hashes, json_hash, transformed_digest
+from rayft.data.preparing.executors import LOCAL, SMALL_BYTES, Executor, executor_for
+from rayft.data.preparing.hashes import FileHashes, json_hash, transformed_digest
 from rayft.data.preparing.holdout import none_held_out, overlap_warning, shared_prompts
 from rayft.data.preparing.image_survey import ImageSurvey, has_same_images
 from rayft.data.preparing.tally import Tally, nothing_left
-from rayft.data.preparing.workers import SMALL_BYTES, Here, workers_for
 from rayft.data.reading.chunks import read_chunks
 from rayft.data.store.order import quotas_for
 from rayft.data.store.prepared import Origin, PreparedData, ShardSet
@@ -35,7 +35,7 @@ _CHECKED_BYTES, _MOST_CHECKED_BYTES = 2**15, 2**21
 
 
 @dataclass(frozen=True)
-class Cached:
+class CachedCorpus:
     """A corpus with its shards."""
 
     corpus: Corpus
@@ -71,7 +71,7 @@ def prepare(
     report: Callable[[str], None] | None = None,
     progress: Callable[[float], None] | None = None,
     keys: Sequence[str] = KEYS,
-    ready: Sequence[Cached] = (),
+    ready: Sequence[CachedCorpus] = (),
 ) -> PreparedData:
     """Prepares the sources of the settings in `keys`, and adds those that are `ready`.
 
@@ -79,9 +79,9 @@ def prepare(
     is done, and only if there is something to tokenize.
     """
     recipe = recipe_for(config.data, vocabulary, objective_of(config).examples)
-    workers = workers_for(on_cluster)
+    executor = executor_for(on_cluster)
     with storage_errors(f"keep tokenized data in {cache_in(config.storage)}"):
-        made = _cached(config, _groups(config, keys), recipe, workers, notice, progress or (lambda _: None))
+        made = _cached(config, _groups(config, keys), recipe, executor, notice, progress or (lambda _: None))
         formats = [name for one in made if one.corpus.key == TRAIN for name in one.manifest.tally["formats"]]
         formats = list(dict.fromkeys(formats))
         end_ids = encoder_for(recipe).end_of_turn_ids(formats)
@@ -90,7 +90,7 @@ def prepare(
             raise none_held_out(config.data.eval_fraction, prepared.train_examples)
         notices = list(_summary(made, prepared, recipe))
         may_overlap = config.data.eval and prepared.train
-        if may_overlap and (shared := shared_prompts(prepared.train, prepared.eval, workers)):
+        if may_overlap and (shared := shared_prompts(prepared.train, prepared.eval, executor)):
             notices.append(overlap_warning(shared, prepared.eval_examples))
     for text in notices:
         (report or notice)(text)
@@ -98,7 +98,7 @@ def prepare(
 
 
 def prepared_from(
-    cached: Sequence[Cached], framing: Framing, format_name: str, end_of_turn_ids: Sequence[int]
+    cached: Sequence[CachedCorpus], framing: Framing, format_name: str, end_of_turn_ids: Sequence[int]
 ) -> PreparedData:
     training = [one for one in cached if one.corpus.key == TRAIN]
     train = [(one, KEPT) for one in training]
@@ -125,7 +125,7 @@ def data_digest(sets: Sequence[str], quotas: Sequence[int] = ()) -> str | None:
     return hashlib.sha256(" ".join([*sets, *map(str, quotas)]).encode()).hexdigest()[:32] if sets else None
 
 
-def copy_images(one: Cached, root: Folder) -> None:
+def copy_images(one: CachedCorpus, root: Folder) -> None:
     """Those of its examples, into another storage's cache."""
     for name in one.manifest.sets if one.manifest.tally.get("images") else ():
         for example, _ in ShardReader(_shard_set(one, name)).in_order():
@@ -140,15 +140,17 @@ def _groups(config: Config, keys: Sequence[str]) -> list[list[Corpus]]:
 
 
 def _origins(
-    config: Config, group: list[Corpus], recipe: Recipe, workers: Here | None
+    config: Config, group: list[Corpus], recipe: Recipe, executor: Executor | None
 ) -> tuple[list[Corpus], list[Origin]]:
     """With the corpora, which now know their images. Without `workers` it only reads, in this process."""
     root = cache_in(config.storage)
-    contents = [Hashes(root, one.files).digest(workers or Here(), remember=bool(workers)) for one in group]
-    rows = [transformed_digest(corpus, recipe.join_text, workers or Here()) for corpus in group]
+    contents = [
+        FileHashes(root, one.files).digest(executor or LOCAL, remember=bool(executor)) for one in group
+    ]
+    rows = [transformed_digest(corpus, recipe.join_text, executor or LOCAL) for corpus in group]
     if recipe.processor:
         surveys = [ImageSurvey(root, *one) for one in zip(group, contents, rows, strict=True)]
-        found = [one.found(recipe.join_text, workers or Here(), remember=bool(workers)) for one in surveys]
+        found = [one.found(recipe.join_text, executor or LOCAL, remember=bool(executor)) for one in surveys]
         group = [dataclasses.replace(one, images=images) for one, images in zip(group, found, strict=True)]
     keys = [cache.key_of(*one, recipe) for one in zip(group, contents, rows, strict=True)]
     if config.data.eval_fraction:
@@ -161,9 +163,9 @@ def _is_known(config: Config, group: list[Corpus], recipe: Recipe, budget: int) 
     """Whether their keys can be had by reading `budget` bytes, and calling no transform."""
     root = cache_in(config.storage)
     for one in group:
-        if one.has_transform or (hashes := Hashes(root, one.files)).unread_bytes > budget:
+        if one.has_transform or (hashes := FileHashes(root, one.files)).unread_bytes > budget:
             return False
-        content = recipe.processor and hashes.digest(Here(), remember=False)
+        content = recipe.processor and hashes.digest(LOCAL, remember=False)
         if content and not ImageSurvey(root, one, content, None).is_quick(budget):
             return False
     return True
@@ -180,11 +182,11 @@ def _cached(
     config: Config,
     groups: list[list[Corpus]],
     recipe: Recipe,
-    workers: Here,
+    executor: Executor,
     notice: Callable[[str], None],
     progress: Callable[[float], None],
-) -> list[Cached]:
-    root, cached = cache_in(config.storage), list[Cached]()
+) -> list[CachedCorpus]:
+    root, cached = cache_in(config.storage), list[CachedCorpus]()
     total, done = sum(corpus.size for group in groups for corpus in group), 0.0
 
     def advance(size: float) -> None:
@@ -193,15 +195,15 @@ def _cached(
         progress(min(done / max(total, 1), 1.0))
 
     for listed in groups:
-        group, origins = _origins(config, listed, recipe, workers)
+        group, origins = _origins(config, listed, recipe, executor)
         folders = [root / origin.folder for origin in origins]
         if not (manifests := cache.read_manifests(folders)):
-            manifests = cache.build(group, folders, config, recipe, workers, notice, advance)
+            manifests = cache.build(group, folders, config, recipe, executor, notice, advance)
             for corpus, origin, folder in zip(listed, origins, folders, strict=True):
-                if not has_same_images(root, corpus, origin, workers):
+                if not has_same_images(root, corpus, origin, executor):
                     folder.delete_all()
                     raise DataError(f"{corpus.key}: an image changed while it was being read. Run again.")
-        cached += map(Cached, group, origins, folders, manifests)
+        cached += map(CachedCorpus, group, origins, folders, manifests)
     if 0 < done < total:
         progress(1.0)
     return cached
@@ -231,7 +233,7 @@ def _check_first_rows(corpus: Corpus, recipe: Recipe) -> None:
         raise nothing_left(corpus, recipe, Tally())
 
 
-def _shard_set(one: Cached, name: str) -> ShardSet:
+def _shard_set(one: CachedCorpus, name: str) -> ShardSet:
     written, title = one.manifest.sets[name], one.corpus.sources[0].name
     examples = sum(own.examples for own in one.manifest.sets.values())
     image_bytes = -(-one.manifest.tally.get("image_bytes", 0) // examples)
@@ -239,7 +241,7 @@ def _shard_set(one: Cached, name: str) -> ShardSet:
     return ShardSet(one.folder.uri, name, written.examples, written.tokens, names, title, image_bytes)
 
 
-def _summary(made: list[Cached], prepared: PreparedData, recipe: Recipe) -> Iterator[str]:
+def _summary(made: list[CachedCorpus], prepared: PreparedData, recipe: Recipe) -> Iterator[str]:
     for index, one in enumerate(made):
         corpus, tally = one.corpus, Tally(**one.manifest.tally)
         tally.check_flaws(corpus.key, corpus.names, recipe)

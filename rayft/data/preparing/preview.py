@@ -15,9 +15,9 @@ from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
 from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing.corpus import TRAIN, Corpus, find_corpora, with_windows
+from rayft.data.preparing.executors import LOCAL
 from rayft.data.preparing.holdout import Holdout, choose_holdout, count_shared, none_held_out, overlap_warning
 from rayft.data.preparing.tally import Tally, nothing_left
-from rayft.data.preparing.workers import Here
 from rayft.data.reading.chunks import CHUNK_BYTES, read_chunks
 from rayft.data.store.examples import Examples, with_images
 from rayft.framing import Framing
@@ -69,7 +69,7 @@ class Excerpt:
     def _rows(self) -> Iterator[Examples]:
         join_text, before, share = self._recipe.join_text, 0, 0.0
         size = _CHUNK_BYTES_WITH_IMAGES if self._recipe.processor else CHUNK_BYTES
-        for number, file in enumerate(with_windows(self.corpus, join_text, Here()).files):
+        for number, file in enumerate(with_windows(self.corpus, join_text, LOCAL).files):
             for chunk in read_chunks(file, number, join_text, size):
                 # A compressed file is read ahead, so it can seem to be at its end while rows remain.
                 images_left = max(_MOST_IMAGES - self.tally.images, self._needed)

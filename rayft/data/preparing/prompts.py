@@ -15,9 +15,9 @@ from rayft.data.encoding.prompts import prompts_in
 from rayft.data.encoding.recipe import Vocabulary, recipe_for
 from rayft.data.preparing.cache import HELD_OUT, cache_in
 from rayft.data.preparing.corpus import Corpus, corpus_of, source_groups, with_windows
-from rayft.data.preparing.hashes import Hashes
+from rayft.data.preparing.executors import LOCAL
+from rayft.data.preparing.hashes import FileHashes
 from rayft.data.preparing.image_survey import has_same_images
-from rayft.data.preparing.workers import Here
 from rayft.data.reading.chunks import Chunk, read_chunks
 from rayft.data.reading.rows import BadRow
 from rayft.data.store.examples import image_name, stored_image
@@ -52,9 +52,9 @@ def eval_prompts(
 
 
 def chunks_as_prompts(corpus: Corpus) -> Iterator[Chunk]:
-    for number, file in enumerate(with_windows(corpus, False, Here()).files):
-        reading = dataclasses.replace(file.reading, as_prompts=True)
-        yield from read_chunks(dataclasses.replace(file, reading=reading), number, join_text=False)
+    for number, file in enumerate(with_windows(corpus, False, LOCAL).files):
+        options = dataclasses.replace(file.options, as_prompts=True)
+        yield from read_chunks(dataclasses.replace(file, options=options), number, join_text=False)
         file.check_as_listed()
 
 
@@ -96,9 +96,9 @@ def _unchanged_corpus(shards: ShardSet, config: Config, data: PreparedData) -> C
     except DataError:
         return None
     root = cache_in(config.storage)
-    if Hashes(root, corpus.files).digest(Here(), remember=False) != origin.content:
+    if FileHashes(root, corpus.files).digest(LOCAL, remember=False) != origin.content:
         return None
-    return corpus if has_same_images(root, corpus, origin, Here(), remember=False) else None
+    return corpus if has_same_images(root, corpus, origin, LOCAL, remember=False) else None
 
 
 def _from_rows(shards: ShardSet, corpus: Corpus, encoder: Encoder) -> Iterator[_Found]:

@@ -26,8 +26,8 @@ _Batches = Iterator[tuple[RowFormat | None, pa.RecordBatch]]
 
 def arrow_batches(file: SourceFile, raw: BinaryIO) -> _Batches:
     """The columns that are used, each batch with their format."""
-    if file.held and file.held.batches:
-        return _of_used_columns(file, file.held.batches())
+    if file.in_memory and file.in_memory.batches:
+        return _of_used_columns(file, file.in_memory.batches())
     start = raw.read(2**6)
     raw.seek(0)
     # pandas' manual calls a file .parquet.gzip if only its pages are compressed.
@@ -99,10 +99,10 @@ def _of_used_columns(file: SourceFile, batches: Iterator[pa.RecordBatch]) -> _Ba
 
 
 def _used_columns(file: SourceFile, schema: pa.Schema) -> tuple[RowFormat | None, list[str]]:
-    row_format = None if file.reading.transform else file.reading.row_format(schema.names)
-    if not row_format and not file.reading.transform:
-        raise BadFile(file.reading.why_nothing_fits(schema.names))
-    unused = set(row_format.unused if row_format and not file.reading.as_prompts else ())
+    row_format = None if file.options.transform else file.options.row_format(schema.names)
+    if not row_format and not file.options.transform:
+        raise BadFile(file.options.why_nothing_fits(schema.names))
+    unused = set(row_format.unused if row_format and not file.options.as_prompts else ())
     used = [field for field in schema if field.name not in unused]
     for field in used:
         if len(schema.get_all_field_indices(field.name)) > 1:

@@ -17,7 +17,7 @@ from rayft.data.reading.arrow_files import arrow_batches, arrow_rows, as_stream
 from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
 from rayft.data.reading.rows import NOT_UTF8, TOO_LARGE, BadFile, BadRow, RawRow, parse_row
-from rayft.data.reading.source_file import KINDS, Reading, SourceFile
+from rayft.data.reading.source_file import KINDS, ReadOptions, SourceFile
 from rayft.data.reading.text_files import (
     as_text,
     document_records,
@@ -40,7 +40,7 @@ _Piece = tuple[RowFormat | None, list[RawRow] | bytes, int, int]  # a chunk's fi
 class Chunk:
     file: int  # the file's number among those that are read together
     name: str
-    reading: Reading
+    options: ReadOptions
     row_format: RowFormat | None  # None under a transform, whose rows are each judged on their own
     content: list[RawRow] | bytes  # records, or a table in Arrow's stream format
     first_row: int  # of a table, from 1
@@ -57,10 +57,10 @@ class Chunk:
         """Each row that one of its rows gives, with its format."""
         if isinstance(row, BadRow):
             raise row
-        reading = self.reading
-        for one in reading.transform.rows(row) if reading.transform else [row]:
-            if (row_format := self.row_format or reading.row_format(one)) is None:
-                raise BadRow(f"after the transform, {reading.why_nothing_fits(list(one)).rstrip('.')}")
+        options = self.options
+        for one in options.transform.rows(row) if options.transform else [row]:
+            if (row_format := self.row_format or options.row_format(one)) is None:
+                raise BadRow(f"after the transform, {options.why_nothing_fits(list(one)).rstrip('.')}")
             yield one, row_format
 
 
@@ -70,9 +70,9 @@ def read_chunks(file: SourceFile, number: int, join_text: bool, size: int = CHUN
         for piece in (
             _tables(file, raw, size) if file.kind == "arrow" else _groups(file, raw, join_text, size)
         ):
-            done = done + piece[-1] if file.held else file.size if raw.closed else raw.tell()
+            done = done + piece[-1] if file.in_memory else file.size if raw.closed else raw.tell()
             progress = min(done / max(file.size, 1), 1.0)
-            yield Chunk(number, file.name, file.reading, *piece, progress, file.image_folder)
+            yield Chunk(number, file.name, file.options, *piece, progress, file.image_folder)
 
 
 def count_rows(file: SourceFile, join_text: bool) -> int:
@@ -86,7 +86,7 @@ def count_rows(file: SourceFile, join_text: bool) -> int:
 def _opened(file: SourceFile) -> Iterator[BinaryIO]:
     """Every failure to read it gets the file's name."""
     try:
-        with io.BytesIO() if file.held else file.open() as raw:
+        with io.BytesIO() if file.in_memory else file.open() as raw:
             yield raw
     except BadFile as fault:
         where = place(file.name, fault.position) if fault.position else file.name
@@ -104,9 +104,9 @@ def _records(
     file: SourceFile, raw: BinaryIO, join_text: bool
 ) -> tuple[Iterator[RawRow], RowFormat | None, list[str]]:
     """The rows, their format if the kind of file decides it, and the names of what lies beside them."""
-    if file.held and file.held.records:
-        return zip(itertools.count(-1, -1), file.held.records()), None, []
-    text, head = as_text(file.unpacked(raw), file.reading.encoding)
+    if file.in_memory and file.in_memory.records:
+        return zip(itertools.count(-1, -1), file.in_memory.records()), None, []
+    text, head = as_text(file.unpacked(raw), file.options.encoding)
     if file.kind is None:
         raise BadFile(f"cannot tell what kind of file it is. End its name in {', '.join(KINDS)}")
     if file.kind == "json":
@@ -115,8 +115,8 @@ def _records(
     # Excel saves a sheet as "Unicode text" in a .txt file of UTF-16, with tabs between the names.
     is_sheet = file.kind == "lines" and text.encoding == "utf-16" and "\t" in head.partition("\n")[0].strip()
     if file.kind == "table" or is_sheet:
-        return table_records(text, head, file.reading), None, []
-    if join_text and not file.window and not file.reading.transform:
+        return table_records(text, head, file.options), None, []
+    if join_text and not file.window and not file.options.transform:
         return passage_records(text), PASSAGES, []
     if file.kind == "document":
         return document_records(text), LINES, []
@@ -131,10 +131,10 @@ def _records(
 def _groups(file: SourceFile, raw: BinaryIO, join_text: bool, size: int) -> Iterator[_Piece]:
     records, row_format, beside = _records(file, raw, join_text)
     for group, total in _grouped(itertools.islice(records, *file.window or (None,)), size):
-        if row_format is None and not file.reading.transform:
+        if row_format is None and not file.options.transform:
             row_format = _detect_from_rows(file, group)
             row_format = dataclasses.replace(row_format, unused=row_format.unused + beside)
-        yield None if file.reading.transform else row_format, group, 0, total
+        yield None if file.options.transform else row_format, group, 0, total
 
 
 def _grouped(records: Iterator[RawRow], size: int) -> Iterator[tuple[list[RawRow], int]]:
@@ -154,9 +154,9 @@ def _detect_from_rows(file: SourceFile, records: list[RawRow]) -> RowFormat:
     first = None
     for position, record in records[:_ROWS_TO_DETECT]:
         if isinstance(row := parse_row(record), dict):
-            if row_format := file.reading.row_format(row):
+            if row_format := file.options.row_format(row):
                 return row_format
-            first = first or BadFile(file.reading.why_nothing_fits(list(row)), position)
+            first = first or BadFile(file.options.why_nothing_fits(list(row)), position)
     raise first or BadFile(str(parse_row(records[0][1])), records[0][0])
 
 

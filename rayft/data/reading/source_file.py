@@ -52,7 +52,7 @@ class NotAsListed(DataError):
 
 
 @dataclass(frozen=True)
-class Held:
+class InMemory:
     """A hub dataset, or data from Python. It has batches or records."""
 
     image_folder: ImageFolder
@@ -62,7 +62,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What a source's settings say of all its files."""
 
     source: str  # its path, and for a hub dataset the part that is chosen
@@ -90,11 +90,11 @@ class Reading:
 
 @dataclass(frozen=True)
 class SourceFile:
-    name: str  # a path, an s3:// URI, or what held rows are called
+    name: str  # a path, an s3:// URI, or what rows in memory are called
     size: int
     stamp: tuple[int, ...]  # changes with the content, and begins with the time of that in ns. Or empty
-    reading: Reading
-    held: Held | None = None
+    options: ReadOptions
+    in_memory: InMemory | None = None
     window: tuple[int, int] | None = None  # the rows that a slice takes
 
     @property
@@ -103,25 +103,25 @@ class SourceFile:
 
     @property
     def kind(self) -> str | None:
-        if self.held:
-            return "arrow" if self.held.batches else "json"
+        if self.in_memory:
+            return "arrow" if self.in_memory.batches else "json"
         return KINDS.get(self.suffix)
 
     @property
     def image_folder(self) -> ImageFolder:
-        if self.held:
-            own = self.held.image_folder
+        if self.in_memory:
+            own = self.in_memory.image_folder
         elif self.name.startswith("s3://"):
             own = ImageFolder(posixpath.dirname(self.name), ("/".join(self.name.split("/")[:3]),))
         else:
             own = ImageFolder(posixpath.dirname(posixpath.abspath(self.name)))
-        given = self.reading.image_folder
+        given = self.options.image_folder
         return ImageFolder(given, own.bounds and (given, *own.bounds)) if given else own
 
     @property
     def is_at_hand(self) -> bool:
         """Whether its first rows can be had without working out all of them."""
-        return not (self.held and self.held.is_lazy)
+        return not (self.in_memory and self.in_memory.is_lazy)
 
     def open(self) -> BinaryIO:
         if self.name.startswith("s3://"):
@@ -139,7 +139,7 @@ class SourceFile:
         return decompressor(raw) if decompressor else raw
 
     def check_as_listed(self) -> None:
-        if self.held:
+        if self.in_memory:
             return
         try:
             if self._is_as_listed():

@@ -29,8 +29,8 @@ from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.rows import BadRow, plain_data
 from rayft.data.reading.source_file import (
     KINDS,
-    Held,
-    Reading,
+    InMemory,
+    ReadOptions,
     SourceFile,
     local_state,
     s3_filesystem,
@@ -84,10 +84,10 @@ def find_files(
     source: Source, columns: Columns, key: str, kind: ExampleKind
 ) -> tuple[list[SourceFile], str | None]:
     """The source's files in reading order, and the slice to take of their rows. `key` names the setting."""
-    reading = _reading(source, columns, key, kind)
+    options = _options(source, columns, key, kind)
     if isinstance(source.path, FromPython):
         _check_no_hub_settings(source, key)
-        return [python_file(source, source.path, reading, key)], split_and_slice(source, key)[1]
+        return [_python_file(source, source.path, options, key)], _split_and_slice(source, key)[1]
     path = source.path.removeprefix("file://")
     if not path.strip():
         raise ConfigError(f"{key} is empty. Give a file, folder, glob, s3:// URI or hub dataset.")
@@ -101,21 +101,21 @@ def find_files(
             f"{key}: cannot read {path}. Download it, or give an s3:// URI or a hub dataset's id."
         )
     try:
-        files = _s3_files(path, reading) if path.startswith("s3://") else _local_files(path, reading)
+        files = _s3_files(path, options) if path.startswith("s3://") else _local_files(path, options)
         if files is None and _HUB_ID.fullmatch(path) and suffix_of(path) not in KINDS:
-            return [hub_file(source, reading, key)], None
+            return [_hub_file(source, options, key)], None
         if files is None:
             where = "" if path.startswith(("s3://", "/", "~")) else f" (looked in {Path.cwd()})"
             raise DataError(f"{key}: nothing is at {path}{where}. Check the path.")
         _check_no_hub_settings(source, key)
-        return _data_files(files, source, key), split_and_slice(source, key)[1]
+        return _data_files(files, source, key), _split_and_slice(source, key)[1]
     except (OSError, ValueError) as error:
         raise DataError(
             f"{key}: cannot read {path}: {error}. Check the path and your access to it."
         ) from None
 
 
-def _reading(source: Source, columns: Columns, key: str, kind: ExampleKind) -> Reading:
+def _options(source: Source, columns: Columns, key: str, kind: ExampleKind) -> ReadOptions:
     try:
         io.TextIOWrapper(io.BytesIO(), source.encoding or "utf-8")
     except (LookupError, ValueError):
@@ -129,7 +129,7 @@ def _reading(source: Source, columns: Columns, key: str, kind: ExampleKind) -> R
     if folder and "://" in folder and not folder.startswith(("s3://", "file://")):
         raise ConfigError(f"{key}: image_folder must be a folder or an s3:// URI. Download the images first.")
     folder = folder and open_folder(folder).uri
-    return Reading(
+    return ReadOptions(
         name, columns, source.encoding, transform, kind, source.template, kind == "prompts", folder
     )
 
@@ -142,7 +142,7 @@ def _check_no_hub_settings(source: Source, key: str) -> None:
 def _data_files(files: _Found, source: Source, key: str) -> list[SourceFile]:
     folder = ""
     if "dataset_dict.json" in files:
-        folder = choose_split(_saved_list(files["dataset_dict.json"], "splits"), source, key) + "/"
+        folder = _choose_split(_saved_list(files["dataset_dict.json"], "splits"), source, key) + "/"
     if {f"{folder}state.json", f"{folder}dataset_info.json"} <= files.keys():
         names = [
             folder + item["filename"] for item in _saved_list(files[f"{folder}state.json"], "_data_files")
@@ -153,7 +153,7 @@ def _data_files(files: _Found, source: Source, key: str) -> list[SourceFile]:
         names = sorted((name for name in files if name.startswith(folder) and _is_data(name)), key=_natural)
     if not names:
         raise DataError(f"{key}: {source.path} holds no data files. Those end in {', '.join(KINDS)}.")
-    return [files[name] for name in (names if folder else files_of_split(names, source, key))]
+    return [files[name] for name in (names if folder else _files_of_split(names, source, key))]
 
 
 def _saved_list(file: SourceFile, field: str) -> list[Any]:
@@ -175,7 +175,7 @@ def _natural(name: str) -> tuple[list[Any], str]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", name))], name
 
 
-def _local_files(text: str, reading: Reading) -> _Found | None:
+def _local_files(text: str, options: ReadOptions) -> _Found | None:
     """Paths are strings here: with many small files, making Path objects would take longer than reading."""
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - unlike Path's, it leaves an unknown ~name alone
     if path.is_dir():
@@ -190,7 +190,7 @@ def _local_files(text: str, reading: Reading) -> _Found | None:
         if not found:
             return None
     return {
-        name: SourceFile(item, *local_state(os.stat(item)), reading)  # noqa: PTH116
+        name: SourceFile(item, *local_state(os.stat(item)), options)  # noqa: PTH116
         for name, item in found.items()
         if os.path.isfile(item) or _is_data(name)  # noqa: PTH113
     }
@@ -207,7 +207,7 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str
                     yield from _walk(item.path, f"{prefix}{item.name}/", above | {real})
 
 
-def _s3_files(uri: str, reading: Reading) -> _Found | None:
+def _s3_files(uri: str, options: ReadOptions) -> _Found | None:
     from fsspec.utils import glob_translate
     from pyarrow.fs import FileSelector
 
@@ -225,11 +225,11 @@ def _s3_files(uri: str, reading: Reading) -> _Found | None:
             if item.is_file and pattern.match(item.path)
         }
     return {
-        name: SourceFile(f"s3://{item.path}", *s3_state(item), reading) for name, item in found.items()
+        name: SourceFile(f"s3://{item.path}", *s3_state(item), options) for name, item in found.items()
     } or None
 
 
-def split_and_slice(source: Source, key: str) -> tuple[str | None, str | None]:
+def _split_and_slice(source: Source, key: str) -> tuple[str | None, str | None]:
     """`train[:20%]` gives train and [:20%]. A hub dataset's slice is taken by `datasets` itself."""
     match = _SPLIT.fullmatch((source.split or "").strip())
     try:
@@ -253,9 +253,9 @@ def sliced(spelling: str, rows: int) -> range:
     return range(chosen.from_, chosen.to)
 
 
-def files_of_split(names: list[str], source: Source, key: str) -> list[str]:
+def _files_of_split(names: list[str], source: Source, key: str) -> list[str]:
     """A folder gives one split. A glob, whose matches begin with a slash, does so only if one is named."""
-    named, is_glob = split_and_slice(source, key)[0], names[0].startswith("/")
+    named, is_glob = _split_and_slice(source, key)[0], names[0].startswith("/")
     if is_glob and not named:
         return names
     folder = posixpath.commonpath([posixpath.dirname(name).lstrip("/") for name in names]) if is_glob else ""
@@ -273,7 +273,7 @@ def files_of_split(names: list[str], source: Source, key: str) -> list[str]:
             f"clear which one {unclear[0]} belongs to. Take one split with "
             f"{key}={{path: {source.path}, split: NAME}}, or name the files with a glob or a list."
         )
-    chosen = choose_split(splits, source, key)
+    chosen = _choose_split(splits, source, key)
     return [name for name in names if chosen in splits_of[name]]
 
 
@@ -300,9 +300,9 @@ def _splits_named(text: str) -> set[str]:
     return {_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD}
 
 
-def choose_split(splits: list[str], source: Source, key: str) -> str:
+def _choose_split(splits: list[str], source: Source, key: str) -> str:
     usual = ["train"] if key == "data.train" else ["validation", "valid", "dev", "eval", "test"]
-    named, _ = split_and_slice(source, key)
+    named, _ = _split_and_slice(source, key)
     for name in [named] if named else [*usual, *(splits if len(splits) == 1 else [])]:
         if name in splits:
             return name
@@ -312,15 +312,15 @@ def choose_split(splits: list[str], source: Source, key: str) -> str:
     )
 
 
-def hub_file(source: Source, reading: Reading, key: str) -> SourceFile:
+def _hub_file(source: Source, options: ReadOptions, key: str) -> SourceFile:
     from huggingface_hub.constants import HF_HOME
 
     dataset = hub_dataset(source, key)
     table = dataset.with_format("arrow")[:]  # mapped from the datasets cache
     times = [Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]
     stamp = (max(times), *times) if times else ()
-    held = Held(ImageFolder(HF_HOME, (HF_HOME,)), lambda: iter(table.to_batches()))
-    return SourceFile(source.path, table.nbytes, stamp, reading, held)
+    in_memory = InMemory(ImageFolder(HF_HOME, (HF_HOME,)), lambda: iter(table.to_batches()))
+    return SourceFile(source.path, table.nbytes, stamp, options, in_memory)
 
 
 @functools.cache
@@ -333,7 +333,7 @@ def hub_dataset(source: Source, key: str) -> Any:
             source.path, source.config, split=source.split, revision=source.revision
         )
         if isinstance(loaded, datasets.DatasetDict):
-            loaded = loaded[choose_split([str(name) for name in loaded], source, key)]
+            loaded = loaded[_choose_split([str(name) for name in loaded], source, key)]
     except RayftError:
         raise
     except Exception as error:
@@ -346,24 +346,24 @@ def hub_dataset(source: Source, key: str) -> Any:
     return loaded
 
 
-def python_file(source: Source, given: FromPython, reading: Reading, key: str) -> SourceFile:
+def _python_file(source: Source, given: FromPython, options: ReadOptions, key: str) -> SourceFile:
     """It has no stamp, so it is read again at each start."""
     data, library, here = given.value, dataset_library(given.value), ImageFolder(str(Path.cwd()))
     if isinstance(data, Mapping):
-        data = data[choose_split([str(name) for name in data], source, key)]
-    elif split_and_slice(source, key)[0] not in (None, "train"):
+        data = data[_choose_split([str(name) for name in data], source, key)]
+    elif _split_and_slice(source, key)[0] not in (None, "train"):
         raise ConfigError(f"{key}: {given} has no splits. Remove split, or give only a slice such as [:20%].")
     if library == "ray":
-        size, held = _UNKNOWN_BYTES, Held(here, records=_RayRows(data, key).records, is_lazy=True)
+        size, in_memory = _UNKNOWN_BYTES, InMemory(here, records=_RayRows(data, key).records, is_lazy=True)
     elif library and data.format["type"] != "custom":  # which applies a function as rows are read
-        size, held = data.data.nbytes, Held(here, batches=functools.partial(_dataset_batches, data))
+        size, in_memory = data.data.nbytes, InMemory(here, batches=functools.partial(_dataset_batches, data))
     else:
         sample = [len(_as_json(data[row])) for row in range(min(len(data), _SAMPLE_ROWS))]
-        size, held = (
+        size, in_memory = (
             sum(sample) * len(data) // max(len(sample), 1),
-            Held(here, records=lambda: map(_as_json, data)),
+            InMemory(here, records=lambda: map(_as_json, data)),
         )
-    return SourceFile(str(given), size, (), reading, held)
+    return SourceFile(str(given), size, (), options, in_memory)
 
 
 def _dataset_batches(dataset: Any) -> Iterator[pa.RecordBatch]:

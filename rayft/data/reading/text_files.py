@@ -23,7 +23,7 @@ from rayft.data.reading.rows import (
     parse_row,
     shown,
 )
-from rayft.data.reading.source_file import Reading, SourceFile, refuse_other_files
+from rayft.data.reading.source_file import ReadOptions, SourceFile, refuse_other_files
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -61,7 +61,7 @@ def as_text(content: Any, encoding: str | None) -> tuple[TextIO, str]:
     return io.TextIOWrapper(buffered, encoding, errors="surrogateescape"), head
 
 
-def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | BadRow]]:
+def _numbered_lines(text: TextIO) -> Iterator[tuple[int, str | BadRow]]:
     number = 0
     while line := text.readline(MAX_ROW_SIZE + 1):
         number += 1
@@ -79,7 +79,7 @@ def json_records(text: TextIO, head: str, file: SourceFile) -> tuple[Iterator[Ra
     records = _values(text) if spans_lines else _lines(text)
     first = list(itertools.islice(records, 1))
     # A transform is written for the object as the file has it.
-    if first and not file.reading.transform and isinstance(whole := parse_row(first[0][1]), dict):
+    if first and not file.options.transform and isinstance(whole := parse_row(first[0][1]), dict):
         first += itertools.islice(records, 1)
         if len(first) == 1:
             rows, beside = _unwrapped(whole, file, is_line=not spans_lines and file.suffix != ".json")
@@ -98,7 +98,7 @@ def _spans_lines(head: str) -> bool:
 
 
 def _lines(text: TextIO) -> Iterator[RawRow]:
-    for number, line in numbered_lines(text):
+    for number, line in _numbered_lines(text):
         if isinstance(line, BadRow):
             yield number, line
         elif line := line.strip():
@@ -153,7 +153,7 @@ def _unwrapped(whole: dict[str, Any], file: SourceFile, is_line: bool) -> tuple[
             return [{column: cells[key] for column, cells in whole.items()} for key in values[0]], []
         if all(key.isdigit() for key in whole):  # to_json(orient="index")
             return values, []
-    if file.reading.fits(whole):
+    if file.options.fits(whole):
         return [], []
     columns, data = whole.get("columns", []), whole.get("data", [])
     others = [key for key in whole if key not in ("columns", "index", "data")]
@@ -170,17 +170,17 @@ def _is_list_of(value: Any, kind: type) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
-def table_records(text: TextIO, head: str, reading: Reading) -> Iterator[RawRow]:
+def table_records(text: TextIO, head: str, options: ReadOptions) -> Iterator[RawRow]:
     lines = head.split("\n")
-    titles, delimiter = _find_header(lines, reading.fits)
+    titles, delimiter = _find_header(lines, options.fits)
     rows = _table_rows(text, titles, delimiter, spaced=f"{delimiter} " in lines[titles])
     line, header = next(rows, (0, []))
     names = [cell.strip() for cell in header]
     for name, count in collections.Counter(name.lower() for name in names if name).items():
         if count > 1:
             raise BadFile(f"two columns are named {shown(name)}. Rename one", line)
-    if names and not reading.transform and not reading.fits(names):
-        raise BadFile(reading.why_nothing_fits(names), line)
+    if names and not options.transform and not options.fits(names):
+        raise BadFile(options.why_nothing_fits(names), line)
     width = _width(names)
     for line, cells in rows:
         if len(cells) < width or _width(cells) > width:
@@ -232,7 +232,7 @@ def _table_rows(text: TextIO, titles: int, delimiter: str, spaced: bool) -> Iter
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for _, line in itertools.islice(numbered_lines(text), titles, None):
+        for _, line in itertools.islice(_numbered_lines(text), titles, None):
             if isinstance(line, BadRow) or (size := size + len(line)) > MAX_ROW_SIZE:
                 raise BadFile(f"{TOO_LARGE}. {quoting}", first_line)
             yield line
@@ -249,7 +249,7 @@ def _table_rows(text: TextIO, titles: int, delimiter: str, spaced: bool) -> Iter
 
 
 def line_records(text: TextIO) -> Iterator[RawRow]:
-    for number, line in numbered_lines(text):
+    for number, line in _numbered_lines(text):
         if isinstance(line, BadRow):
             yield number, line
         elif line.strip():

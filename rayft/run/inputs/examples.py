@@ -14,18 +14,18 @@ from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Vocabulary
 from rayft.data.preparing.cache import cache_in, read_manifest
 from rayft.data.preparing.corpus import KEYS, TRAIN, Corpus, corpus_of, source_groups
-from rayft.data.preparing.hashes import Hashes, transformed_digest
+from rayft.data.preparing.executors import LOCAL, SMALL_BYTES, Executor, executor_for
+from rayft.data.preparing.hashes import FileHashes, transformed_digest
 from rayft.data.preparing.holdout import shared_prompts
 from rayft.data.preparing.image_survey import ImageSurvey, has_same_images
 from rayft.data.preparing.prepare import (
-    Cached,
+    CachedCorpus,
     check_sources,
     copy_images,
     is_prepared,
     prepare,
     prepared_from,
 )
-from rayft.data.preparing.workers import SMALL_BYTES, Here, workers_for
 from rayft.data.store.prepared import Origin, PreparedData
 from rayft.data.store.shards import MANIFEST
 from rayft.errors import ConfigError, DataError, RayftError, storage_errors
@@ -70,7 +70,7 @@ class RunExamples:
     def needs_cluster(self) -> bool:
         for one in (one for own in self._own.values() for one in own):
             calls_transform = self._is_branch and one.origin.rows
-            if calls_transform or Hashes(self._root, one.corpus.files).unread_bytes > SMALL_BYTES:
+            if calls_transform or FileHashes(self._root, one.corpus.files).unread_bytes > SMALL_BYTES:
                 return True
             origin = one.origin
             if (
@@ -78,7 +78,7 @@ class RunExamples:
                 and not ImageSurvey(self._root, one.corpus, origin.content, origin.rows).is_quick()
             ):
                 return True
-        others = [key for key in self._keys if not self._unchanged(key, Here(), remember=False)]
+        others = [key for key in self._keys if not self._unchanged(key, LOCAL, remember=False)]
         return bool(others) and not is_prepared(self._config, self._vocabulary, keys=others)
 
     def as_begun(self) -> PreparedData | None:
@@ -90,9 +90,9 @@ class RunExamples:
     def prepare(
         self, *, on_cluster: bool, notice: Say, progress: Callable[[float], None] | None = None
     ) -> PreparedData:
-        workers = workers_for(on_cluster)
+        executor = executor_for(on_cluster)
         with storage_errors(f"keep tokenized data in {self._root}"):
-            own = {key: self._unchanged(key, workers, remember=True) for key in self._keys}
+            own = {key: self._unchanged(key, executor, remember=True) for key in self._keys}
             ready = [self._in_this_storage(one) for cached in own.values() for one in cached]
         self.notices = self._own_notices(ready)
         if all(own.values()):
@@ -141,13 +141,13 @@ class RunExamples:
         """Whether the held-out prompts are all the parent's held-out ones, or all new to it."""
         if not (stored := self._stored(TRAIN)):
             return False
-        parent, workers = self._prepared(stored), workers_for(on_cluster=True)
+        parent, executor = self._prepared(stored), executor_for(on_cluster=True)
         with storage_errors(f"read {self._root}"):
-            trained = shared_prompts(parent.train, data.eval, workers)
-            held = shared_prompts(parent.eval, data.eval, workers)
+            trained = shared_prompts(parent.train, data.eval, executor)
+            held = shared_prompts(parent.eval, data.eval, executor)
         return trained == 0 and held in (0, data.eval_examples)
 
-    def _stored(self, key: str) -> list[Cached]:
+    def _stored(self, key: str) -> list[CachedCorpus]:
         """That setting's shards as the record has them, without their files. Empty unless all are whole."""
         assert self._record
         groups, named = source_groups(self._record.config.data, key), self._record.resolved.shards
@@ -158,7 +158,7 @@ class RunExamples:
                 else:
                     origins = [Origin(**origin) for origin in named if origin["key"] == key]
                 found = [
-                    Cached(Corpus(key, sources, [], []), origin, root / origin.folder, manifest)
+                    CachedCorpus(Corpus(key, sources, [], []), origin, root / origin.folder, manifest)
                     for sources, origin in zip(groups, origins, strict=False)
                     if (manifest := read_manifest(root / origin.folder))
                 ]
@@ -179,9 +179,9 @@ class RunExamples:
                 if storage != self._config.storage and cache_in(storage).children():
                     yield cache_in(storage)
 
-    def _with_present_files(self, stored: list[Cached]) -> list[Cached]:
+    def _with_present_files(self, stored: list[CachedCorpus]) -> list[CachedCorpus]:
         """The shards with their sources' files, if any are left. Empty if plainly made of other files."""
-        own: list[Cached] = []
+        own: list[CachedCorpus] = []
         for one in stored:
             key = one.corpus.key
             sources = source_groups(self._config.data, key)[len(own)]
@@ -201,26 +201,26 @@ class RunExamples:
             own.append(dataclasses.replace(one, corpus=corpus))
         return own
 
-    def _unchanged(self, key: str, workers: Here, *, remember: bool) -> list[Cached]:
+    def _unchanged(self, key: str, executor: Executor, *, remember: bool) -> list[CachedCorpus]:
         """That setting's own shards, if its sources hold what they held. A branch calls its transforms."""
         unchanged = []
         for one in self._own.get(key, ()):
             content, files = one.origin.content, one.corpus.files
-            content = Hashes(self._root, files).digest(workers, remember=remember) if files else content
+            content = FileHashes(self._root, files).digest(executor, remember=remember) if files else content
             if one.origin.content not in (None, content):
                 return []
-            if not has_same_images(self._root, one.corpus, one.origin, workers, remember):
+            if not has_same_images(self._root, one.corpus, one.origin, executor, remember):
                 return []
             if self._is_branch and one.origin.rows:
                 corpus = corpus_of(self._config, key, one.corpus.sources)
-                if transformed_digest(corpus, self._config.data.join_text, workers) != one.origin.rows:
+                if transformed_digest(corpus, self._config.data.join_text, executor) != one.origin.rows:
                     return []
             unchanged.append(
                 dataclasses.replace(one, origin=dataclasses.replace(one.origin, content=content))
             )
         return unchanged
 
-    def _in_this_storage(self, one: Cached) -> Cached:
+    def _in_this_storage(self, one: CachedCorpus) -> CachedCorpus:
         """Shards from elsewhere are copied: the nodes may not see them, and that place may be given up."""
         target = self._root / one.origin.folder
         if target.uri != one.folder.uri:
@@ -230,7 +230,7 @@ class RunExamples:
                     shutil.copyfileobj(source, copy)
         return dataclasses.replace(one, folder=target)
 
-    def _own_notices(self, own: list[Cached]) -> list[str]:
+    def _own_notices(self, own: list[CachedCorpus]) -> list[str]:
         notices = [
             f"{key}: its sources cannot be found, so the examples that the run began with are used."
             for key in dict.fromkeys(one.corpus.key for one in own if not one.corpus.files)
@@ -238,7 +238,7 @@ class RunExamples:
         is_unnamed = own and self._record and self._record.resolved.shards is None
         return [*notices, unnamed_shards.NOTICE] if is_unnamed else notices
 
-    def _prepared(self, cached: list[Cached]) -> PreparedData:
+    def _prepared(self, cached: list[CachedCorpus]) -> PreparedData:
         return self._as_recorded(prepared_from(cached, self._vocabulary.framing, "", ()))
 
     def _as_recorded(self, data: PreparedData) -> PreparedData:

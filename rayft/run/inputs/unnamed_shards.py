@@ -10,8 +10,8 @@ from rayft.config.data import Source
 from rayft.config.sections import Config
 from rayft.data.preparing.cache import HELD_OUT, KEPT, Manifest, read_manifest
 from rayft.data.preparing.corpus import TRAIN, Corpus, corpus_of, source_groups, with_windows
-from rayft.data.preparing.prepare import Cached, data_digest
-from rayft.data.preparing.workers import Here
+from rayft.data.preparing.executors import LOCAL
+from rayft.data.preparing.prepare import CachedCorpus, data_digest
 from rayft.data.reading.chunks import count_rows
 from rayft.data.store.order import quotas_for
 from rayft.data.store.prepared import Origin
@@ -54,7 +54,7 @@ def find(record: RunRecord, key: str, root: Folder) -> list[Origin]:
     return []
 
 
-def may_be_of(stored: Cached, corpus: Corpus, config: Config, may_change: bool) -> bool:
+def may_be_of(stored: CachedCorpus, corpus: Corpus, config: Config, may_change: bool) -> bool:
     """Whether the shards may be of these files. Only their names and numbers of rows can tell."""
     before, now = ([str(source.path) for source in one.sources] for one in (stored.corpus, corpus))
     rows = stored.manifest.tally["rows"]
@@ -85,7 +85,7 @@ def _with_as_many_rows(
 
 def _rows_in(corpus: Corpus, config: Config) -> int | None:
     with contextlib.suppress(InputError):
-        files = with_windows(corpus, config.data.join_text, Here()).files
+        files = with_windows(corpus, config.data.join_text, LOCAL).files
         return sum(
             len(range(*one.window)) if one.window else count_rows(one, config.data.join_text) for one in files
         )

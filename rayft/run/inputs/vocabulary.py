@@ -126,7 +126,7 @@ def _first_formats(config: Config, encoder: Encoder) -> list[str]:
     recipe = dataclasses.replace(encoder.recipe, skip_bad_rows=True)
     files = [file for corpus in find_corpora(config, [TRAIN]) for file in corpus.files]
     formats = []
-    for file in {file.reading.source: file for file in reversed(files)}.values():
+    for file in {file.options.source: file for file in reversed(files)}.values():
         if not file.is_at_hand:
             formats.append("messages")
             continue

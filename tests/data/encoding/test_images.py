@@ -18,7 +18,7 @@ from rayft.config.data import Source
 from rayft.data.encoding.encoders import prompt_for
 from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.rows import BadRow
-from rayft.data.reading.source_file import Reading, SourceFile
+from rayft.data.reading.source_file import ReadOptions, SourceFile
 from rayft.errors import DataError
 from rayft.images import Processor, content_of, decode
 from tests.data import samples
@@ -142,7 +142,9 @@ def test_a_source_may_name_the_folder_of_its_images(tmp_path):
 
 def test_rows_from_a_bucket_name_files_only_there_or_in_their_folder():
     def folder(given=None):
-        return SourceFile("s3://b/data/rows.jsonl", 1, (), Reading("", None, image_folder=given)).image_folder
+        return SourceFile(
+            "s3://b/data/rows.jsonl", 1, (), ReadOptions("", None, image_folder=given)
+        ).image_folder
 
     assert folder().located("../scans/a.png") == "s3://b/scans/a.png"
     assert folder("/mnt/scans").located("a.png") == "/mnt/scans/a.png"

@@ -112,7 +112,7 @@ class Labeller:
         kind = next((kind for kind in ("thought", "inline_thought") if (last, kind) in losses), None)
         if kind and last in answers:
             inline = kind == "inline_thought"
-            if restored := with_thought(template, whole, answers[last], messages[last], inline=inline):
+            if restored := _with_thought(template, whole, answers[last], messages[last], inline=inline):
                 whole, answers[last] = restored
                 losses.remove((last, kind))
         return Labelled(whole, {index: answer.spans for index, answer in answers.items()}, losses)
@@ -162,7 +162,7 @@ class Labeller:
         return bool(self.template.opener) and answer.startswith(self.template.opener)
 
 
-def with_thought(
+def _with_thought(
     template: ChatTemplate, text: str, answer: Answer, message: Message, *, inline: bool
 ) -> tuple[str, Answer] | None:
     """The text as the model sees and writes it, and the answer's place there. None if no thought opens."""

@@ -19,7 +19,9 @@ _MOST_UNASKED_TASKS = 8  # a pod sees all of its machine's cores, but not all of
 _TOKENIZERS_PER_READER = 16
 
 
-class Here:
+class Executor:
+    """Runs in this process."""
+
     def each(self, function: Callable[[T], Iterator[R]], items: Iterable[T]) -> Iterator[R]:
         """All that the function yields for each item, in order."""
         return (result for item in items for result in function(item))
@@ -28,7 +30,7 @@ class Here:
         return list(self.each(lambda item: iter([function(item)]), items))
 
 
-class OnCluster(Here):
+class RayExecutor(Executor):
     def slots(self) -> int:
         return _capacity()[0]
 
@@ -74,9 +76,12 @@ class OnCluster(Here):
         return through_stages(list(map(packed, items)), stages, in_order=readers == 1)
 
 
-def workers_for(on_cluster: bool) -> Here:
+LOCAL = Executor()
+
+
+def executor_for(on_cluster: bool) -> Executor:
     connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return OnCluster() if on_cluster and connected else Here()
+    return RayExecutor() if on_cluster and connected else LOCAL
 
 
 def _in_task(function: Callable[[Any], Iterator[R]]) -> Callable[[Any], Iterator[R]]:
