@@ -1,5 +1,6 @@
 """Text for people: without secrets, safe for a terminal, and with counts, sizes and tables spelt out."""
 
+import functools
 import os
 import re
 import sys
@@ -22,6 +23,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 _LONGEST_CAUSE = 300
 
 
+@functools.cache
 def is_secret_name(variable: str) -> bool:
     return bool(_SECRET_NAME.search(variable))
 

@@ -1,5 +1,6 @@
 """Settings for every test: nothing that a test starts may reach beyond this machine."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -25,6 +26,10 @@ os.environ.update(
 )
 for _name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(_name, None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the libraries have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

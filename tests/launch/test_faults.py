@@ -21,7 +21,7 @@ from tests.support.plain_loop import assert_same_steps
 from tests.support.tiny import tiny_settings, token_rows, write_rows
 from tests.tracking import drivers
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 def after(driver, fault, kind):

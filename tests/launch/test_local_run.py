@@ -21,7 +21,7 @@ from tests.support.plain_loop import assert_same_steps, load_model, mean_loss
 from tests.support.runs import contents
 from tests.support.tiny import tiny_settings, write_rows
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+pytestmark = pytest.mark.cluster
 
 
 def survey(process):
@@ -58,6 +58,7 @@ def story(inputs, tmp_path_factory):
     return SimpleNamespace(run=run, settings=settings, paused=paused, **found)
 
 
+@pytest.mark.slow
 def test_paused_on_one_worker_and_resumed_on_three_it_equals_an_unbroken_run_on_two(story, inputs, tmp_path):
     assert story.paused[:2] == (0, 10)
     expected = undisturbed_steps(story.settings, inputs, tmp_path, 2)
@@ -66,11 +67,13 @@ def test_paused_on_one_worker_and_resumed_on_three_it_equals_an_unbroken_run_on_
     assert len({step["batch_digest"] for step in story.steps}) == 18  # each epoch is shuffled anew
 
 
+@pytest.mark.slow
 def test_a_changed_byte_sends_the_run_back_to_the_last_good_checkpoint_with_a_warning(story):
     assert "warning: The checkpoint of step 10 is damaged" in story.output
     assert [step["workers"] for step in story.steps] == [1] * 8 + [3] * 10
 
 
+@pytest.mark.slow
 def test_stock_peft_loads_the_result_and_reproduces_the_evaluation_loss(story, inputs):
     model = peft.PeftModel.from_pretrained(load_model(inputs.model), story.run / "final")
     assert mean_loss(model, inputs.eval_rows) == pytest.approx(story.steps[-1]["eval_loss"], rel=1e-5)
@@ -79,6 +82,7 @@ def test_stock_peft_loads_the_result_and_reproduces_the_evaluation_loss(story, i
     )
 
 
+@pytest.mark.slow
 def test_mlflow_has_one_finished_run_with_one_value_per_step(story):
     client, [run] = mlflow_runs(story.run.parent)
     history = sorted(client.get_metric_history(run.info.run_id, "loss"), key=lambda metric: metric.step)
@@ -89,11 +93,13 @@ def test_mlflow_has_one_finished_run_with_one_value_per_step(story):
     assert run.info.status == "FINISHED"
 
 
+@pytest.mark.slow
 def test_the_console_has_none_of_the_libraries_noise(story):
     for noise in ("INFO", "WARNING", "pid=", "Traceback", "it/s"):
         assert noise not in story.output + story.paused[2]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_nothing_behind_and_the_cluster_stayed_on_loopback(inputs, tmp_path):
     settings = [
         *tiny_settings(inputs.model, tmp_path, inputs.train),
@@ -166,11 +172,13 @@ assert not ray.is_initialized()
 """
 
 
+@pytest.mark.slow
 def test_a_local_cluster_lasts_until_the_last_thread_that_uses_it_is_done(tmp_path):
     with Driver(tmp_path, [sys.executable, "-c", TWO_THREADS], {"RAYFT_FORK_WORKERS": "0"}) as driver:
         assert driver.exit_code() == 0, driver.output()
 
 
+@pytest.mark.slow
 def test_a_half_copied_run_is_refused_and_left_as_it_is(story, tmp_path):
     lacking = shutil.ignore_patterns("final", "results", "shard-00001-*")
     run = shutil.copytree(story.run.parent, tmp_path / "runs", ignore=lacking) / "tiny"
@@ -180,6 +188,7 @@ def test_a_half_copied_run_is_refused_and_left_as_it_is(story, tmp_path):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_the_same_command_on_a_finished_run_trains_nothing_and_says_so(story, capsys):
     before = (story.run / "metrics.jsonl").read_text()
     result = rayft.train(rayft.load_config(None, story.settings))
@@ -189,6 +198,7 @@ def test_the_same_command_on_a_finished_run_trains_nothing_and_says_so(story, ca
     assert (rayft.status(story.run).state, rayft.status(story.run).step) == ("finished", 18)
 
 
+@pytest.mark.slow
 def test_another_rank_exits_2_and_shows_the_difference(story):
     with rayft_train(story.run, [*story.settings, "lora.r=8"]) as driver:
         assert driver.exit_code() == 2
@@ -196,6 +206,7 @@ def test_another_rank_exits_2_and_shows_the_difference(story):
     assert "Traceback" not in driver.output()
 
 
+@pytest.mark.slow
 def test_changed_data_is_refused_even_on_a_finished_run(story, inputs, tmp_path):
     changed = write_rows(tmp_path / "train.jsonl", [*inputs.rows[:-1], inputs.eval_rows[0]])
     config = rayft.load_config(None, [*story.settings, f"data.train={changed}"])
@@ -207,6 +218,7 @@ def test_changed_data_is_refused_even_on_a_finished_run(story, inputs, tmp_path)
     assert caught.value.exit_code == 2
 
 
+@pytest.mark.slow
 def test_a_finished_run_without_its_checkpoints_cannot_grow(story, tmp_path):
     shutil.copytree(story.run.parent, tmp_path / "runs", ignore=shutil.ignore_patterns("checkpoints"))
     settings = [*story.settings, f"storage={tmp_path / 'runs'}", "train.epochs=4"]
