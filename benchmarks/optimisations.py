@@ -28,9 +28,8 @@ from rayft.engine.learner import Learner
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
 from rayft.memory.sizes import sizes_of
-from rayft.models.forward import attention
-from rayft.models.forward.cpu import widening
-from rayft.models.forward.gpu import compiled
+from rayft.models.forward import attention, cpu
+from rayft.models.forward.gpu import compiled, flash
 
 _UNFUSED = {"fused_blocks": False, "reuses_prefixes": False}
 _PATHS = {
@@ -44,11 +43,11 @@ _PATHS = {
 _HALVED = "with passes half as large"
 _SWITCHES = {
     "cpu": {
-        "without widening bf16": (widening, "cpu_is_faster_in_bf16", True),
+        "without widening bf16": (cpu, "cpu_is_faster_in_bf16", True),
     },
     "cuda": {
         "without compiling": (compiled, "is_worth_compiling", False),
-        "without variable-length attention": (attention, "_has_kernel_for_all_at_once", False),
+        "without variable-length attention": (flash, "suits", False),
         "without cuDNN for round lengths": (attention, "_are_fixed_blocks", False),
     },
 }

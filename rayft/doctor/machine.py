@@ -213,7 +213,7 @@ def import_checks(with_deepspeed: bool) -> list[IsolatedCheck]:
 def import_modules(modules: list[str]) -> list[Finding]:
     for module in modules:
         if module == "bitsandbytes":
-            from rayft.models.packed import quantizer
+            from rayft.models.quantized import quantizer
 
             quantizer()  # as a run imports it, which needs no network
         else:

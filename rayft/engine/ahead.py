@@ -12,12 +12,12 @@ import torch
 
 from rayft.config.sections import Config
 from rayft.engine.device import has_fast_bf16
-from rayft.engine.kept_check import software_at_import
+from rayft.engine.startup_check.kept import software_at_import
 from rayft.engine.weight_cache import cached, files_stamp
 from rayft.models.initial_weights import InitialWeights
 from rayft.models.opened import OpenedModel
-from rayft.models.packed import quantizer
 from rayft.models.precision import DTYPES, resolved_precision
+from rayft.models.quantized import quantizer
 from rayft.models.skeleton import Skeleton, build_skeleton
 
 _CONVERTED_AT_ONCE = 1 << 24  # elements: a rank reads whole each cached piece that its slice touches

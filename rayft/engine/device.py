@@ -70,10 +70,9 @@ def squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 def before_loading(device: torch.device) -> None:
     if device.type == "cuda":
-        from rayft.models.forward.attention import keep_cudnn_for_recurring_lengths  # slow to import
-
         grow_segments()
-        keep_cudnn_for_recurring_lengths()
+        # On Hopper PyTorch prefers cuDNN's attention, which plans anew for each shape, for up to a second.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def connect(device: torch.device, threads: Executor) -> Future[None]:

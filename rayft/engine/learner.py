@@ -30,7 +30,7 @@ from rayft.errors import ModelError, NotFiniteError
 from rayft.execution import CheckResult, ExecutionPlan
 from rayft.framing import framing_of
 from rayft.models.forward.collate import LossWeights, MicroBatch, moved
-from rayft.models.forward.cpu.lanes import Lanes
+from rayft.models.forward.cpu import Lanes
 from rayft.models.forward.limits import context_length
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.initial_weights import derived_seed

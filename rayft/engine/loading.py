@@ -14,14 +14,14 @@ from rayft.config.sections import OptimizerConfig
 from rayft.engine import device as hardware
 from rayft.engine.ahead import skeleton_for
 from rayft.engine.job import Heartbeat, Job, Planned
-from rayft.engine.kept_check import KeptCheck
 from rayft.engine.learner import Learner
 from rayft.engine.planning import MemoryPlanner
 from rayft.engine.ranks import Ranks
-from rayft.engine.startup_check import StartupCheck, checked_plan
+from rayft.engine.startup_check.kept import KeptCheck
+from rayft.engine.startup_check.kernels import StartupCheck, checked_plan
+from rayft.engine.startup_check.trials import Subject
 from rayft.engine.teacher import Teacher, teacher_skeleton
 from rayft.engine.tower_backend import WithTrainedTower, add_frozen_tower
-from rayft.engine.trials import Subject
 from rayft.engine.weight_cache import cached
 from rayft.errors import ModelError
 from rayft.execution import ExecutionPlan
@@ -33,8 +33,7 @@ from rayft.models.initial_weights import InitialWeights
 from rayft.models.lora import trained_embeddings
 from rayft.models.names import plain_name
 from rayft.models.opened import OpenedModel
-from rayft.models.precision import DTYPES, resolved_precision, suits_fp16
-from rayft.models.quantized import always_in_fp32
+from rayft.models.precision import DTYPES, always_in_fp32, resolved_precision, suits_fp16
 from rayft.models.skeleton import Skeleton
 from rayft.objectives.choice import (
     keeps_start,

@@ -14,7 +14,7 @@ from rayft.batch import Example, RankBatch, Sequence, as_row, image_hashes
 from rayft.engine.ranks import Ranks
 from rayft.execution import Arrangement, ExecutionPlan
 from rayft.framing import Framing
-from rayft.models.forward.cpu.lanes import lane_count
+from rayft.models.forward.cpu import lane_count
 from rayft.objectives.objective import Count
 
 _COUNTS: tuple[Count, ...] = ("chosen", "rejected", "sequences", "chosen_targets")

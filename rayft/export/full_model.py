@@ -16,8 +16,7 @@ from rayft.models.experts import update_factors
 from rayft.models.initial_weights import InitialWeights
 from rayft.models.names import TOKEN_ROWS, is_transposed
 from rayft.models.opened import OpenedModel
-from rayft.models.precision import working_dtype
-from rayft.models.quantized import always_in_fp32
+from rayft.models.precision import always_in_fp32, working_dtype
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.models.stored import published_layout
 from rayft.run.snapshot import Snapshot, trained_weights

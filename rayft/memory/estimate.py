@@ -96,7 +96,7 @@ def peak_memory(sizes: ModelSizes, plan: ExecutionPlan, load: Workload) -> Memor
     for moment in moments:
         gradients = trained if load.accumulates else int(trained * moment.gradients_made)
         gradients += sums * (plan.shard_count > 1)
-        buffers = int(moment.buffers) + sizes.largest_packed * plan.itemsize  # which is unpacked for each use
+        buffers = int(moment.buffers) + sizes.largest_quantized * plan.itemsize  # dequantized for each use
         memory = Memory(weights, 2 * trained, gradients, int(moment.activations), buffers, saving)
         if plan.offload and not load.on_cpu:
             host = saving + weights + 3 * trained

@@ -15,7 +15,7 @@ from rayft.models.forward.fused.block import can_fuse, has_dropout, has_experts
 from rayft.models.forward.fused.mixture import bare_experts
 from rayft.models.forward.limits import fastest_arrangement, has_sinks
 from rayft.models.names import is_transposed
-from rayft.models.packed import PackedWeight
+from rayft.models.quantized import QuantizedWeight
 from rayft.models.skeleton import Skeleton, find_blocks
 from rayft.models.tower import Tower
 
@@ -27,10 +27,10 @@ _SCORE_SETTINGS = ("attn_logit_softcapping", "relative_attention_num_buckets", "
 class Parameters:
     frozen: int
     trained: int
-    packed: int = 0  # of `frozen`: 4-bit weights count as the half-precision numbers that fill their bytes
+    quantized: int = 0  # of `frozen`: 4-bit weights count as the 16-bit numbers that fill their bytes
 
     def frozen_bytes(self, itemsize: int) -> int:
-        return (self.frozen - self.packed) * itemsize + 2 * self.packed
+        return (self.frozen - self.quantized) * itemsize + 2 * self.quantized
 
     def bytes(self, itemsize: int) -> int:
         return self.frozen_bytes(itemsize) + self.trained * itemsize
@@ -84,7 +84,7 @@ class ModelSizes:
     key_heads: int
     cached: int  # numbers that the sampler keeps of each token in each block
     share_used: float  # of the blocks' weights, by one token: less than all in a mixture
-    largest_packed: int  # weights in a 4-bit layer
+    largest_quantized: int  # weights in a 4-bit layer
     suits_lanes: bool
     can_pack: bool
     has_plain_head: bool
@@ -144,7 +144,7 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, teacher: Skeleton | None = No
         kept[packs, False] = tuple(_kept(block, model, hidden, packs, stores_scores) for block in blocks)
     if fused:
         kept[True, True] = tuple(_kept_when_fused(block, _text_config(model)) for block in blocks)
-    layers = (module for module in model.modules() if isinstance(module, PackedWeight))
+    layers = (module for module in model.modules() if isinstance(module, QuantizedWeight))
     text = _text_config(model)
     heads = text.num_attention_heads if packed else 1
     key_heads = (packed and getattr(text, "num_key_value_heads", None)) or heads
@@ -161,7 +161,7 @@ def sizes_of(skeleton: Skeleton, longest: int = 0, teacher: Skeleton | None = No
         key_heads=key_heads,
         cached=_cached(text, hidden),
         share_used=1 - _in_other_experts(model) / max(1, _counted(in_blocks).total),
-        largest_packed=max((math.prod(layer.dense_shape) for layer in layers), default=0),
+        largest_quantized=max((math.prod(layer.dense_shape) for layer in layers), default=0),
         suits_lanes=suits_lanes and not teacher and type(head) is nn.Linear,
         can_pack=packed,
         has_plain_head=type(head) is nn.Linear,
@@ -192,13 +192,13 @@ def _cached(text: Any, hidden: int) -> int:
 
 
 def _counted(weights: Iterable[nn.Parameter]) -> Parameters:
-    counts, packed = [0, 0], 0
+    counts, quantized = [0, 0], 0
     for weight in weights:
         if weight.is_floating_point():
             counts[weight.requires_grad] += weight.numel()
         else:
-            packed += weight.nbytes // 2
-    return Parameters(counts[False] + packed, counts[True], packed)
+            quantized += weight.nbytes // 2
+    return Parameters(counts[False] + quantized, counts[True], quantized)
 
 
 def _in_other_experts(model: Any) -> float:
@@ -269,10 +269,10 @@ def _matrices(block: nn.Module, experts_per_token: int) -> Iterator[tuple[int, i
     for name, module in block.named_modules():
         if "lora_" in name or isinstance(module, nn.Embedding | nn.Conv1d):
             continue
-        packed = [module.dense_shape] if isinstance(module, PackedWeight) else []
-        owner = block.get_submodule(name.rpartition(".")[0]) if packed else module
+        quantized = [module.dense_shape] if isinstance(module, QuantizedWeight) else []
+        owner = block.get_submodule(name.rpartition(".")[0]) if quantized else module
         is_in_by_out = is_transposed(module) or getattr(owner, "is_transposed", False)
-        for shape in [*packed, *(weight.shape for weight in module.parameters(recurse=False))]:
+        for shape in [*quantized, *(weight.shape for weight in module.parameters(recurse=False))]:
             if len(shape) in (2, 3):
                 uses = experts_per_token if len(shape) == 3 else 1
                 outputs, inputs = (uses * size for size in shape[-2:])

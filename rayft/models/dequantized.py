@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from rayft.errors import ModelError
-from rayft.models.packed import quantizer
+from rayft.models.quantized import quantizer
 from rayft.models.tensor_files import TensorFiles
 from rayft.storage.tensors import WeightSource
 

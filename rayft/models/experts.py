@@ -4,7 +4,6 @@ PEFT adds a full-size update to every expert in each pass. Here a token meets on
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +12,12 @@ from torch.nn import functional
 
 from rayft.errors import ConfigError
 from rayft.models.names import plain_name
-from rayft.models.packed import PackedWeight, packed_product
+from rayft.models.quantized import Product, QuantizedWeight, quantized_product
 
 _TENSORS = ("gate_up_proj", "up_proj", "down_proj")
 _EVERY_TOKEN = "Llama4TextExperts"  # each of its experts is given all tokens
 _BALANCING_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 _ALIGNMENT = 16  # bytes, for the rows of a grouped product
-
-Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # rows, by matrices of (expert, in, out)
 
 
 def fused_experts(model: nn.Module) -> dict[str, Any]:
@@ -86,7 +83,7 @@ def take_over_experts(model: nn.Module) -> None:
     for name, experts in fused_experts(model).items():
         outermost = model.get_submodule(name)
         adapters = expert_adapters(outermost)
-        if adapters or any(isinstance(child, PackedWeight) for child in experts.children()):
+        if adapters or any(isinstance(child, QuantizedWeight) for child in experts.children()):
             forward = _on_every_token if type(experts).__name__ == _EVERY_TOKEN else _on_routed_tokens
             outermost.forward = functools.partial(forward, experts, adapters)
 
@@ -130,12 +127,14 @@ def _on_every_token(experts: Any, adapters: dict[str, Any], hidden_states: torch
 def _projected(
     experts: Any, name: str, adapter: Any, rows: torch.Tensor, product: Product, is_in_by_out: bool
 ) -> torch.Tensor:
+    """`product` multiplies rows by matrices of (expert, in, out)."""
+
     def times(rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
         return product(rows, stack if is_in_by_out else stack.mT)
 
     weight = getattr(experts, name)
-    if isinstance(weight, PackedWeight):
-        output = packed_product(rows, weight, times, lambda gradient, stack: times(gradient, stack.mT))
+    if isinstance(weight, QuantizedWeight):
+        output = quantized_product(rows, weight, times, lambda gradient, stack: times(gradient, stack.mT))
     else:
         output = times(rows, weight)
     if adapter is None:

@@ -12,8 +12,8 @@ from rayft.config.sections import Config
 from rayft.errors import ModelError
 from rayft.models.classes import empty_model
 from rayft.models.names import TOKEN_ROWS, is_transposed, plain_name
-from rayft.models.packed import PACKED_PARTS
 from rayft.models.prior_adapter import PriorAdapter
+from rayft.models.quantized import QUANTIZED_PARTS
 from rayft.models.skeleton import Skeleton
 from rayft.storage.tensors import WeightSource
 
@@ -26,7 +26,7 @@ class InitialWeights(WeightSource):
     """Each parameter's first value. Building one checks that all can be had, without reading them."""
 
     def __init__(self, config: Config, skeleton: Skeleton, device: torch.device | None = None) -> None:
-        """`device` is where weights are packed into 4 bits."""
+        """`device` is where weights are quantized."""
         self._config, self._device = config, device
         self._skeleton = skeleton
         self.shapes = skeleton.shapes
@@ -40,7 +40,7 @@ class InitialWeights(WeightSource):
             return self.prior.read(name, start, stop)
         if stored and (weight := self._quantized_from(name)):
             layer, part = self._skeleton.quantized[weight], name.rpartition(".")[2]
-            return layer.packed(part, start, stop, partial(stored.read, weight), self._device)
+            return layer.quantized_part(part, start, stop, partial(stored.read, weight), self._device)
         if stored and name in self._stored_names and not self._has_grown(name):
             return stored.read(self._stored_names[name], start, stop)
         return self._computed(name).reshape(-1)[start:stop]
@@ -60,7 +60,7 @@ class InitialWeights(WeightSource):
     def _quantized_from(self, name: str) -> str | None:
         """The weight whose codes or scales this parameter holds."""
         layer, _, part = name.rpartition(".")
-        weights = (layer, f"{layer}.weight") if part in PACKED_PARTS else ()
+        weights = (layer, f"{layer}.weight") if part in QUANTIZED_PARTS else ()
         return next((weight for weight in weights if weight in self._skeleton.quantized), None)
 
     def _find_stored(self) -> dict[str, str]:

@@ -11,12 +11,18 @@ from torch import nn
 from rayft.config.sections import LoraConfig
 from rayft.errors import ConfigError, ModelError
 from rayft.models.classes import empty_model, remove_towers, vision_parts
-from rayft.models.experts import check_needs_no_balancing, other_experts, take_over_experts
+from rayft.models.experts import (
+    check_needs_no_balancing,
+    expert_tensors,
+    fused_experts,
+    other_experts,
+    take_over_experts,
+)
 from rayft.models.lora import Adapter, add_adapter
-from rayft.models.names import parameter_names
+from rayft.models.names import parameter_names, plain_name
 from rayft.models.opened import OpenedModel
-from rayft.models.packed import PackedWeight
-from rayft.models.quantized import quantize_blocks
+from rayft.models.precision import kept_precise
+from rayft.models.quantized import QuantizedLinear, QuantizedWeight
 from rayft.models.stored import StoredWeights
 from rayft.models.tower import Tower, tower_of
 
@@ -32,7 +38,7 @@ class Skeleton:
     shapes: dict[str, tuple[int, ...]]
     trainable: list[str]
     # By the name of the weight that each stands for. `names` and `shapes` have its codes and scales instead.
-    quantized: dict[str, PackedWeight]
+    quantized: dict[str, QuantizedWeight]
     notices: list[str]
     tower: Tower | None = None  # `blocks` has none of its own
 
@@ -77,7 +83,7 @@ def build_skeleton(
             "Name some of them too, or use lora.targets=all-linear."
         )
     if lora and lora.quantize_base:
-        quantized = quantize_blocks(model, blocks, dtype, with_experts=lora.quantize_experts)
+        quantized = _quantize_blocks(model, blocks, dtype, with_experts=lora.quantize_experts)
         if others := other_experts(model):
             notices.append(
                 f"Experts such as {others[0]} have a form of their own, and are not held in 4 bits."
@@ -118,6 +124,36 @@ def _put_back(model: Any, parts: dict[str, nn.Module], trained: bool) -> None:
     for name, part in parts.items():
         model.set_submodule(name, part)
     tower_of(model, list(parts)).requires_grad_(trained)
+
+
+def _quantize_blocks(
+    model: Any, blocks: list[nn.Module], dtype: torch.dtype, with_experts: bool
+) -> dict[str, QuantizedWeight]:
+    """Replace the blocks' frozen matrices in an empty model. Returns them by the names that they had."""
+    in_blocks = {module for block in blocks for module in block.modules()}
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    fragile = kept_precise(model)
+    quantized: dict[str, QuantizedWeight] = {}
+    for name, module in list(model.named_modules()):
+        # A subclass computes something else, as some routers do.
+        if type(module) is not nn.Linear or module not in in_blocks or uses[id(module.weight)] > 1:
+            continue
+        if any(part.requires_grad for part in module.parameters()) or fragile & set(name.split(".")):
+            continue
+        quantized[plain_name(f"{name}.weight")] = layer = QuantizedLinear(module, dtype)
+        model.set_submodule(name, layer)
+    for name, experts in fused_experts(model).items() if with_experts else ():
+        for tensor in expert_tensors(experts):
+            if not (weight := getattr(experts, tensor)).requires_grad and uses[id(weight)] == 1:
+                delattr(experts, tensor)
+                quantized[f"{name}.{tensor}"] = stack = QuantizedWeight(weight.shape, dtype)
+                setattr(experts, tensor, stack)
+    if not quantized:
+        raise ConfigError(
+            f"lora.quantize_base: the blocks of this {model.config.model_type} model have no frozen "
+            "torch.nn.Linear layers, and no others can be quantized. Set lora.quantize_base=null."
+        )
+    return quantized
 
 
 def check_may_begin(skeleton: Skeleton, pretrained: bool) -> None:

@@ -83,7 +83,7 @@ class FsdpBackend:
         scale(self.gradients(), factor)
         set_rate(self._optimizer, lr)
         self._optimizer.step()
-        self._model.reshard()  # an evaluation or a probe leaves the root's old weights gathered
+        self._model.reshard()  # an evaluation or a trial leaves the root's old weights gathered
         self.discard_gradients()
 
     def discard_gradients(self) -> None:

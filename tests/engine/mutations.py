@@ -22,11 +22,10 @@ from benchmarks.widened_bf16 import widen_products
 from rayft.engine.job import Job
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
-from rayft.engine.startup_check import StartupCheck
-from rayft.engine.trials import Results, Subject
+from rayft.engine.startup_check.kernels import StartupCheck
+from rayft.engine.startup_check.trials import Results, Subject
 from rayft.execution import ExecutionPlan
-from rayft.models.forward import head
-from rayft.models.forward.cpu import widening
+from rayft.models.forward import cpu, head
 from rayft.models.forward.fused import fp8, lora_down, mixture, pointwise, projections
 from rayft.models.forward.fused.block import has_experts
 from rayft.models.opened import OpenedModel
@@ -230,7 +229,7 @@ def main(words):
     )
     # On any CPU, each product then has factors in bf16 and is rounded once, as on a GPU.
     widen_products(widened_once)
-    widening.cpu_is_faster_in_bf16, fp8.product = lambda: True, product_with_kept_weights
+    cpu.cpu_is_faster_in_bf16, fp8.product = lambda: True, product_with_kept_weights
     faults, show = [], functools.partial(print, " ", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for name in names:

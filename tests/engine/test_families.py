@@ -6,7 +6,7 @@ from tests.support.plain_loop import assert_same_steps, load_model, train_plainl
 from tests.support.ranks import train_bare
 from tests.support.tiny import SIZES, VOCABULARY, save_model, tiny_config, token_rows
 
-# Rows have up to 24 tokens and the start-up probe 13, so only a real row reaches past this window.
+# Rows have up to 24 tokens and the start-up check 13, so only a real row reaches past this window.
 WINDOW = 15
 ALTERNATING = ["sliding_attention", "full_attention"]
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

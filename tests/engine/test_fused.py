@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rayft.batch import Sequence
 from rayft.execution import ExecutionPlan
+from rayft.models.forward import cpu
 from rayft.models.forward.collate import distinct_tokens
-from rayft.models.forward.cpu import widening
 from rayft.models.forward.fused.projections import project
 from rayft.models.forward.wrapper import ModelWrapper
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
@@ -107,7 +107,7 @@ def test_in_bf16_lanes_repeat_exactly(llama, tmp_path):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_bf16_products_are_as_near_to_fp64_as_pefts(llama, tmp_path, monkeypatch, native):
-    monkeypatch.setattr(widening, "cpu_is_faster_in_bf16", lambda: native)
+    monkeypatch.setattr(cpu, "cpu_is_faster_in_bf16", lambda: native)
     layer = with_adapter(load_model(llama), tmp_path).model.model.layers[0].mlp.up_proj.bfloat16()
     rows = torch.randn(50, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
 

@@ -77,7 +77,7 @@ def test_replicas_meet_once_a_step_however_many_passes_it_has(llama, tmp_path, r
     config = tiny_config(llama, tmp_path, *settings)
     run = train_bare(config, rows, 4, node_sizes=(2, 2), function=counting_sums_between_replicas)
     assert_same_steps(run.steps, train_plainly(model, rows, config))
-    assert run.results == [units * (2 + 2)] * 4  # the probe's two gradients, and the steps'
+    assert run.results == [units * (2 + 2)] * 4  # the start-up check's two gradients, and the steps'
 
 
 class OneWeight(nn.Module):

@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from rayft.engine import kept_check, loop
+from rayft.engine import loop
 from rayft.engine.job import Job
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
+from rayft.engine.startup_check.kernels import kept as kept_check
 from rayft.errors import ModelError
 from rayft.models.forward.wrapper import ModelWrapper
 from tests.support.plain_loop import assert_same_steps
@@ -159,7 +160,7 @@ def test_one_node_of_another_kind_makes_all_check_again_and_one_with_other_weigh
 def keeping_the_check(send, job, feed):
     job = dataclasses.replace(job, checks=f"{job.config.storage}/.checks")
     with (
-        mock.patch("rayft.engine.startup_check.StartupCheck", None)
+        mock.patch("rayft.engine.startup_check.kernels.StartupCheck", None)
         if job.resume_step
         else contextlib.nullcontext()
     ):

@@ -128,7 +128,7 @@ def losing_the_keys_gradient(send, job, feed):
     return run_engine(send, job, feed)
 
 
-def test_the_probe_refuses_sharing_that_gives_other_gradients(llama, rows, tmp_path):
+def test_the_check_refuses_sharing_that_gives_other_gradients(llama, rows, tmp_path):
     with pytest.raises(RankError, match=r"cannot split this model's examples, since .* another gradient"):
         train_bare(
             tiny_config(llama, tmp_path, "parallel.sequence=2"), rows, 2, function=losing_the_keys_gradient

@@ -14,8 +14,8 @@ from rayft.errors import ConfigError, ModelError, SetupError
 from rayft.models.initial_weights import InitialWeights
 from rayft.models.names import named_weights
 from rayft.models.opened import OpenedModel
-from rayft.models.packed import quantizer
 from rayft.models.precision import DTYPES
+from rayft.models.quantized import quantizer
 from rayft.models.skeleton import build_skeleton
 from rayft.models.tensor_files import TensorFiles
 from rayft.sharding.backend import allocate

@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama as llama_code
 
 from rayft.engine import loading
 from rayft.engine.ranks import Ranks
-from rayft.engine.trials import Trials
+from rayft.engine.startup_check.trials import Trials
 from rayft.execution import CheckResult, ExecutionPlan
 from rayft.models.forward.fused import lora_down, pointwise
 from rayft.sharding.fsdp import FsdpBackend
@@ -32,7 +32,7 @@ def mixing_neighbours(self, hidden):
 
 def bending_logits(self, *arguments, **options):
     output = _MODEL(self, *arguments, **options)
-    output.logits = output.logits.clamp(max=50)  # far above what the probe's own examples reach
+    output.logits = output.logits.clamp(max=50)  # far above what the trials' own examples reach
     return output
 
 

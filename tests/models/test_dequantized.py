@@ -11,7 +11,7 @@ import torch
 import rayft
 from rayft.errors import ModelError
 from rayft.models.opened import OpenedModel
-from rayft.models.packed import quantizer
+from rayft.models.quantized import quantizer
 from tests.families.shrinking import save_tiny
 from tests.support.plain_loop import load_model, mean_loss
 from tests.support.runs import load_stock, make_run

@@ -5,7 +5,7 @@ The library's own AVX-512 kernel decodes wrongly where a row ends in the middle 
 
 import torch
 
-from rayft.models.packed import quantizer
+from rayft.models.quantized import quantizer
 
 
 def rounded(weight):

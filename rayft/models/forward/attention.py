@@ -2,20 +2,16 @@
 
 import contextlib
 import functools
-import importlib.util
-import inspect
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn import attention as kernels
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
-from rayft.models.forward.cpu.widening import widened
-from rayft.models.forward.gpu import flex
+from rayft.models.forward.cpu import attend_backwards, widened
+from rayft.models.forward.gpu import flash, flex
 
 IMPLEMENTATION = "rayft_packed"
 # What models hand to an attention function although it has no bearing on the result.
@@ -35,7 +31,7 @@ _SHORT = 512  # up to here a CPU attends faster in fp32, even one whose bf16 pro
 
 @dataclass
 class Documents:
-    """Travels with a forward pass, and records what the probe needs to know about it."""
+    """Travels with a forward pass, and records what the start-up check needs to know about it."""
 
     lengths: list[int]
     # Where documents share their beginnings: each row's place in them, and the row at each place.
@@ -60,25 +56,6 @@ def register() -> None:
 
     AttentionInterface.register(IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
-
-
-def keep_cudnn_for_recurring_lengths() -> None:
-    """On Hopper PyTorch prefers cuDNN, which plans anew for each shape, for up to a second."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
-def has_flash_attention_3(device: torch.device) -> bool:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return is_hopper and importlib.util.find_spec("flash_attn_interface") is not None
-
-
-def use_flash_attention_3(wanted: bool) -> None:
-    """PyTorch then calls it wherever it would call its own flash attention, which is version 2."""
-    is_active = kernels.current_flash_attention_impl() == "FA3"
-    if wanted and not is_active:
-        kernels.activate_flash_attention_impl("FA3")
-    elif is_active and not wanted:
-        kernels.restore_flash_attention_impl()
 
 
 def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> torch.Tensor:
@@ -161,11 +138,17 @@ def attend(
         and _are_fixed_blocks(lengths)
         and (documents.uses_cudnn or not query.is_cuda)
     ):
-        with _allowing_cudnn() if query.is_cuda else contextlib.nullcontext():
+        with flash.allowing_cudnn() if query.is_cuda else contextlib.nullcontext():
             output = attend_one(*(part.unflatten(0, (len(lengths), -1)).transpose(1, 2) for part in parts))
         output = output.transpose(1, 2).flatten(0, 1)
-    elif not needs_scores and not dropout and _has_kernel_for_all_at_once(query, value):
-        output = _attend_all_at_once(parts, documents, scale, window)
+    elif not needs_scores and not dropout and flash.suits(query, value):
+        documents.edges = documents.edges or [
+            flash.edges(one, query.device) for one in (lengths, key_lengths)
+        ]
+        reach = (window - 1 if 0 < window < longest else -1, 0)
+        output = flash.variable_length_attention()(
+            *parts, *documents.edges, max(lengths), longest, scale=scale, window_size=reach
+        )
     else:
         output = _attend_each(attend_one, parts, lengths, key_lengths, [None] * len(lengths))
     output = output.to(query.dtype)
@@ -186,56 +169,12 @@ def _attend_each(
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
 
 
-def _allowing_cudnn() -> contextlib.AbstractContextManager[Any]:
-    kinds = kernels.SDPBackend
-    return kernels.sdpa_kernel(
-        [kinds.CUDNN_ATTENTION, kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.MATH]
-    )
-
-
 def _are_fixed_blocks(lengths: list[int]) -> bool:
     """cuDNN's attention is the fastest but prepares anew for each length, so it gets only those that recur.
 
     Those are examples cut to a round length, less the last token, which is never fed.
     """
     return len(set(lengths)) == 1 and (lengths[0] + 1) % ROUND_LENGTH == 0
-
-
-def _has_kernel_for_all_at_once(query: torch.Tensor, value: torch.Tensor) -> bool:
-    size = query.shape[-1]
-    fits = query.itemsize == 2 and size == value.shape[-1] and size <= 256 and size % 8 == 0
-    return fits and query.is_cuda and _has_flash_attention(query.device)
-
-
-@functools.cache
-def _has_flash_attention(device: torch.device) -> bool:
-    return (
-        torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(device)[0] >= 8
-    )
-
-
-def _attend_all_at_once(
-    parts: list[torch.Tensor], documents: Documents, scale: float, window: int
-) -> torch.Tensor:
-    both = documents.lengths, documents.key_lengths or documents.lengths
-    if not documents.edges:
-        edges = (torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32) for lengths in both)
-        documents.edges = [one.to(parts[0].device, non_blocking=True) for one in edges]
-    longest = max(both[1])
-    reach = (window - 1 if 0 < window < longest else -1, 0)
-    output: torch.Tensor = _variable_length_attention()(
-        *parts, *documents.edges, max(both[0]), longest, scale=scale, window_size=reach
-    )
-    return output
-
-
-@functools.cache
-def _variable_length_attention() -> Any:
-    from torch.nn.attention.varlen import varlen_attn
-
-    must_ask = "enable_gqa" in inspect.signature(varlen_attn).parameters  # PyTorch 2.11 does it unasked
-    return functools.partial(varlen_attn, enable_gqa=True) if must_ask else varlen_attn
 
 
 def _attend_one(
@@ -260,8 +199,8 @@ def _attend_one(
     ):
         return _attend_in_bands(query, key, value, scale, window)
     if earlier and query.is_cpu and not needs_scores:
-        return _attend_backwards(query, key, value, scale, window, dropout)
-    if query.is_cuda and not _has_kernel_for_all_at_once(query, value):
+        return attend_backwards(query, key, value, scale, window, dropout)
+    if query.is_cuda and not flash.suits(query, value):
         # The kernel that is left takes no grouped heads, and the one after it keeps all the scores.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     if not needs_scores and not 0 < window < length and reach is None:
@@ -299,17 +238,3 @@ def _causal_at_the_end(queries: int, keys: int) -> torch.Tensor:
     bias = causal_lower_right(1, 1)
     bias.seq_len_q, bias.seq_len_kv = queries, keys
     return bias
-
-
-def _attend_backwards(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int, dropout: float
-) -> torch.Tensor:
-    """A CPU needs a mask for this. With the queries reversed, its rows are views of one short line."""
-    count, length = query.shape[2], key.shape[2]
-    line = query.new_full((count + length - 1,), -torch.inf)
-    line[max(0, length - window) if window else 0 : length] = 0
-    mask = line.as_strided((count, length), (1, 1))
-    options: dict[str, Any] = {"scale": scale, "enable_gqa": True}
-    return functional.scaled_dot_product_attention(query.flip(2), key, value, mask, dropout, **options).flip(
-        2
-    )

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from rayft.models.forward.collate import Losses, LossWeights, OwnTargets, Teaching
-from rayft.models.forward.cpu.widening import widened
+from rayft.models.forward.cpu import widened
 from rayft.models.forward.gpu import compiled
 from rayft.models.forward.gpu.compiled import compiled_when_large
 

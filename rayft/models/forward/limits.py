@@ -1,4 +1,4 @@
-"""What a model's config says about how it can be trained. A short probe could not find these."""
+"""What a model's config says about how it can be trained, where a short trial could not find out."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from rayft.errors import ConfigError
 from rayft.execution import Arrangement
 from rayft.models.classes import is_wrapper
 from rayft.models.forward.fused.block import FAMILIES, can_fuse
-from rayft.models.quantized import kept_precise
+from rayft.models.precision import kept_precise
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Settings that act on a token's index in the whole input, or only on long inputs.

@@ -13,10 +13,10 @@ from rayft.batch import Sequence
 from rayft.execution import ExecutionPlan
 from rayft.models.forward import attention
 from rayft.models.forward.collate import Losses, MicroBatch, collate
-from rayft.models.forward.cpu.lanes import Lanes, side_by_side
+from rayft.models.forward.cpu import Lanes, side_by_side
 from rayft.models.forward.dropout import place_dropout
 from rayft.models.forward.fused.block import fused_forward
-from rayft.models.forward.gpu import compiled
+from rayft.models.forward.gpu import compiled, flash
 from rayft.models.forward.head import LogitTransform, head_loss
 from rayft.models.forward.images import with_images
 from rayft.models.forward.recomputing import in_tiles, recomputed
@@ -64,7 +64,7 @@ class ModelWrapper(nn.Module):
         if plan.sequence != (self._sequence_parallel.degree if self._sequence_parallel else 1):
             self._sequence_parallel = SequenceParallel.formed(plan.sequence) if plan.sequence > 1 else None
         attention.register()
-        attention.use_flash_attention_3(plan.flash_3)
+        flash.use_version_3(plan.flash_3)
         compiled.expect_rows(plan.compiled_for)
         _select_attention(self.model, attention.IMPLEMENTATION if plan.is_packed else self._own_attention)
         tiling = functools.partial(in_tiles, keys=self._keys) if plan.mlp_in_tiles else None

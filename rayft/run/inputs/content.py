@@ -15,9 +15,16 @@ from typing import cast
 
 from rayft.config.sections import Config, ModelConfig
 from rayft.errors import ModelError, storage_errors
-from rayft.models.hub import adapter_files, is_folder, small_files, weight_files
+from rayft.models.hub import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    Place,
+    adapter_files,
+    is_folder,
+    small_files,
+    weight_files,
+)
 from rayft.models.opened import OpenedModel
-from rayft.models.repository import ADAPTER_CONFIG, CONFIG, Place
 from rayft.models.tensor_files import prior_files
 from rayft.run.record import RECORD, RunRecord
 from rayft.run.results import results_of

@@ -12,11 +12,10 @@ from rayft.data.encoding.template import PLAIN_TEMPLATE
 from rayft.data.reading.row_format import WHOLE_TEXTS
 from rayft.errors import ConfigError, ModelError
 from rayft.models.classes import empty_model, vision_parts
-from rayft.models.hub import is_folder, load_architecture, local_source
+from rayft.models.hub import is_folder, load_architecture, local_source, small_files_in
 from rayft.models.names import ADAPTER_KEY_PREFIX, shortest_names
 from rayft.models.opened import OpenedModel
 from rayft.models.prior_adapter import prior_config, prior_settings, spellings
-from rayft.models.repository import small_files_in
 from rayft.models.skeleton import build_skeleton
 from rayft.models.tensor_files import prior_files
 from rayft.models.tokenizer import chat_template_text, load_tokenizer

@@ -10,8 +10,8 @@ from rayft.models.hub import check_hub_has_weights, is_folder
 from rayft.models.initial_weights import InitialWeights
 from rayft.models.lora import trained_embeddings
 from rayft.models.opened import OpenedModel
-from rayft.models.packed import check_quantizer_installed
 from rayft.models.prior_adapter import check_prior_settings
+from rayft.models.quantized import check_quantizer_installed
 from rayft.models.skeleton import Skeleton, build_skeleton
 from rayft.objectives.choice import check_framing
 

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from rayft.config.data import STORED_PREFIX, DataConfig, Source, listed
 from rayft.data.store.prepared import PreparedData, ShardSet
-from rayft.models.repository import CONFIG
+from rayft.models.hub import CONFIG
 from rayft.run.inputs.content import MODEL, Inputs, config_hash, model_hashes
 from rayft.run.record import RunRecord
 from rayft.run.results import FINAL, is_whole, results_of, standard_files

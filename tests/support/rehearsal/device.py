@@ -20,7 +20,7 @@ _SHOWN = ("/rayft/", "/transformers/", "/peft/", "/fsdp/", "/deepspeed/", "/bits
 
 
 class DeviceMismatch(BaseException):
-    """Not an Exception, which the probe would take for a reason to fall back."""
+    """Not an Exception, which the start-up check would take for a reason to fall back."""
 
 
 def calling_line() -> str:

@@ -18,8 +18,8 @@ from benchmarks.contenders.overrides import config_from
 from rayft.batch import RankBatch, Sequence
 from rayft.engine import device, loop, ranks, saving
 from rayft.engine.job import Job, Loaded, StepDone
-from rayft.engine.startup_check import StartupCheck
-from rayft.engine.trials import Trials
+from rayft.engine.startup_check.kernels import StartupCheck
+from rayft.engine.startup_check.trials import Trials
 from rayft.host import ControlGroup
 from rayft.models.forward.head import LogitTransform
 from rayft.models.forward.limits import has_sinks

@@ -15,7 +15,7 @@ class Scenario:
     length: int = 2048
     shortest: int | None = None  # if given, lengths are spread evenly from here to `length`; not with sharing
     compiles: bool = True  # false: the machine has no C compiler
-    probes: bool = True  # false saves time: the probe believes in each path without running it
+    probes: bool = True  # false saves time: the check believes in each path without running it
 
 
 @dataclass(frozen=True)

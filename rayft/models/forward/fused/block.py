@@ -18,7 +18,7 @@ _IN_MLP = [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
 
 
 def can_fuse(model: Any, blocks: list[nn.Module]) -> bool:
-    """By the model's description. The probe then compares the results with the model's own."""
+    """By the model's description. The start-up check then compares the results with the model's own."""
     text = model.config.get_text_config()
     return (
         text.model_type in FAMILIES + MIXTURES

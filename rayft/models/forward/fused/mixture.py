@@ -13,7 +13,7 @@ from torch.nn import functional
 from rayft.models.experts import adapter_factors, expert_adapters, grouped, grouped_outer, sorted_by_expert
 from rayft.models.forward.gpu.compiled import compiled_when_large
 from rayft.models.forward.recomputing import is_result_unused
-from rayft.models.packed import PackedWeight
+from rayft.models.quantized import QuantizedWeight
 
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 Clamped = tuple[float, float] | None  # gpt-oss's gate: the slope of its sigmoid, and its limit
@@ -25,7 +25,7 @@ def through_experts(mlp: Any, rows: torch.Tensor) -> torch.Tensor:
     for name in _PROJECTIONS:
         matrices, adapter = getattr(experts, name), adapters.get(name)
         factors = adapter_factors(experts, adapter, experts.is_transposed) if adapter else (None, None)
-        tensors += [None if isinstance(matrices, PackedWeight) else matrices, *factors]
+        tensors += [None if isinstance(matrices, QuantizedWeight) else matrices, *factors]
     bias = experts.gate_up_proj_bias if experts.has_bias else None
     output: torch.Tensor = _Experts.apply(experts, chosen, rows, weights, bias, *tensors)
     if not experts.has_bias:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rayft.models.forward.cpu.widening import widened
+from rayft.models.forward.cpu import widened
 from rayft.models.forward.fused import fp8 as eight_bits
 from rayft.models.forward.fused.lora_down import lora_downs
 from rayft.models.forward.fused.pointwise import gated, gated_backward

@@ -30,7 +30,7 @@ _expected_rows = 0
 def expect_rows(count: int) -> None:
     """The tokens in a full pass, or 0 to compile nothing.
 
-    That decides, not a tensor's own length, so the probe's short examples reach the kernels that will train.
+    That decides, not a tensor's own length, so a trial's short examples reach the kernels that will train.
     """
     global _expected_rows
     _expected_rows = count

@@ -1,4 +1,4 @@
-"""The start-up check: choosing the fastest kernels that give the real model's own results, by trying."""
+"""Choosing the fastest kernels that give the real model's own results, by trying."""
 
 import contextlib
 import dataclasses
@@ -14,16 +14,16 @@ import torch
 from torch import nn
 
 from rayft.batch import Sequence
-from rayft.engine.image_check import right_for_images
 from rayft.engine.job import Job
 from rayft.engine.learner import Learner
 from rayft.engine.planning import MemoryPlanner
-from rayft.engine.trials import Results, Subject, Trials, first_line
+from rayft.engine.startup_check.images import right_for_images
+from rayft.engine.startup_check.trials import Results, Subject, Trials, first_line
 from rayft.errors import ModelError
 from rayft.execution import Arrangement, CheckResult, ExecutionPlan
 from rayft.models.forward import attention
 from rayft.models.forward.fused.block import can_fuse
-from rayft.models.forward.gpu import compiled, flex
+from rayft.models.forward.gpu import compiled, flash, flex
 from rayft.models.forward.head import LogitTransform
 from rayft.models.forward.limits import fastest_arrangement
 from rayft.models.opened import OpenedModel
@@ -232,9 +232,7 @@ class StartupCheck:
             yield _Gain("prefixes", {"reuses_prefixes": True}, "A shared prompt is computed again", True)
         if device.type == "cpu":
             return
-        takes_flash_3 = (
-            attention.has_flash_attention_3(device) and self._subject.placement.dtype.itemsize == 2
-        )
+        takes_flash_3 = flash.has_version_3(device) and self._subject.placement.dtype.itemsize == 2
         takes_flash_3 &= not getattr(model.config.get_text_config(), "attention_dropout", 0)
         if ranks.all(is_packed and takes_flash_3):
             yield _Gain("flash 3", {"flash_3": True}, "FlashAttention 3 is installed but not used", True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rayft.batch import Sequence
-from rayft.engine.trials import Results, Trials
+from rayft.engine.startup_check.trials import Results, Trials
 from rayft.errors import ModelError
 from rayft.execution import ExecutionPlan, SeeingAhead
 from rayft.models.tower import Tower, trial_image
