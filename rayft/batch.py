@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -55,6 +55,9 @@ class Sequence:
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # for each target: `reference_logprobs`
     prompt: Prompt | None = None  # in data that is prompts. The ids are then its ids, and none is a target
     images: tuple[Image, ...] = ()  # in the order of their tokens in `input_ids`
+
+    def with_values(self, name: str, values: np.ndarray) -> "Sequence":
+        return replace(self, values={**self.values, name: values})
 
 
 # The unit of a step's batch: one sequence, or a chosen and a rejected one. They share a micro-batch.

@@ -51,6 +51,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def in_one_line(error: BaseException, *secrets: str) -> str:
     """Describe an error in one line. Of an import error it takes the innermost, which libraries hide."""
     while isinstance(error, ImportError) and error.__cause__:

@@ -19,6 +19,7 @@ from rayft.checkpoint.shards import write_shard
 from rayft.checkpoint.store import CheckpointStore
 from rayft.engine.job import Job, Keeping, NotKept, Reporter
 from rayft.engine.learner import Learner
+from rayft.engine.saving import layout_of, trained_state
 from rayft.errors import RayftError
 from rayft.models.skeleton import Skeleton
 from rayft.storage.location import open_folder
@@ -59,18 +60,9 @@ class Keeper:
         ranks = learner.ranks
         self._job, self._ranks, self._reporter = job, ranks, reporter
         self._placement = placement = learner.placement
-        shapes = learner.skeleton.shapes
-        self._parameters = {
-            name: StoredParameter(shapes[name], part.stride) for name, part in learner.trained.items()
-        }
-        self._slices = {
-            f"{name}/{kind}": tensor
-            for name, part in learner.trained.items()
-            for kind, tensor in part.tensors.items()
-        }
-        self._is_on = placement.device.type in _NEGLIGIBLE_S and not why_not_kept(
-            learner.skeleton, ranks.count
-        )
+        self._parameters, self._slices = layout_of(learner), trained_state(learner)
+        can_keep = not why_not_kept(learner.skeleton, ranks.count)
+        self._is_on = can_keep and placement.device.type in _NEGLIGIBLE_S
         self._kept: list[_StateCopy] = []
         self._costs_s: list[float] = []
         self._steps = 0
@@ -163,9 +155,8 @@ class Keeper:
             while True:
                 saved, kept = False, self._kept[step % 2] if self._kept else None
                 if kept and kept.progress and kept.progress.step == step:
-                    with contextlib.suppress(
-                        OSError, RuntimeError, RayftError
-                    ):  # of the storage or the device
+                    # These are the storage's or the device's.
+                    with contextlib.suppress(OSError, RuntimeError, RayftError):
                         saved = self._save(kept, kept.progress)
                 if not saved:
                     self._reporter.send(NotKept(self._ranks.rank, step))

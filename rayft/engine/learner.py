@@ -10,9 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from rayft.batch import Example, RankBatch, Sequence
 from rayft.checkpoint.manifest import Progress
@@ -29,15 +27,16 @@ from rayft.engine.tower_backend import WithTrainedTower
 from rayft.errors import ModelError, NotFiniteError
 from rayft.execution import CheckResult, ExecutionPlan
 from rayft.framing import framing_of
-from rayft.models.forward.collate import LossWeights, MicroBatch, moved
+from rayft.models.forward.collate import MicroBatch, moved
 from rayft.models.forward.cpu import Lanes
+from rayft.models.forward.head import LossWeights
 from rayft.models.forward.limits import context_length
 from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.initial_weights import derived_seed
 from rayft.models.skeleton import Skeleton
 from rayft.objectives.choice import objective_of
-from rayft.objectives.objective import Count
-from rayft.objectives.own_loss import own_loss_for
+from rayft.objectives.objective import Divisor
+from rayft.objectives.own_loss import OwnLoss
 from rayft.objectives.scored import Scored
 from rayft.sampling.request import Request, Sample
 from rayft.sharding.backend import Backend, Placement
@@ -75,40 +74,19 @@ class Learner:
         self._names = names = skeleton.parameter_names()
         self.trained = {names[parameter][0]: part for parameter, part in backend.trained.items()}
         kind = objective_of(job.config)
-        self.objective = kind(
-            job.config.objective, own_loss_for(kind, job.loss, job.config.parallel.in_process)
-        )
+        own_loss = OwnLoss(job.loss, kind, may_stop=job.config.parallel.in_process) if job.loss else None
+        self.objective = kind(job.config.objective, own_loss)
         self.reference = ReferenceLogprobs()
         self.start: dict[str, torch.Tensor] = {}  # the trained slices at step 0, as a reference for samples
         self.teacher: Teacher | None = None
         self.progress = Progress(eval_data=job.eval_data)
         self.scales_loss = placement.dtype == torch.float16
 
-    def follow(self, plan: ExecutionPlan, in_lanes: bool = False) -> None:
-        """Run by that plan from now on. Lanes are threads, in which the user's own loss is never called."""
-        self.plan = plan
-        self.model.follow(plan)
-        in_lanes &= self._device == _CPU and self.backend.gathers_at_once and not self.objective.own_loss
-        in_lanes &= plan.fused_blocks and plan.fused_head and plan.sequence == 1
-        self._splitter = Splitter(plan, self.ranks, self.framing, in_lanes)
+    # A step.
 
     def split(self, batch: RankBatch) -> StepBatch:
+        """Into micro-batches, with the step's counts over all ranks."""
         return self._with_teacher_logprobs(self._splitter.step_batch(batch))
-
-    def deal(self, groups: list[list[Sequence]]) -> StepBatch:
-        """As `split`, for a step of samples that every rank has whole, with a list for each prompt."""
-        return self._with_teacher_logprobs(self._splitter.dealt(groups, self.objective.has_gradient))
-
-    def with_reference(self, batch: StepBatch) -> StepBatch:
-        """The samples with their `reference_logprobs`, for which `start` stands in for the weights awhile."""
-        with self._at_the_start():
-            logprobs = self._forward(batch.split).logprobs.cpu().numpy()
-        order, examples = batch.split.order(), list(batch.split.examples)
-        ends = np.cumsum([len(self.framing.targets(examples[at][0].labels)) for at in order], dtype=int)
-        for at, values in zip(order, np.split(logprobs, ends), strict=False):
-            (one,) = examples[at]
-            examples[at] = (dataclasses.replace(one, values={**one.values, "reference_logprobs": values}),)
-        return dataclasses.replace(batch, split=dataclasses.replace(batch.split, examples=examples))
 
     def forward_backward(self, batch: StepBatch) -> torch.Tensor:
         """Accumulate the gradient of the next step's loss, without waiting for the device.
@@ -179,18 +157,18 @@ class Learner:
             skipped = self.backend.steps_without_images
             self.progress = dataclasses.replace(self.progress, steps_without_images=skipped)
 
+    # Without gradients.
+
     def logprobs(self, examples: list[Example]) -> list[tuple[Sequence, torch.Tensor]]:
         """Each sequence, in any order, with its targets' log-probabilities under the weights as they are."""
         split = self._splitter.split(examples)
-        sequences, logprobs = split.sequences(), self._forward(split).logprobs.cpu()
-        lengths = [len(self.framing.targets(one.labels)) for one in sequences]
-        return list(zip(sequences, logprobs.split(lengths) if lengths else (), strict=True))
+        return list(zip(split.sequences(), self._logprobs_of_each(split), strict=True))
 
     def evaluate(self, batches: Iterable[RankBatch]) -> dict[str, float]:
         """The metrics of all the batches, and those of each named set as `METRIC/NAME`."""
         zeros = torch.zeros(len(self.objective.divisors) + 1, dtype=torch.float64, device=self._device)
         sums: dict[str | None, torch.Tensor] = defaultdict(zeros.clone)
-        counts: dict[str | None, Counter[Count]] = defaultdict(Counter)
+        counts: dict[str | None, Counter[Divisor]] = defaultdict(Counter)
         for given in batches:
             batch = self.split(given)
             baseline = self._baseline(batch.own)
@@ -204,14 +182,6 @@ class Learner:
             metrics |= {f"{key}/{name}" if name else key: value for key, value in found.items()}
         return metrics
 
-    def sample(self, requests: list[Request], temperature: float) -> Iterator[tuple[int, list[Sample]]]:
-        """This rank's requests, by their numbers, as each one's samples end. Every rank must run it out."""
-        return self._sampler.sample(requests, temperature)
-
-    def text_of(self, token_ids: list[int], after: list[int] | None = None) -> str:
-        """An answer, which comes `after` a prompt, is given without what only frames it."""
-        return self._sampler.text_of(token_ids, after)
-
     def add_to_reference(self, batch: RankBatch) -> None:
         """Scores, with the weights as they are, all that the batch will ask the reference for."""
         batch = self._splitter.of_the_group(batch)
@@ -220,9 +190,42 @@ class Learner:
         for sequence, logprobs in self.logprobs(list(itertools.compress(wanted, lacks))):
             self.reference.add(sequence, logprobs.double().numpy())
 
+    # Samples.
+
+    def sample(self, requests: list[Request], temperature: float) -> Iterator[tuple[int, list[Sample]]]:
+        """This rank's requests, by their numbers, as each one's samples end. Every rank must run it out."""
+        return self._sampler.sample(requests, temperature)
+
+    def text_of(self, token_ids: list[int], after: list[int] | None = None) -> str:
+        """An answer, which comes `after` a prompt, is given without what only frames it."""
+        return self._sampler.text_of(token_ids, after)
+
+    def deal(self, groups: list[list[Sequence]]) -> StepBatch:
+        """As `split`, for a step of samples that every rank has whole, with a list for each prompt."""
+        return self._with_teacher_logprobs(self._splitter.dealt(groups, self.objective.has_gradient))
+
+    def with_reference(self, batch: StepBatch) -> StepBatch:
+        """The samples with their `reference_logprobs`, for which `start` stands in for the weights awhile."""
+        with self._at_the_start():
+            logprobs = self._logprobs_of_each(batch.split)
+        examples = list(batch.split.examples)
+        for at, values in zip(batch.split.order(), logprobs, strict=True):
+            examples[at] = (examples[at][0].with_values("reference_logprobs", values.numpy()),)
+        return batch.with_examples(examples)
+
+    # Setting it up.
+
+    def follow(self, plan: ExecutionPlan, in_lanes: bool = False) -> None:
+        """Run by that plan from now on. Lanes are threads, in which the user's own loss is never called."""
+        self.plan = plan
+        self.model.follow(plan)
+        in_lanes &= self._device == _CPU and self.backend.gathers_at_once and not self.objective.own_loss
+        in_lanes &= plan.fused_blocks and plan.fused_head and plan.sequence == 1
+        self._splitter = Splitter(plan, self.ranks, self.framing, in_lanes)
+
     @torch.no_grad()
     def read_checkpoint(self, step: int) -> None:
-        """Fill the trained slices and the optimizer. The backend must then be told that they are `filled`."""
+        """Fill the trained slices and the optimizer. Once it is loaded, do so while `overwriting`."""
         store = CheckpointStore(open_folder(self._job.run_uri))
         manifest = store.checked(step)
         saved = {(name, parameter.shape) for name, parameter in manifest.parameters.items()}
@@ -241,28 +244,27 @@ class Learner:
         if isinstance(self.backend, WithTrainedTower):
             self.backend.steps_without_images = self.progress.steps_without_images
 
-    def let_go_of_weights(self) -> None:
-        """Call it before writing into the slices: a forward pass leaves some weights gathered."""
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    @contextlib.contextmanager
+    def overwriting(self) -> Iterator[None]:
+        """Write into the slices only in this block: a forward pass leaves some weights gathered."""
         self.backend.recover()
+        yield
+        self.backend.filled(self.progress.step)
 
     def _with_teacher_logprobs(self, batch: StepBatch) -> StepBatch:
         """The user's own loss gets those, in place of the teacher's whole distribution."""
         if not (self.teacher and self.objective.own_loss):
             return batch
-        examples = self.teacher.with_logprobs(batch.split.examples)
-        return dataclasses.replace(batch, split=dataclasses.replace(batch.split, examples=examples))
+        return batch.with_examples(self.teacher.with_logprobs(batch.split.examples))
 
     @contextlib.contextmanager
     def _at_the_start(self) -> Iterator[None]:
-        self.let_go_of_weights()
+        self.backend.recover()
         self._swap_with_start()
         try:
             self.backend.filled(self.progress.step)
             yield
-            self.let_go_of_weights()
+            self.backend.recover()
         finally:  # after a fault too, since the slices may still be saved
             self._swap_with_start()
         self.backend.filled(self.progress.step)
@@ -298,7 +300,7 @@ class Learner:
         self.progress = dataclasses.replace(self.progress, loss_scale=scale, steps_at_this_scale=0)
 
     def _loss_weights(
-        self, sequences: list[Sequence], baseline: float, counts: Mapping[Count, int]
+        self, sequences: list[Sequence], baseline: float, counts: Mapping[Divisor, int]
     ) -> LossWeights:
         """A target's loss is minus its log-probability, so its weight is minus the gradient by that."""
         if self.objective.is_linear:  # known beforehand, which spares a trained head a second pass
@@ -323,7 +325,7 @@ class Learner:
         sums = torch.stack(list(self.objective.terms(scored).values())) * self._splitter.leads_its_group
         return torch.cat([sums, outputs.correct[None]])
 
-    def _metrics(self, sums: list[float], counts: Mapping[Count, int]) -> dict[str, float]:
+    def _metrics(self, sums: list[float], counts: Mapping[Divisor, int]) -> dict[str, float]:
         """From sums and counts that are added up over all ranks."""
         *totals, correct = sums
         terms = zip(self.objective.divisors.items(), totals, strict=True)
@@ -351,6 +353,11 @@ class Learner:
         limits = self._job.config.data.max_length, context_length(self.skeleton.model.config), sys.maxsize
         limit = min(filter(None, limits))
         return [tuple(self.objective.baseline_sequences(step, at, limit)) for at in batch.positions]
+
+    def _logprobs_of_each(self, split: Split) -> tuple[torch.Tensor, ...]:
+        logprobs = self._forward(split).logprobs.cpu()
+        lengths = [len(self.framing.targets(one.labels)) for one in split.sequences()]
+        return logprobs.split(lengths) if lengths else ()
 
     @torch.no_grad()
     def _forward(self, split: Split, is_taught: bool = False) -> _Outputs:

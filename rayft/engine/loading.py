@@ -44,7 +44,7 @@ from rayft.objectives.choice import (
 )
 from rayft.sharding.backend import Placement
 from rayft.sharding.flat import FlatBackend
-from rayft.sharding.optimizer import Group
+from rayft.sharding.optimizer import ParamGroup
 from rayft.storage.tensors import WeightSource
 
 _LORA_B = re.compile(r"\.lora_(embedding_)?B\b")
@@ -189,17 +189,19 @@ def _backend_class(strategy: str, is_flat: bool) -> type:
     return FsdpBackend
 
 
-def parameter_groups(wrapper: Any, settings: OptimizerConfig) -> dict[str, Group]:
+def parameter_groups(wrapper: Any, settings: OptimizerConfig) -> dict[str, ParamGroup]:
     """Each parameter's rate and decay, by name since a backend may replace the parameters."""
     return _groups(wrapper, trained_embeddings(wrapper.model), settings)
 
 
-def _groups(model: nn.Module, embeddings: set[nn.Parameter], settings: OptimizerConfig) -> dict[str, Group]:
+def _groups(
+    model: nn.Module, embeddings: set[nn.Parameter], settings: OptimizerConfig
+) -> dict[str, ParamGroup]:
     groups = {}
     for name, weight in model.named_parameters():
         factor = settings.lora_b_lr_factor if _LORA_B.search(name) else 1.0
         is_matrix = weight.ndim > 1 and not _NORM_OR_BIAS.search(plain_name(name))
-        groups[name] = Group(
+        groups[name] = ParamGroup(
             settings.embedding_lr_factor if weight in embeddings else factor,
             settings.weight_decay if is_matrix or settings.decay_norms_and_biases else 0.0,
         )

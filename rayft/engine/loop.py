@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rayft.batch import Feed, RankBatch, Sequence
 from rayft.best_metric import USUAL_METRIC, cost_of
 from rayft.config.sections import keeps_best
-from rayft.engine.answers import answer_metrics
 from rayft.engine.device import peak_memory_bytes, runs_behind_the_host
+from rayft.engine.evaluation import evaluate
 from rayft.engine.job import Heartbeat, Job, Loaded, Outcome, Reporter, StepDone, reason_to_finish_early
 from rayft.engine.keeping import Keeper
 from rayft.engine.learner import Learner
@@ -19,7 +19,7 @@ from rayft.engine.loading import load
 from rayft.engine.micro_batches import StepBatch
 from rayft.engine.ranks import Ranks
 from rayft.engine.reference import ReferenceLogprobs
-from rayft.engine.rollouts import Rollouts, eval_batches
+from rayft.engine.rollouts import Rollouts
 from rayft.engine.saving import Saver
 from rayft.objectives.choice import best_metric, keeps_start, objective_of, trains_on_samples
 
@@ -80,15 +80,9 @@ def _train(
             agreed = _Votes(*votes)
             if learner.ranks.rank == 0:
                 counts = _counts(job, learner, batch, train_s, time.monotonic() - began, agreed)
-                line = {"step": step, "time": time.time(), **measured, **counts, **evaluation}
-                if "samples" in counts and "samples" in evaluation:
-                    line["samples"] = [*counts["samples"], *evaluation["samples"]]
-                reporter.send(StepDone(line))
+                reporter.send(_step_done(step, measured | counts, evaluation))
 
-        # A lone rank needs no vote, so it can stop at the very step that it has just reported.
-        outcome = _outcome(
-            job, learner, bool(agreed.stop) or (learner.ranks.count == 1 and reporter.stop.is_set())
-        )
+        outcome = _outcome(job, learner, reporter, agreed)
         is_best = learner.progress.best_cost != best_cost  # of equal steps, the earliest is
         if cause := outcome or _reason_to_save(job, reporter, is_best, is_due=not agreed.save_can_wait):
             heartbeat.begin(step, "save")
@@ -109,10 +103,8 @@ class _Votes(NamedTuple):
 
 def _evaluate(job: Job, learner: Learner, feed: Feed, heartbeat: Heartbeat) -> dict[str, Any]:
     heartbeat.begin(learner.progress.step, "evaluation")
-    measured = {} if learner.objective.uses_rewards else learner.evaluate(eval_batches(job, learner, feed))
-    metrics: dict[str, Any] = {f"eval_{name}": value for name, value in measured.items()}
-    if job.prompts:
-        metrics |= answer_metrics(job, learner, heartbeat)
+    measured = evaluate(job, learner, feed, heartbeat)
+    metrics = {name if name == "samples" else f"eval_{name}": value for name, value in measured.items()}
     if (metric := best_metric(job.config)) != USUAL_METRIC:
         metrics["best_metric"] = metric
     learner.progress = progress = learner.progress.evaluated(measured.get("loss"), cost_of(metrics))
@@ -140,7 +132,16 @@ def _counts(
     }
 
 
-def _outcome(job: Job, learner: Learner, stop: bool) -> Outcome | None:
+def _step_done(step: int, training: dict[str, Any], evaluation: dict[str, Any]) -> StepDone:
+    metrics = {"step": step, "time": time.time(), **training, **evaluation}
+    if "samples" in training and "samples" in evaluation:
+        metrics["samples"] = [*training["samples"], *evaluation["samples"]]
+    return StepDone(metrics)
+
+
+def _outcome(job: Job, learner: Learner, reporter: Reporter, votes: _Votes) -> Outcome | None:
+    # A lone rank needs no vote, so it can stop at the very step that it has just reported.
+    stop = votes.stop or (learner.ranks.count == 1 and reporter.stop.is_set())
     if learner.progress.step == job.total_steps or reason_to_finish_early(job.config, learner.progress):
         return "finished"
     return "paused" if learner.progress.step == job.last_step else "stopped" if stop else None
@@ -175,9 +176,8 @@ def _start(job: Job, feed: Feed, reporter: Reporter, heartbeat: Heartbeat) -> Le
     if first <= job.last_step and not _score_reference(job, learner, feed, reporter, heartbeat):
         return None
     if goes_back:
-        learner.let_go_of_weights()
-        learner.read_checkpoint(job.resume_step)
-        learner.backend.filled(job.resume_step)
+        with learner.overwriting():
+            learner.read_checkpoint(job.resume_step)
     return learner
 
 

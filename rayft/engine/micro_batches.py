@@ -15,9 +15,9 @@ from rayft.engine.ranks import Ranks
 from rayft.execution import Arrangement, ExecutionPlan
 from rayft.framing import Framing
 from rayft.models.forward.cpu import lane_count
-from rayft.objectives.objective import Count
+from rayft.objectives.objective import Divisor
 
-_COUNTS: tuple[Count, ...] = ("chosen", "rejected", "sequences", "chosen_targets")
+_COUNTS: tuple[Divisor, ...] = ("chosen", "rejected", "sequences", "chosen_targets")
 # Of a token's memory, what it still takes if another sequence has computed it: attention copies it for each.
 _SHARE_OF_A_REUSED_TOKEN = 1 / 3
 # Ranks with unequal numbers of micro-batches would hang, so the short ones run this with no weight.
@@ -48,11 +48,15 @@ class StepBatch:
 
     own: RankBatch
     split: Split
-    counts: dict[Count, int]
+    counts: dict[Divisor, int]
     tokens: int
     target_tokens: int
     digest: str
     metrics: Mapping[str, Any] = field(default_factory=dict)  # of its samples
+
+    def with_examples(self, examples: list[Example]) -> "StepBatch":
+        """The same micro-batches, of examples that have gained values."""
+        return dataclasses.replace(self, split=dataclasses.replace(self.split, examples=examples))
 
 
 class Splitter:

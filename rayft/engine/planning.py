@@ -38,13 +38,8 @@ class MemoryPlanner:
         ranks: Ranks,
         tell: Callable[[Planned], None],
     ) -> None:
-        self._parallel, self._backoffs, self._sizes, self._tell = (
-            job.config.parallel,
-            job.memory_backoffs,
-            sizes,
-            tell,
-        )
-        self._config = job.config
+        self._config, self._parallel = job.config, job.config.parallel
+        self._backoffs, self._sizes, self._tell = job.memory_backoffs, sizes, tell
         batch_size, node, on_cpu = job.config.train.batch_size, max(job.node_sizes), device.type == "cpu"
         free, flash, to_hide, host = ranks.gather(
             free_memory_bytes(device, node),

@@ -3,7 +3,6 @@
 They are computed before the first step, so no second model is ever held, and kept in the run's folder.
 """
 
-import dataclasses
 import hashlib
 import io
 import json
@@ -68,7 +67,7 @@ class ReferenceLogprobs:
             if self._by_target
             else np.full(count, self._logprobs[place] / count)
         )
-        return dataclasses.replace(sequence, values={**sequence.values, "reference_logprobs": values})
+        return sequence.with_values("reference_logprobs", values)
 
     def add(self, sequence: Sequence, logprobs: np.ndarray) -> None:
         """A target's key is its sequence's, plus its number."""

@@ -36,6 +36,17 @@ def interval_s(blocked_s: float, write_s: float) -> float:
     return max(_SHORTEST_INTERVAL_S, _TRAINING_PER_SAVING * blocked_s, _INTERVAL_PER_WRITE * write_s)
 
 
+def trained_state(learner: Learner) -> dict[str, torch.Tensor]:
+    """This rank's live slices, by their keys in a checkpoint's shard."""
+    parts = learner.trained.items()
+    return {f"{name}/{kind}": tensor for name, part in parts for kind, tensor in part.tensors.items()}
+
+
+def layout_of(learner: Learner) -> dict[str, StoredParameter]:
+    shapes = learner.skeleton.shapes
+    return {name: StoredParameter(shapes[name], part.stride) for name, part in learner.trained.items()}
+
+
 @dataclass(frozen=True)
 class _Copy:
     progress: Progress
@@ -62,11 +73,7 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._closed = threading.Event()
-        self._slices = {
-            f"{name}/{kind}": tensor
-            for name, part in learner.trained.items()
-            for kind, tensor in part.tensors.items()
-        }
+        self._slices = trained_state(learner)
         self._host = HostCopy(self._slices)
         size = sum(tensor.nbytes for tensor in self._slices.values())
         self._writes_in_place = learner.placement.device.type == "cpu" and size >= _LEAST_BYTES_IN_PLACE
@@ -177,17 +184,10 @@ class Saver:
         blocked_s = copy.seconds + (time.monotonic() - held_up_since if held_up_since else 0.0)
         taken_from_training_s = time.thread_time() - cpu_began if placement.device.type == "cpu" else 0.0
         self._interval_s = interval_s(copy.seconds + taken_from_training_s, write_s)
-        layout = {} if index else self._layout()
+        layout = {} if index else layout_of(self._learner)
         self._reporter.send(
             ShardWritten(copy.progress, index, placement.shard_count, file, layout, blocked_s, write_s, cause)
         )
-
-    def _layout(self) -> dict[str, StoredParameter]:
-        learner = self._learner
-        return {
-            name: StoredParameter(learner.skeleton.shapes[name], part.stride)
-            for name, part in learner.trained.items()
-        }
 
     def _save_when_hurried(self) -> None:
         while not self._reporter.hurry.wait(0.5):

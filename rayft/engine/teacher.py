@@ -1,6 +1,6 @@
 """A distillation's teacher: a second model, frozen, and sharded by FSDP whatever the student's backend is."""
 
-import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -77,25 +77,24 @@ class Teacher:
         losses = iter(self._outputs([one for each in examples for one in each], before_the_head=False))
 
         def attached(one: Sequence) -> Sequence:
-            logprobs = -next(losses).cpu().numpy()
-            return dataclasses.replace(one, values={**one.values, "teacher_logprobs": logprobs})
+            return one.with_values("teacher_logprobs", -next(losses).cpu().numpy())
 
         return [tuple(map(attached, each)) for each in examples]
 
     @torch.no_grad()
     def _outputs(self, sequences: list[Sequence], before_the_head: bool) -> list[torch.Tensor]:
         """For each sequence, its targets' hidden states or their losses."""
-        split, found = (
-            self._splitter.split([(self._known(one),) for one in sequences]),
-            dict[int, torch.Tensor](),
-        )
+        split = self._splitter.split([(self._known(one),) for one in sequences])
+        found: dict[int, torch.Tensor] = {}
         for _, group in itertools.zip_longest(range(split.passes), split.lanes[0]):
             fed = split.sequences(group) if group else [FILLER]
-            outputs = self.backend.forward(
-                self.model.batch(fed, self._device), before_the_head=before_the_head
-            )
+            batch = self.model.batch(fed, self._device)
+            if before_the_head:
+                [outputs] = self.backend.forward(functools.partial(self.model.hidden_states, batch))
+            else:
+                _, outputs, _ = self.backend.forward(batch)
             lengths = [len(self._framing.targets(one.labels)) for one in fed]
-            found.update(zip(group or (), outputs[0 if before_the_head else 1].split(lengths), strict=False))
+            found.update(zip(group or (), outputs.split(lengths), strict=False))
             self._heartbeat()
         return [found[at] for at in range(len(sequences))]
 

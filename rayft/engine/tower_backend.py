@@ -14,7 +14,7 @@ from rayft.engine.ranks import Ranks
 from rayft.models.tower import Tower
 from rayft.sharding.backend import Backend, Placement, Slice, allocate
 from rayft.sharding.flat import FlatBackend
-from rayft.sharding.optimizer import Group
+from rayft.sharding.optimizer import ParamGroup
 
 
 def add_frozen_tower(language: Backend, tower: Tower, placement: Placement) -> None:
@@ -35,7 +35,7 @@ class WithTrainedTower:
         placement: Placement,
         ranks: Ranks,
         optimizer: OptimizerConfig,
-        groups: Mapping[str, Group],
+        groups: Mapping[str, ParamGroup],
     ) -> None:
         self._language, self._tower, self._ranks = language, tower, ranks
         self._flat = FlatBackend(tower.module, [], placement, optimizer, groups)

@@ -77,10 +77,8 @@ def fastest_that_fits(
 
     Of the plans that fit in that way it takes the one that should be fastest. If none does, the smallest.
     """
-    degrees, asked = (
-        load.degrees if start.is_packed and not sizes.tower else (1,),
-        parallel.micro_batch_tokens,
-    )
+    degrees = load.degrees if start.is_packed and not sizes.tower else (1,)
+    asked = parallel.micro_batch_tokens
     start = dataclasses.replace(start, mlp_in_tiles=False, offloaded_blocks=0)
 
     def fits(plan: ExecutionPlan) -> bool:

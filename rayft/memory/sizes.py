@@ -24,7 +24,7 @@ _SCORE_SETTINGS = ("attn_logit_softcapping", "relative_attention_num_buckets", "
 
 
 @dataclass(frozen=True)
-class Parameters:
+class ParameterCounts:
     frozen: int
     trained: int
     quantized: int = 0  # of `frozen`: 4-bit weights count as the 16-bit numbers that fill their bytes
@@ -41,7 +41,7 @@ class Parameters:
 
 
 @dataclass(frozen=True)
-class Kept:
+class BlockActivations:
     """Numbers that a block keeps for the backward pass, for each token."""
 
     working: float  # in the run's precision
@@ -64,7 +64,7 @@ class Kept:
 class TowerSizes:
     """A vision tower's. Its activations are counted for each token that the language model gets."""
 
-    weights: Parameters
+    weights: ParameterCounts
     blocks: int
     stream: float  # numbers between two blocks
     in_a_block: float  # numbers that a block makes, and keeps if it is trained
@@ -72,13 +72,15 @@ class TowerSizes:
 
 @dataclass(frozen=True)
 class ModelSizes:
-    whole: Parameters  # without a vision tower
-    block: Parameters  # the largest
-    outside_blocks: Parameters  # embeddings and head
-    head: Parameters
+    whole: ParameterCounts  # without a vision tower
+    block: ParameterCounts  # the largest
+    outside_blocks: ParameterCounts  # embeddings and head
+    head: ParameterCounts
     hidden: int
     vocabulary: int
-    kept_by_kernels: dict[tuple[bool, bool], tuple[Kept, ...]]  # for each block, by packed and fused
+    kept_by_kernels: dict[
+        tuple[bool, bool], tuple[BlockActivations, ...]
+    ]  # for each block, by packed and fused
     share_of_blocks: float  # that a token passes through: half in an encoder-decoder
     gathered: int  # numbers in a token's keys and values, which workers that share a pass send each other
     key_heads: int
@@ -92,15 +94,15 @@ class ModelSizes:
     tower: TowerSizes | None = None
 
     @property
-    def tower_weights(self) -> Parameters:
-        return self.tower.weights if self.tower else Parameters(0, 0)
+    def tower_weights(self) -> ParameterCounts:
+        return self.tower.weights if self.tower else ParameterCounts(0, 0)
 
     @property
     def can_split(self) -> bool:
         """Whether workers can share an example."""
         return self.can_pack and not self.tower
 
-    def kept(self, plan: ExecutionPlan) -> tuple[Kept, ...]:
+    def kept(self, plan: ExecutionPlan) -> tuple[BlockActivations, ...]:
         return self.kept_by_kernels[plan.is_packed, plan.fused_blocks]
 
     @property
@@ -191,14 +193,14 @@ def _cached(text: Any, hidden: int) -> int:
     return 2 * (key_heads or heads) * (size or hidden // heads)
 
 
-def _counted(weights: Iterable[nn.Parameter]) -> Parameters:
+def _counted(weights: Iterable[nn.Parameter]) -> ParameterCounts:
     counts, quantized = [0, 0], 0
     for weight in weights:
         if weight.is_floating_point():
             counts[weight.requires_grad] += weight.numel()
         else:
             quantized += weight.nbytes // 2
-    return Parameters(counts[False] + quantized, counts[True], quantized)
+    return ParameterCounts(counts[False] + quantized, counts[True], quantized)
 
 
 def _in_other_experts(model: Any) -> float:
@@ -219,7 +221,7 @@ def _stores_scores(model: Any, packed: bool) -> bool:
     return not packed and text._attn_implementation == "eager"
 
 
-def _kept_when_fused(block: Any, text: Any) -> Kept:
+def _kept_when_fused(block: Any, text: Any) -> BlockActivations:
     """Each norm's input and output, what attention takes and gives, and the gate's two inputs."""
     attention, hidden = block.self_attn, block.self_attn.q_proj.in_features
     query, key = attention.q_proj.out_features, attention.k_proj.out_features
@@ -234,10 +236,12 @@ def _kept_when_fused(block: Any, text: Any) -> Kept:
     normed = 2 * hidden + (query + key) * hasattr(attention, "q_norm")
     working: float = normed + 2 * hidden + (2 + has_sinks) * query + 2 * key + 2 * inner
     working += sum(layer.r["default"] for layer in block.modules() if hasattr(layer, "lora_A"))
-    return Kept(working, 0, text.num_attention_heads * has_sinks, flowing, query + 2 * key, in_mlp=2 * inner)
+    return BlockActivations(
+        working, 0, text.num_attention_heads * has_sinks, flowing, query + 2 * key, in_mlp=2 * inner
+    )
 
 
-def _kept(block: nn.Module, model: Any, hidden: int, packed: bool, stores_scores: bool) -> Kept:
+def _kept(block: nn.Module, model: Any, hidden: int, packed: bool, stores_scores: bool) -> BlockActivations:
     """Counted for a transformer block: sublayers that each have a norm and add to the residual stream."""
     text = _text_config(model)
     matrices = list(_matrices(block, getattr(text, "num_experts_per_tok", None) or 1))
@@ -259,7 +263,7 @@ def _kept(block: nn.Module, model: Any, hidden: int, packed: bool, stores_scores
         working += 2 * inner + sublayers * hidden
     heads = (sublayers - 1) * getattr(text, "num_attention_heads", 0)
     score_rows, capped = heads * stores_scores, bool(getattr(text, "attn_logit_softcapping", None))
-    return Kept(
+    return BlockActivations(
         working, len(norms) * hidden, score_rows, 3 * max(inner, hidden), 3 * attended, capped, not packed
     )
 

@@ -20,7 +20,7 @@ _HUDDLE_SIZE = 3
 
 def never_written(opened: OpenedModel, ids: Sequence[int]) -> list[int]:
     """Those of the tokens that the output head cannot tell from unused ones. It reads only a few rows."""
-    skeleton, weights = build_skeleton(opened, None), OpenedModel(opened.settings, download=False).weights
+    skeleton, weights = build_skeleton(opened, None), opened.without_download().weights
     if weights is None or skeleton.model.get_output_embeddings() is None:
         return []
     stored, head = StoredWeights(skeleton.model, weights), f"{language_paths(skeleton.model)[1]}.weight"

@@ -17,7 +17,9 @@ _USUAL_GROUP = 8
 
 
 def objective_named(name: str) -> type["Objective"]:
-    kind: type[Objective] = getattr(importlib.import_module(f"rayft.objectives.{name}"), name.capitalize())
+    """That of `rayft/objectives/my_name.py` is the class `MyName` there."""
+    module = importlib.import_module(f"rayft.objectives.{name}")
+    kind: type[Objective] = getattr(module, "".join(map(str.capitalize, name.split("_"))))
     return kind
 
 

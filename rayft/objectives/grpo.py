@@ -10,7 +10,7 @@ import torch
 
 from rayft.batch import Sequence
 from rayft.config.sections import ObjectiveConfig
-from rayft.objectives.objective import Count, Objective
+from rayft.objectives.objective import Divisor, Objective
 from rayft.objectives.scored import Scored
 
 _HIGHEST_RATIO = 2.0  # of a token's probability in training to that in the sampler
@@ -18,7 +18,7 @@ _LEAST_SPREAD = 1e-4  # TRL's
 
 
 class Grpo(Objective):
-    divisors: Mapping[str, Count] = {
+    divisors: Mapping[str, Divisor] = {
         "loss": "chosen_targets",
         "sampling/sampling_logp_difference/mean": "computed_targets",
         "sampling/importance_sampling_ratio/mean": "computed_targets",
@@ -58,7 +58,7 @@ class Grpo(Objective):
 class GrpoWithKl(Grpo):
     """Adds `beta` times the divergence from the model as the run began."""
 
-    divisors: Mapping[str, Count] = {**Grpo.divisors, "kl": "chosen_targets"}
+    divisors: Mapping[str, Divisor] = {**Grpo.divisors, "kl": "chosen_targets"}
     uses_reference = True
 
     @property

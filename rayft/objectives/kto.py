@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from rayft.batch import IGNORED, Example, Sequence
-from rayft.objectives.objective import Count
+from rayft.objectives.objective import Divisor
 from rayft.objectives.preference import PreferenceObjective
 from rayft.objectives.scored import Scored
 
 
 class Kto(PreferenceObjective):
-    divisors: Mapping[str, Count] = {"loss": "sequences", "kl": "sequences", **PreferenceObjective.divisors}
+    divisors: Mapping[str, Divisor] = {"loss": "sequences", "kl": "sequences", **PreferenceObjective.divisors}
     examples = "labelled"
     settings_used = (*PreferenceObjective.settings_used, "desirable_weight", "undesirable_weight")
     uses_reference = True

@@ -15,15 +15,15 @@ from rayft.config.sections import ObjectiveConfig
 from rayft.objectives.own_loss import OwnLoss
 from rayft.objectives.scored import Scored
 
-# What is counted over a step. A supervised example is one chosen sequence, and so is a sample.
+# A count over a step. A supervised example is one chosen sequence, and so is a sample.
 # Targets are computed unless their sample is skipped.
-Count = Literal["chosen", "rejected", "sequences", "chosen_targets", "computed_targets"]
+Divisor = Literal["chosen", "rejected", "sequences", "chosen_targets", "computed_targets"]
 
 
 class Objective(ABC):
     examples: ClassVar[ExampleKind] = "sequences"  # given `prompts`, it trains on the model's own samples
     most_sequences: ClassVar[int] = 1  # in an example
-    divisors: Mapping[str, Count]  # of each of `sums`
+    divisors: Mapping[str, Divisor]  # of each of `sums`
     settings_used: ClassVar[tuple[str, ...]] = ()
     uses_reference: ClassVar[bool] = False
     uses_rewards: ClassVar[bool] = False
@@ -81,7 +81,7 @@ class Objective(ABC):
         return {name: sums[name] for name in self.divisors}
 
     @torch.enable_grad()
-    def gradient(self, scored: Scored, counts: Mapping[Count, int]) -> torch.Tensor:
+    def gradient(self, scored: Scored, counts: Mapping[Divisor, int]) -> torch.Tensor:
         """The gradient of the step's loss by the log-probability of each of these targets."""
         logprobs = scored.token_logprobs.detach().requires_grad_()
         terms = self.terms(scored.with_logprobs(logprobs))

@@ -29,35 +29,25 @@ _TAKEN_BY_SAMPLES = re.compile(r"(reward|sampling|completions/|frac_).*|entropy|
 _TRIAL_LENGTHS = (5, 3)
 
 
-def own_loss_for(
-    objective: Any, function: "UserFunction | None", in_process: bool = False
-) -> "OwnLoss | None":
-    """`objective` is its class."""
-    if function is None:
-        return None
-    values = {
-        "reference_logprobs": objective.uses_reference,
-        "sampler_logprobs": objective.examples == "prompts",
-        "teacher_logprobs": objective.uses_teacher,
-        "advantage": objective.uses_rewards,
-    }
-    given = [name for name, is_given in values.items() if is_given]
-    return OwnLoss(function, takes_pairs=objective.examples == "pairs", values=given, may_stop=in_process)
-
-
 class OwnLoss:
     """Making one tries the function on a made-up example, and refuses what could not train."""
 
-    def __init__(
-        self, function: "UserFunction", *, takes_pairs: bool, values: list[str], may_stop: bool
-    ) -> None:
+    def __init__(self, function: "UserFunction", objective: Any, *, may_stop: bool = False) -> None:
+        """`objective` is its class."""
         self._may_stop = may_stop  # at a breakpoint, where a worker would wait for a debugger forever
-        self._function, self._arguments, self._values = function, 1 + takes_pairs, values
+        self._function, self._arguments = function, 2 if objective.examples == "pairs" else 1
+        is_given = {
+            "reference_logprobs": objective.uses_reference,
+            "sampler_logprobs": objective.examples == "prompts",
+            "teacher_logprobs": objective.uses_teacher,
+            "advantage": objective.uses_rewards,
+        }
+        self._values = [name for name in is_given if is_given[name]]
         self.names: list[str] = []  # `loss`, and the further sums that it returns
         sums, gradient = self._trial(torch.float32)
         self.names = list(sums)
         taken = [name for name in sums if name in _TAKEN or not _NAME.fullmatch(str(name))]
-        if "sampler_logprobs" in values:
+        if objective.examples == "prompts":
             taken += filter(_TAKEN_BY_SAMPLES.fullmatch, map(str, sums))
         if taken:
             raise self._refusal(

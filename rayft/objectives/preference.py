@@ -8,14 +8,14 @@ import torch
 from torch.nn import functional
 
 from rayft.batch import ExampleKind
-from rayft.objectives.objective import Count, Objective
+from rayft.objectives.objective import Divisor, Objective
 from rayft.objectives.scored import Scored
 
 _TIE = 1e-5  # of the log-probabilities: at the first step every margin is zero, but for rounding
 
 
 class PreferenceObjective(Objective):
-    divisors: Mapping[str, Count] = {
+    divisors: Mapping[str, Divisor] = {
         "nll_loss": "chosen_targets",
         "rewards/chosen": "chosen",
         "rewards/rejected": "rejected",
@@ -59,7 +59,7 @@ class PreferenceObjective(Objective):
 class Pairwise(PreferenceObjective):
     """Each example is a chosen sequence and then a rejected one."""
 
-    divisors: Mapping[str, Count] = {
+    divisors: Mapping[str, Divisor] = {
         "loss": "chosen",
         "rewards/accuracies": "chosen",
         **PreferenceObjective.divisors,

@@ -38,12 +38,12 @@ class Scored:
         to_device: Callable[[np.ndarray], torch.Tensor],
     ) -> "Scored":
         """They have no log-probabilities yet."""
-        facts, weights = [], []
+        statistics, weights = [], []
         for sequence, ids in zip(sequences, target_ids, strict=True):
             weights.append(np.ones(len(ids)) if sequence.weights is None else sequence.weights)
             reference = (sequence.values.get("reference_logprobs", 0) * weights[-1]).sum()
-            facts.append((len(ids), sequence.is_chosen is not False, reference))
-        lengths, is_chosen, references = to_device(np.array(facts, np.float64).reshape(-1, 3)).T
+            statistics.append((len(ids), sequence.is_chosen is not False, reference))
+        lengths, is_chosen, references = to_device(np.array(statistics, np.float64).reshape(-1, 3)).T
         is_weighted = any(sequence.weights is not None for sequence in sequences)
         on_device = to_device(np.concatenate(weights)) if is_weighted else None
         return cls(

@@ -68,7 +68,7 @@ class Backend(Protocol):
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def recover(self) -> None:
-        """Return to a clean state after a pass that raised."""
+        """Let go of gathered weights and of gradients, even after a pass that raised."""
 
     def backward(self, loss: torch.Tensor, last: bool = True) -> None:
         """Add the gradient, averaged over ranks in fp32, to what has accumulated."""
@@ -99,12 +99,7 @@ def allocate(
     """Give meta parameters memory, in place: unlike `to_empty`, this keeps ties and buffers."""
     for parameter in parameters:
         if parameter.is_meta:
-            dtype = (
-                trained
-                if parameter.requires_grad
-                else frozen
-                if parameter.is_floating_point()
-                else parameter.dtype
-            )
+            dtype = trained if parameter.requires_grad else frozen
+            dtype = dtype if parameter.is_floating_point() else parameter.dtype  # 4-bit weights are integers
             memory = torch.empty(parameter.shape, dtype=dtype, device=device)
             torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))

@@ -15,7 +15,7 @@ from torch import nn
 from rayft.config.sections import OptimizerConfig
 from rayft.sharding.backend import Placement, Slice, allocate, mesh_of
 from rayft.sharding.optimizer import (
-    Group,
+    ParamGroup,
     adamw,
     grouped,
     scale,
@@ -37,7 +37,7 @@ class FlatBackend:
         blocks: list[nn.Module],
         placement: Placement,
         optimizer: OptimizerConfig,
-        groups: Mapping[str, Group],
+        groups: Mapping[str, ParamGroup],
     ) -> None:
         self._model, self._placement, self._mesh = model, placement, mesh_of(placement)
         device, count = placement.device, placement.shard_count
@@ -121,7 +121,7 @@ class FlatBackend:
         self._sums.zero_()
 
     def _create_optimizer(
-        self, members: dict[Group, list[nn.Parameter]], settings: OptimizerConfig
+        self, members: dict[ParamGroup, list[nn.Parameter]], settings: OptimizerConfig
     ) -> dict[str, torch.Tensor]:
         """It sees one stretch of each flat buffer for each group. Returns those buffers."""
         stride_of = dict(zip(self._weights, self._strides, strict=True))

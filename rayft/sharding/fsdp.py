@@ -11,7 +11,15 @@ from torch.distributed.tensor import DTensor
 
 from rayft.config.sections import OptimizerConfig
 from rayft.sharding.backend import Placement, Slice, allocate, mesh_of
-from rayft.sharding.optimizer import Group, adamw, create_adam_state, grouped, scale, set_adam_steps, set_rate
+from rayft.sharding.optimizer import (
+    ParamGroup,
+    adamw,
+    create_adam_state,
+    grouped,
+    scale,
+    set_adam_steps,
+    set_rate,
+)
 
 
 class FsdpBackend:
@@ -23,7 +31,7 @@ class FsdpBackend:
         blocks: list[nn.Module],
         placement: Placement,
         optimizer: OptimizerConfig,
-        groups: Mapping[str, Group],
+        groups: Mapping[str, ParamGroup],
     ) -> None:
         self._model: Any = model
         self._units = _shard(model, blocks, placement)

@@ -10,23 +10,25 @@ from rayft.config.sections import OptimizerConfig
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     """What may differ between parameters. It follows from the config, so no checkpoint holds it."""
 
     lr_factor: float
     weight_decay: float
 
 
-def grouped(model: nn.Module, groups: Mapping[str, Group]) -> dict[Group, list[nn.Parameter]]:
+def grouped(model: nn.Module, groups: Mapping[str, ParamGroup]) -> dict[ParamGroup, list[nn.Parameter]]:
     """The trained parameters, given each one's group by its name."""
-    members: dict[Group, list[nn.Parameter]] = {}
+    members: dict[ParamGroup, list[nn.Parameter]] = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             members.setdefault(groups[name], []).append(weight)
     return members
 
 
-def adamw(members: Mapping[Group, Sequence[torch.Tensor]], settings: OptimizerConfig) -> torch.optim.AdamW:
+def adamw(
+    members: Mapping[ParamGroup, Sequence[torch.Tensor]], settings: OptimizerConfig
+) -> torch.optim.AdamW:
     groups = [{"params": list(weights), **vars(group)} for group, weights in members.items()]
     groups = groups or [{"params": []}]  # a teacher trains nothing
     return torch.optim.AdamW(groups, 0.0, settings.betas, settings.eps, fused=True)  # each step sets its rate

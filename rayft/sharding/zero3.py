@@ -13,7 +13,15 @@ from torch import nn
 from rayft.config.sections import ZERO_BUCKET_ELEMENTS, OptimizerConfig
 from rayft.errors import TrainingError
 from rayft.sharding.backend import Placement, Slice, allocate
-from rayft.sharding.optimizer import Group, adamw, create_adam_state, grouped, scale, set_adam_steps, set_rate
+from rayft.sharding.optimizer import (
+    ParamGroup,
+    adamw,
+    create_adam_state,
+    grouped,
+    scale,
+    set_adam_steps,
+    set_rate,
+)
 
 
 class Zero3Backend:
@@ -25,7 +33,7 @@ class Zero3Backend:
         blocks: list[nn.Module],
         placement: Placement,
         optimizer: OptimizerConfig,
-        groups: Mapping[str, Group],
+        groups: Mapping[str, ParamGroup],
     ) -> None:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         if placement.device.type == "cpu":

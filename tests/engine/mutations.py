@@ -26,7 +26,7 @@ from rayft.engine.startup_check.kernels import StartupCheck
 from rayft.engine.startup_check.trials import Results, Subject
 from rayft.execution import ExecutionPlan
 from rayft.models.forward import cpu, head
-from rayft.models.forward.fused import fp8, lora_down, mixture, pointwise, projections
+from rayft.models.forward.fused import fp8, mixture, pointwise, projections
 from rayft.models.forward.fused.block import has_experts
 from rayft.models.opened import OpenedModel
 from tests.support.hub_models import SMOLLM
@@ -84,7 +84,7 @@ MUTATIONS = {
         "gate": scaled(projections, "gated_backward", slice(1, 2)),
         "up": scaled(projections, "gated_backward", slice(2, 3)),
         "layer's input": scaled(projections._Projections, "backward", slice(2, 3)),
-        "adapter's input": scaled(lora_down.LoraDown, "rows_gradient"),
+        "adapter's input": scaled(projections.LoraDown, "rows_gradient"),
         "adapter's A": layers(2),
         "adapter's B": layers(3),
         "head's input": scaled(head._HeadLoss, "backward", slice(0, 1)),

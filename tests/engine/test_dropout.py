@@ -60,7 +60,8 @@ def test_a_run_that_changes_its_layout_equals_the_plain_loop(tmp_path, monkeypat
         tiny_config(folder, tmp_path, *settings, *first, "train.stop_after_step=1"), rows
     ).steps
     config = tiny_config(folder, tmp_path, *settings, *second)
-    steps += train_bare(config, rows, 2).steps
+    steps += (run := train_bare(config, rows, 2)).steps
+    assert run.plan.fused_blocks == (family == "llama"), run.notices
     drop_as_defined(model, monkeypatch)
     assert_same_steps(steps, train_plainly(model, rows, config))
 

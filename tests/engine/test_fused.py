@@ -15,6 +15,7 @@ from rayft.batch import Sequence
 from rayft.execution import ExecutionPlan
 from rayft.models.forward import cpu
 from rayft.models.forward.collate import distinct_tokens
+from rayft.models.forward.dropout import place_dropout, token_keys
 from rayft.models.forward.fused.projections import project
 from rayft.models.forward.wrapper import ModelWrapper
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
@@ -143,8 +144,9 @@ def test_a_system_prompt_is_fed_once(llama):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_with_dropout_the_gradients_are_pefts_under_the_same_seed(llama, tmp_path, gated):
+def test_with_dropout_the_gradients_are_pefts_under_the_same_masks(llama, tmp_path, gated):
     mlp = with_adapter(load_model(llama), tmp_path, lora_dropout=0.3).train().model.model.layers[0].mlp
+    place_dropout(mlp).tokens = torch.from_numpy(token_keys(["any"], [9]))
     layers, results = [mlp.gate_proj, mlp.up_proj], []
     rows, times = (torch.randn(9, 32, requires_grad=True) for _ in range(2))
     inputs = [
@@ -156,7 +158,6 @@ def test_with_dropout_the_gradients_are_pefts_under_the_same_seed(llama, tmp_pat
         lambda: project(layers, rows, times=times if gated else None, fp8=False),
         lambda: [layer(nn.functional.silu(rows) * times if gated else rows) for layer in layers],
     ):
-        torch.manual_seed(3)
         first, second = forward()
         results.append([first, second, *torch.autograd.grad((first * second).sum(), inputs)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -12,7 +12,7 @@ from rayft.engine import loop
 from rayft.engine.device import squared_norm
 from rayft.errors import NotFiniteError
 from rayft.sharding.backend import Placement
-from rayft.sharding.optimizer import Group
+from rayft.sharding.optimizer import ParamGroup
 from tests.support.hub_models import FLAN_T5
 from tests.support.plain_loop import assert_same_steps, load_model, mean_loss, train_plainly, with_adapter
 from tests.support.ranks import RankError, on_ranks, run_engine, train_bare
@@ -94,7 +94,7 @@ def hundred_steps_in_bf16(_, strategy):
     from rayft.sharding.zero3 import Zero3Backend
 
     placement = Placement(torch.device("cpu"), torch.bfloat16, 0, 1, 1, offload=False)
-    groups = dict.fromkeys(dict((model := OneWeight()).named_parameters()), Group(1.0, 0.0))
+    groups = dict.fromkeys(dict((model := OneWeight()).named_parameters()), ParamGroup(1.0, 0.0))
     backend = {"fsdp": FsdpBackend, "zero3": Zero3Backend}[strategy](
         model, [], placement, OptimizerConfig(), groups
     )
@@ -127,7 +127,7 @@ def two_passes_without_resharding(_):
 
     model = WithIdleBlock()
     placement = Placement(torch.device("cpu"), torch.bfloat16, 0, 1, 1, offload=False, reshard=False)
-    groups = dict.fromkeys(dict(model.named_parameters()), Group(1.0, 0.0))
+    groups = dict.fromkeys(dict(model.named_parameters()), ParamGroup(1.0, 0.0))
     backend = FsdpBackend(model, [model.idle], placement, OptimizerConfig(), groups)
     for last in (False, True):
         backend.backward(backend.forward(), last)
@@ -175,7 +175,7 @@ def test_activation_checkpointing_leaves_gradients_as_they_are_even_with_dropout
         assert (run.plan.recomputed_blocks > 0) is (checkpointing == "true")
         moments.append(saved(run, "exp_avg"))  # after one step, a tenth of the gradient
     torch.testing.assert_close(*moments, rtol=1e-5, atol=1e-9)
-    assert all(moment.abs().max() > 0 for name, moment in moments[0].items() if "lora_B" in name)
+    assert min(moment.abs().max() for name, moment in moments[0].items() if "lora_B" in name) > 0
 
 
 @pytest.mark.hub
@@ -191,7 +191,7 @@ def test_flan_t5_has_the_same_gradients_with_activation_checkpointing(tmp_path):
         )
         moments.append(saved(train_bare(config, rows, 2), "exp_avg"))
     torch.testing.assert_close(*moments, rtol=1e-5, atol=1e-9)
-    assert all(moment.abs().max() > 0 for name, moment in moments[0].items() if "lora_B" in name)
+    assert min(moment.abs().max() for name, moment in moments[0].items() if "lora_B" in name) > 0
 
 
 def test_a_loss_that_is_not_finite_reaches_no_checkpoint(tmp_path):
@@ -205,4 +205,4 @@ def test_a_loss_that_is_not_finite_reaches_no_checkpoint(tmp_path):
     with pytest.raises(RankError, match="loss of step 3 is not finite") as caught:
         train_bare(config, rows, 2)
     assert caught.value.error is NotFiniteError
-    assert not (tmp_path / "tiny" / "checkpoints" / "step-000003").exists()
+    assert max(tmp_path.glob("tiny/checkpoints/step-*")).name == "step-000002"

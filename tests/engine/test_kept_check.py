@@ -39,7 +39,7 @@ def start(job):
         ModelWrapper, "forward", autospec=True, side_effect=ModelWrapper.forward
     ) as forward:
         try:
-            load(job, Ranks())[0].let_go_of_weights()  # which a run may do before its first pass
+            load(job, Ranks())[0].backend.recover()  # which a run may do before its first pass
         except ModelError as error:
             return str(error)
     dist.barrier()  # rank 0 has stored it

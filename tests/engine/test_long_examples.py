@@ -76,6 +76,7 @@ def test_lora_with_dropout_shared_tiled_and_offloaded_equals_the_plain_loop(tmp_
     settings = [f"lora.init_from={tmp_path / 'adapter'}", "lora.r=2", f"lora.dropout={RATE}"]
     config = tiny_config(folder, tmp_path, *settings, "parallel.sequence=3", "parallel.reshard=false")
     run = train_bare(config, rows, 3, function=with_every_saving)
+    assert (run.plan.fused_blocks, run.plan.mlp_in_tiles, run.plan.offloaded_blocks) == (True, True, 1)
     drop_as_defined(model, monkeypatch)
     assert_same_steps(run.steps, train_plainly(model, rows, config))
 
@@ -84,7 +85,9 @@ def test_a_mixture_with_sinks_equals_the_plain_loop(tmp_path):
     sizes = {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 5}
     folder, rows = save_model(tmp_path / "model", "gpt_oss", **sizes), token_rows(8)
     config = tiny_config(folder, tmp_path, "lora=null", "parallel.sequence=2")
-    assert_same_steps(train_bare(config, rows, 2).steps, train_plainly(load_model(folder), rows, config))
+    run = train_bare(config, rows, 2)
+    assert run.plan.fused_blocks, run.notices
+    assert_same_steps(run.steps, train_plainly(load_model(folder), rows, config))
 
 
 def order_of_traffic(_):

@@ -37,7 +37,7 @@ def test_lora_equals_the_plain_loop_across_epochs_and_short_steps(
     assert_same_steps(run.steps, train_plainly(model, rows, config))
     assert [step["examples"] for step in run.steps] == [4, 4, 2] * 3
     assert run.steps[-1]["eval_loss"] == pytest.approx(mean_loss(model, eval_rows), rel=1e-4)
-    assert run.plan.path == "packed, loss on targets only"
+    assert (run.plan.path, run.plan.fused_blocks) == ("packed, loss on targets only", True)
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])

@@ -53,7 +53,9 @@ def test_it_equals_the_plain_loop_through_changes_of_workers_and_backend(rows, t
     settings = [NF4, f"lora.init_from={tmp_path / 'adapter'}", "train.max_steps=6"]
 
     def leg(workers, *more):
-        return train_bare(tiny_config(folder, tmp_path, *settings, *more), rows, workers).steps
+        run = train_bare(tiny_config(folder, tmp_path, *settings, *more), rows, workers)
+        assert run.plan.fused_blocks, run.notices
+        return run.steps
 
     steps = leg(1, "train.stop_after_step=2")
     steps += leg(3, "train.stop_after_step=4", "parallel.reshard=true")

@@ -16,7 +16,7 @@ from rayft.engine import loading
 from rayft.engine.ranks import Ranks
 from rayft.engine.startup_check.trials import Trials
 from rayft.execution import CheckResult, ExecutionPlan
-from rayft.models.forward.fused import lora_down, pointwise
+from rayft.models.forward.fused import pointwise, projections
 from rayft.sharding.fsdp import FsdpBackend
 from tests.engine import mutations
 from tests.support.plain_loop import assert_same_steps, load_model, train_plainly, with_adapter
@@ -73,8 +73,8 @@ def run_with_a_wrong_derivative(send, job, feed):
     if job.config.name == "rotation":
         pointwise.Rotation.backward = staticmethod(lambda _, grad: (grad, None, None))
     else:
-        right = lora_down.LoraDown.a_gradients
-        lora_down.LoraDown.a_gradients = lambda *all: list(map(torch.neg, right(*all)))
+        right = projections.LoraDown.a_gradients
+        projections.LoraDown.a_gradients = lambda *all: list(map(torch.neg, right(*all)))
     return run_engine(send, job, feed)
 
 

@@ -173,18 +173,18 @@ def test_fused_experts_in_bf16_give_the_gradients_of_fp32(tmp_path, family):
 
 
 def dropout_products(_):
-    from rayft.models.forward.fused.lora_down import LoraDown, kernels_for
+    from rayft.models.forward.fused.projections import LoraDown, kernels_for
 
     torch.manual_seed(0)
     keys = [torch.from_numpy(token_keys([seed], [1500])).cuda() for seed in "ab"]
-    lowering = LoraDown([0, 1, 2], 2.0, masks=Masks(keys[0], keys[1].view(3, 1000), 0.1))
+    down = LoraDown([0, 1, 2], 2.0, masks=Masks(keys[0], keys[1].view(3, 1000), 0.1))
     tensors = [
         torch.randn(shape, device="cuda").bfloat16() for shape in [(1500, 1000), (48, 1000), (1500, 48)]
     ]
 
     def products(rows, a, grad):
-        of_a = torch.cat(list(lowering.a_gradients(grad, rows, None)))
-        return lowering.low(rows, a)[0], lowering.rows_gradient(grad, a, None), of_a
+        of_a = torch.cat(list(down.a_gradients(grad, rows)))
+        return down.low(rows, a), down.rows_gradient(grad, a), of_a
 
     compiled.expect_rows(1 << 20)
     pairs = zip(products(*tensors), products(*(one.double() for one in tensors)), strict=True)

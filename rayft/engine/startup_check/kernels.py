@@ -18,7 +18,7 @@ from rayft.engine.job import Job
 from rayft.engine.learner import Learner
 from rayft.engine.planning import MemoryPlanner
 from rayft.engine.startup_check.images import right_for_images
-from rayft.engine.startup_check.trials import Results, Subject, Trials, first_line
+from rayft.engine.startup_check.trials import Results, Subject, Trials
 from rayft.errors import ModelError
 from rayft.execution import Arrangement, CheckResult, ExecutionPlan
 from rayft.models.forward import attention
@@ -29,6 +29,7 @@ from rayft.models.forward.limits import fastest_arrangement
 from rayft.models.opened import OpenedModel
 from rayft.models.tower import Tower
 from rayft.objectives.choice import trains_on_samples
+from rayft.text import first_line
 
 _ARRANGEMENTS: list[Arrangement] = ["packed", "padded", "single"]
 _LENGTHS = {True: (13, 7), False: (139, 67)}  # on a CPU and off it, where they must cross a kernel's tiles
@@ -52,7 +53,7 @@ def checked_plan(
     opened: OpenedModel,
     start: ExecutionPlan,
     planner: MemoryPlanner,
-    earlier: CheckResult | None = None,
+    earlier: CheckResult | None,
 ) -> tuple[ExecutionPlan, list[str], CheckResult]:
     """The plan with the kernels that pass and the memory settings for those, its notices, and what was found.
 
@@ -111,7 +112,7 @@ def checked_plan(
 class StartupCheck:
     def __init__(self, subject: Subject, own: ExecutionPlan, longest: int, seed: int = 0) -> None:
         """`own` is the plan with none of rayft's kernels."""
-        self._subject, self._own_plan, self._longest, self._seed = subject, own, longest, seed
+        self._subject, self._own_plan, self._longest = subject, own, longest
         self._model, self._device, self._needs_scores = subject.model, subject.placement.device, False
         self._lengths = [min(size, longest + 1) for size in _LENGTHS[self._device.type == "cpu"]]
         self.trials = Trials(subject, own, self._lengths, seed)
@@ -120,8 +121,7 @@ class StartupCheck:
     def check_it_writes(self) -> None:
         """Refuses a model that needs more than text, or whose predictions change with later tokens."""
         # Trials of its own, since what they measure would not hold once the adapters have random values.
-        trials = Trials(self._subject, self._own_plan, self._lengths, self._seed)
-        trials.margins = self.trials.margins
+        trials = self.trials.anew(self._lengths)
         self._model.follow(self._own_plan)
         first, second = (example.input_ids for example in trials.examples)
         half = len(second) // 2
@@ -146,7 +146,7 @@ class StartupCheck:
             )
 
     def choose(
-        self, most_tokens: int, shares_prompts: bool, own_dropout: bool = False, tower: Tower | None = None
+        self, most_tokens: int, shares_prompts: bool, own_dropout: bool, tower: Tower | None
     ) -> CheckResult:
         """The kernels, with a notice for each way in which they are slower than the fastest."""
         if not own_dropout and self._draws_noise(training=False):
@@ -180,9 +180,8 @@ class StartupCheck:
         return CheckResult(plan.kernels(), notices, margins, compiled_for, is_lasting=is_lasting)
 
     def for_images(self, tower: Tower, plan: ExecutionPlan, notices: list[str]) -> ExecutionPlan:
-        trials = Trials(self._subject, self._own_plan, self._lengths, self._seed)
+        trials = self.trials.anew(self._lengths)
         plan, more = right_for_images(trials, tower, self._own_plan, plan, bool(self._subject.trained))
-        self.trials.margins += trials.margins
         self.trials.raised += trials.raised
         notices += more
         return plan
@@ -212,12 +211,8 @@ class StartupCheck:
     def _gains(
         self, plain: ExecutionPlan, most_tokens: int, shares_prompts: bool, is_noisy: bool, notices: list[str]
     ) -> Iterator[_Gain]:
-        model, device, ranks, is_packed = (
-            self._model.model,
-            self._device,
-            self._subject.ranks,
-            plain.is_packed,
-        )
+        model, device = self._model.model, self._device
+        ranks, is_packed = self._subject.ranks, plain.is_packed
         if plain.fused_head:
             fields = _head_fields(LogitTransform(plain.logit_scale, plain.logit_cap))
             yield _Gain("head", fields, "All logits are computed")
@@ -270,9 +265,8 @@ class StartupCheck:
         if not (is_of_use and self._device.type == "cuda" and self._subject.placement.dtype.itemsize == 2):
             return plan
         faster = dataclasses.replace(plan, cudnn=True)
-        trials = Trials(self._subject, self._own_plan, [attention.ROUND_LENGTH], self._seed)
+        trials = self.trials.anew([attention.ROUND_LENGTH])
         fault = trials.fault_in_training("cuDNN", dataclasses.replace(faster, fp8_products=False))
-        self.trials.margins += trials.margins
         self.trials.raised += trials.raised
         if fault:
             notices.append(f"cuDNN's attention is not used, since {fault}.")
@@ -342,7 +336,8 @@ class StartupCheck:
         ramp[:2] = torch.tensor([2.0**-12, 2.0**24])
         self._model.follow(self._own_plan)
         batch = self.trials.batch(self.trials.examples[1:])
-        logits = self._subject.backend.forward(batch, head_output=ramp[None, None].clone())[1]
+        run = functools.partial(self._model.logits_from, batch, ramp[None, None].clone())
+        [logits] = self._subject.backend.forward(run)
         if logits.shape != (1, 1, len(ramp)):
             return None
         slope, far_slope = (logits[0, 0, :2] / ramp[:2]).tolist()

@@ -33,6 +33,7 @@ from rayft.models.forward.wrapper import ModelWrapper
 from rayft.models.names import plain_name
 from rayft.models.opened import OpenedModel
 from rayft.sharding.backend import Backend, Placement, Slice
+from rayft.text import first_line
 
 # On random tokens a trained model is far more sensitive to rounding.
 _SENTENCES = (
@@ -95,6 +96,12 @@ class Trials:
         self.routers = [router_of(block.mlp) for block in self._pinned_blocks if has_experts(block)]
         self._choices: dict[nn.Module, torch.Tensor] = {}  # of each router, a row for each token
         self.raised, self._loss_scale = 0, 1.0
+
+    def anew(self, lengths: list[int]) -> "Trials":
+        """Trials that have measured nothing yet, and add their margins to these."""
+        trials = Trials(self._subject, self._own_plan, lengths, self._seed)
+        trials.margins = self.margins
+        return trials
 
     @functools.cached_property
     def own_losses(self) -> torch.Tensor:
@@ -365,10 +372,6 @@ def _text(subject: Subject, first_sentence: int, length: int) -> Sequence:
     is_spelt = subject.ranks.all(len(set(ids)) >= _FEWEST_DISTINCT_TOKENS)
     row = np.resize(ids if is_spelt else list(text.encode()), length) % vocabulary
     return Sequence(row, row)
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def _is_the_machines(error: Exception) -> bool:

@@ -1,42 +1,37 @@
 """From sequences to the tensors of one forward pass."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from rayft.batch import IGNORED, Sequence
 from rayft.execution import Arrangement
 from rayft.models.forward.attention import Documents
 from rayft.models.forward.dropout import token_keys
+from rayft.models.forward.head import LossWeights, TeacherLogits
 
 _SHARE_WORTH_REUSING = 0.03  # of the tokens: below it, the copies around attention cost as much
 
 
-# How much each target's loss counts in the gradient. Where that depends on the losses, it is their function.
-LossWeights = torch.Tensor | Callable[[torch.Tensor], torch.Tensor]
-# The loss to differentiate, each target's own loss, and how many targets are the likeliest token.
-Losses = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
-
-
-class OwnTargets(Protocol):
+@dataclass(frozen=True)
+class OwnTargets:
     """One worker's targets, in a micro-batch that several split."""
+
+    group: Any
+    numbers: torch.Tensor  # of this worker's targets, among all of the pass
+    count: int
 
     def whole(self, own: torch.Tensor) -> torch.Tensor:
         """From a value for each of them, the values of all the pass's targets. Every worker must call it."""
+        values = own.new_zeros(self.count, *own.shape[1:]).index_copy_(0, self.numbers, own.detach())
+        dist.all_reduce(values, group=self.group)
+        return values
 
-    def own(self, whole: torch.Tensor) -> torch.Tensor: ...
-
-
-class Teaching(Protocol):
-    """A teacher's distribution at each target of a micro-batch."""
-
-    def divergences(self, logits: torch.Tensor, targets: slice = ...) -> torch.Tensor:
-        """Between it and the distribution of those logits, at each of those targets."""
-
-    def of_own(self, part: OwnTargets) -> "Teaching": ...
+    def own(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.index_select(0, self.numbers)
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class MicroBatch:
     loss_weights: LossWeights | None = None  # by default each weighs 1
     own_targets: OwnTargets | None = None
     # With one, the divergences are what is weighed and differentiated, and a second column of the losses.
-    teacher: Teaching | None = None
+    teacher: TeacherLogits | None = None
     images: WithImages | None = None
 
 
@@ -65,8 +60,8 @@ def collate(
     arrangement: Arrangement,
     model: Any,
     device: torch.device,
-    reuse_prefixes: bool = False,
-    dropout_seeds: list[str] | None = None,
+    reuse_prefixes: bool,
+    dropout_seeds: list[str] | None,
 ) -> MicroBatch:
     """With a seed for each sequence, the batch has keys for dropout. Prefixes must then not be reused."""
     if arrangement == "packed":

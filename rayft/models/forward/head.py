@@ -4,20 +4,24 @@ Each chunk's gradient is computed at once and its logits dropped, so memory does
 positions times vocabulary.
 """
 
-import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from rayft.models.forward.collate import Losses, LossWeights, OwnTargets, Teaching
 from rayft.models.forward.cpu import widened
 from rayft.models.forward.gpu import compiled
 from rayft.models.forward.gpu.compiled import compiled_when_large
 
 _TILE = 64  # of a GPU's fast products, which also need each row to begin on 16 bytes
 _COPIES_FOR_A_DIVERGENCE = 4  # of a chunk's logits, beside what a target's loss takes
+
+# How much each target's loss counts in the gradient. Where that depends on the losses, it is their function.
+LossWeights = torch.Tensor | Callable[[torch.Tensor], torch.Tensor]
+# The loss to differentiate, each target's own loss, and how many targets are the likeliest token.
+Losses = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def logits_per_chunk(on_cpu: bool) -> int:
@@ -47,13 +51,11 @@ class TeacherLogits:
     is_reverse: bool  # KL(student || teacher), in place of KL(teacher || student)
 
     def divergences(self, logits: torch.Tensor, targets: slice = slice(None)) -> torch.Tensor:
+        """Between its distribution and that of the student's logits, at each of those targets."""
         own = self.transform(_Head.of(self.head).logits(self.hidden[targets]).float())
         teacher, student = (each[:, : self.vocabulary].log_softmax(dim=1) for each in (own, logits))
         first, second = (student, teacher) if self.is_reverse else (teacher, student)
         return (first.exp() * (first - second)).sum(dim=1)
-
-    def of_own(self, part: OwnTargets) -> "TeacherLogits":
-        return dataclasses.replace(self, hidden=part.own(self.hidden))
 
 
 def head_loss(
@@ -63,7 +65,7 @@ def head_loss(
     transform: LogitTransform,
     scale: float,
     loss_weights: LossWeights | None = None,
-    teacher: Teaching | None = None,
+    teacher: TeacherLogits | None = None,
 ) -> Losses:
     """The gradient of the loss is that of `scale` times the sum of the targets' weighted losses."""
     token_rows, token_ids = getattr(head, "token_rows", None), getattr(head, "token_ids", None)
@@ -112,7 +114,11 @@ def _losses_and_gradient(
 
 
 def _divergences_and_gradient(
-    raw: torch.Tensor, teacher: Teaching, rows: slice, transform: LogitTransform, factor: torch.Tensor | None
+    raw: torch.Tensor,
+    teacher: TeacherLogits,
+    rows: slice,
+    transform: LogitTransform,
+    factor: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     with torch.set_grad_enabled(factor is not None):
         raw = raw.detach().requires_grad_()
@@ -198,7 +204,7 @@ class _HeadLoss(torch.autograd.Function):
         transform: LogitTransform,
         scale: float,
         weights: LossWeights | None,
-        teacher: Teaching | None,
+        teacher: TeacherLogits | None,
         training: bool,
     ) -> Losses:
         wanted = [training and needed for needed in ctx.needs_input_grad[:4]]

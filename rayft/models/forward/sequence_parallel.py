@@ -3,9 +3,8 @@
 Each sequence is cut into two pieces for each worker, and a worker takes an early one and the matching late
 one. So all have equally many tokens, and equally many pairs of them to attend over.
 
-Attention when a sequence's tokens lie on several workers: each gathers the keys and values of all.
-
-Unlike an exchange of heads, that works for any number of workers, and with grouped heads it sends less.
+To attend, each worker gathers the keys and values of all. Unlike an exchange of heads, that works for any
+number of workers, and with grouped heads it sends less.
 """
 
 import dataclasses
@@ -23,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from rayft.batch import IGNORED, Sequence
 from rayft.execution import ExecutionPlan
 from rayft.models.forward.attention import Documents, attend
-from rayft.models.forward.collate import MicroBatch, fed_length, moved
+from rayft.models.forward.collate import MicroBatch, OwnTargets, fed_length, moved
 from rayft.models.forward.dropout import token_keys
 from rayft.models.forward.recomputing import is_in_a_recomputed_block
 
@@ -117,30 +116,16 @@ def own_part(
         moved(positions, device),
         moved(labels[own][positions], device),
         moved(token_keys(seeds, pieces.padded)[own], device, torch.int32) if seeds else None,
-        own_targets=_OwnTargets(parallel.group, moved(counted[own][positions] - 1, device), int(counted[-1])),
+        own_targets=OwnTargets(parallel.group, moved(counted[own][positions] - 1, device), int(counted[-1])),
     )
-
-
-@dataclass(frozen=True)
-class _OwnTargets:
-    group: Any
-    numbers: torch.Tensor  # of this worker's targets, among all of the pass
-    count: int
-
-    def whole(self, own: torch.Tensor) -> torch.Tensor:
-        values = own.new_zeros(self.count, *own.shape[1:]).index_copy_(0, self.numbers, own.detach())
-        dist.all_reduce(values, group=self.group)
-        return values
-
-    def own(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole.index_select(0, self.numbers)
 
 
 def with_own_loss_weights(batch: MicroBatch) -> MicroBatch:
     """An objective weighs the targets of whole sequences, of which a worker has only some."""
     part, weights = batch.own_targets, batch.loss_weights
     if part and batch.teacher:
-        batch = dataclasses.replace(batch, teacher=batch.teacher.of_own(part))
+        teacher = dataclasses.replace(batch.teacher, hidden=part.own(batch.teacher.hidden))
+        batch = dataclasses.replace(batch, teacher=teacher)
     if part is None or weights is None:
         return batch
     if not callable(weights):

@@ -12,12 +12,12 @@ from torch.nn import functional
 from rayft.batch import Sequence
 from rayft.execution import ExecutionPlan
 from rayft.models.forward import attention
-from rayft.models.forward.collate import Losses, MicroBatch, collate
+from rayft.models.forward.collate import MicroBatch, collate
 from rayft.models.forward.cpu import Lanes, side_by_side
 from rayft.models.forward.dropout import place_dropout
 from rayft.models.forward.fused.block import fused_forward
 from rayft.models.forward.gpu import compiled, flash
-from rayft.models.forward.head import LogitTransform, head_loss
+from rayft.models.forward.head import LogitTransform, Losses, head_loss
 from rayft.models.forward.images import with_images
 from rayft.models.forward.recomputing import in_tiles, recomputed
 from rayft.models.forward.sequence_parallel import SequenceParallel, own_part, with_own_loss_weights
@@ -97,38 +97,39 @@ class ModelWrapper(nn.Module):
         return batch
 
     def forward(
-        self,
-        batch: MicroBatch | Lanes[MicroBatch] | Callable[[], None],
-        scale: float = 1.0,
-        head_output: torch.Tensor | None = None,
-        before_the_head: bool = False,
+        self, batch: MicroBatch | Lanes[MicroBatch] | Callable[[], Any], scale: float = 1.0
     ) -> tuple[torch.Tensor, ...]:
         """The loss to differentiate, each target's own loss, and how many targets are the likeliest token.
 
         The first is `scale` times the sum of the targets' weighted losses. Workers that split a micro-batch
         each get their part of the first and the last, and the losses of all targets.
-        With `head_output`, it returns that and the logits which the model makes of it instead.
         Given a function, it calls that, which may then run the model with the backend gathering its weights.
-        With `before_the_head`, it returns only the head's input at each target.
         """
         if callable(batch):
-            batch()
-            return ()
+            return batch() or ()
         if not isinstance(batch, MicroBatch):
             trained = [one for one in self.parameters() if one.requires_grad]
             return side_by_side(functools.partial(self._forward_in_a_lane, scale), batch, trained)
-        if self._keys:
-            self._keys.tokens = batch.dropout_keys
-        if head_output is not None:
-            with _head_replaced(self.model.get_output_embeddings(), lambda _: head_output, head_output):
-                return head_output, self.model(**self._inputs(batch)).logits
-        if before_the_head:
-            return (self._with_head(batch, functools.partial(_at_targets, batch)),)
-        through_the_head = self._through_the_fused_head if self.plan.fused_head else self._through_all_logits
-        loss, losses, correct = through_the_head(with_own_loss_weights(batch), scale)
+        batch = with_own_loss_weights(batch)
+        if self.plan.fused_head:
+            loss, losses, correct = self._with_head(batch, functools.partial(self._head_loss, scale, batch))
+        else:
+            loss, losses, correct = self._through_all_logits(batch, scale)
         return loss, batch.own_targets.whole(losses) if batch.own_targets else losses, correct
 
+    def hidden_states(self, batch: MicroBatch) -> tuple[torch.Tensor]:
+        """The head's input at each target. Have `forward` call it."""
+        return (self._with_head(batch, functools.partial(_at_targets, batch)),)
+
+    def logits_from(self, batch: MicroBatch, head_output: torch.Tensor) -> tuple[torch.Tensor]:
+        """What the model makes of that, if its head puts it out. Have `forward` call it."""
+        with _head_replaced(self.model.get_output_embeddings(), lambda _: head_output, head_output):
+            return (self.model(**self._inputs(batch)).logits,)
+
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
+        """What the model is called with. Its adapters' dropout then has the batch's keys too."""
+        if self._keys:
+            self._keys.tokens = batch.dropout_keys
         if not batch.images:
             return batch.inputs
         assert self._tower is not None, "a job with images says so, and gets a tower"
@@ -143,10 +144,6 @@ class ModelWrapper(nn.Module):
         weighed = own if weights is None else own * (weights(own) if callable(weights) else weights)
         losses = torch.stack([losses, own], dim=1) if batch.teacher else losses
         return weighed.sum() * scale, losses.detach(), (likeliest_ids == batch.targets).sum()
-
-    def _through_the_fused_head(self, batch: MicroBatch, scale: float) -> Losses:
-        loss, losses, correct = self._with_head(batch, functools.partial(self._head_loss, scale, batch))
-        return loss, losses, correct
 
     def _with_head(self, batch: MicroBatch, forward: Callable[[torch.Tensor], Any]) -> Any:
         """What `forward` gives in the head's place."""

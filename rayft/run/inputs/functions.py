@@ -7,7 +7,7 @@ import rayft.rewards
 from rayft.config.sections import Config, as_rewards
 from rayft.errors import ConfigError
 from rayft.objectives.choice import best_metric, objective_of
-from rayft.objectives.own_loss import own_loss_for
+from rayft.objectives.own_loss import OwnLoss
 from rayft.rewards.scoring import Rewards
 from rayft.run.record import RunRecord
 from rayft.user_code import UserFunction
@@ -17,9 +17,10 @@ LOSS, REWARDS, BEST_METRIC = "objective.loss", "rewards", "train.best_metric"
 
 def checked_loss(config: Config) -> tuple[UserFunction | None, str | None]:
     """The function and its digest, once it has passed its trial."""
-    function = UserFunction.of(config.objective.loss, LOSS, "loss") if config.objective.loss else None
-    if function is None or (loss := own_loss_for(objective_of(config), function)) is None:
+    if not config.objective.loss:
         return None, None
+    function = UserFunction.of(config.objective.loss, LOSS, "loss")
+    loss = OwnLoss(function, objective_of(config))
     if not config.parallel.in_process:
         function.packed()
     return function, loss.digest()

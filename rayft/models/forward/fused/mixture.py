@@ -112,10 +112,8 @@ class _Experts(torch.autograd.Function):
         experts, (_, _, wants_rows, _, wants_bias, *wants) = ctx.experts, ctx.needs_input_grad
         gradients = functools.partial(_gradients, ends, experts.is_transposed)
 
-        down, grad = (
-            _Projection.of(experts, "down_proj", *tensors[3:]).backwards(),
-            grad.index_select(0, token),
-        )
+        down = _Projection.of(experts, "down_proj", *tensors[3:]).backwards()
+        grad = grad.index_select(0, token)
         low_grad = down.low(ends, grad)
         inner_grad = _in_rows_of(places, down.times(ends, grad, low_grad))
         inner, gate_up_grad, weights_grad = _gated_backward(
@@ -124,10 +122,8 @@ class _Experts(torch.autograd.Function):
         of_down = gradients(wants[3:], inner.flatten(0, 1), down_low, low_grad, grad)
         del down, inner, inner_grad
 
-        up, grad = (
-            _Projection.of(experts, "gate_up_proj", *tensors[:3]).backwards(),
-            gate_up_grad.flatten(0, 1),
-        )
+        up = _Projection.of(experts, "gate_up_proj", *tensors[:3]).backwards()
+        grad = gate_up_grad.flatten(0, 1)
         low_grad = up.low(ends, grad)
         of_up = gradients(
             wants[:3], rows.index_select(0, token) if any(wants[:3]) else rows, up_low, low_grad, grad

@@ -11,6 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from rayft.text import first_line
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 # Below this, entering compiled code takes longer than the passes over memory that it saves.
@@ -48,7 +50,7 @@ def why_nothing_compiles(device: torch.device) -> str | None:
     try:
         torch.compile(lambda values: values + 1, options=OPTIONS)(torch.zeros(8, device=device))
     except _compiler_failure() as error:
-        return _first_line(error)
+        return first_line(error)
     return None
 
 
@@ -71,7 +73,7 @@ def compiled_when_large(function: Callable[_Arguments, _Result]) -> Callable[_Ar
             return fast(*(_with_varying_rows(value, usual) for value in args), **kwargs)
         except _compiler_failure() as error:
             message = "%s runs uncompiled and slower: %s"
-            logging.getLogger(__name__).warning(message, function.__name__, _first_line(error))
+            logging.getLogger(__name__).warning(message, function.__name__, first_line(error))
             fast = function
             return function(*args, **kwargs)
 
@@ -84,10 +86,6 @@ def _usual_rows(tensors: list[torch.Tensor]) -> int:
     if rows * width > _LARGEST_HINT:  # a kernel made for fewer rows may be unable to address these
         return rows
     return max(2, min(_expected_rows or rows, _LARGEST_HINT // width))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 # What follows uses parts of PyTorch that are not public.

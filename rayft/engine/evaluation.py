@@ -1,12 +1,14 @@
-"""An evaluation's answers: sampled for its prompts, scored by the rewards, and shown as a table."""
+"""An evaluation: the objective's metrics, and answers to its prompts, scored by the rewards and shown."""
 
 import itertools
 import json
 from collections import Counter
 from typing import Any
 
+from rayft.batch import Feed
 from rayft.engine.job import Heartbeat, Job
 from rayft.engine.learner import Learner
+from rayft.engine.rollouts import eval_batches
 from rayft.errors import RewardError
 from rayft.models.initial_weights import derived_seed
 from rayft.objectives.choice import answers_per_prompt
@@ -16,8 +18,14 @@ from rayft.sampling.request import Request
 _USUALLY_SHOWN = 8  # prompts of each set
 
 
-def answer_metrics(job: Job, learner: Learner, heartbeat: Heartbeat) -> dict[str, Any]:
-    """Every rank must call it, and gets the same. The seeds do not change, so that steps compare fairly."""
+def evaluate(job: Job, learner: Learner, feed: Feed, heartbeat: Heartbeat) -> dict[str, Any]:
+    """Every rank must call it, and gets the same. The table of answers is `samples`."""
+    metrics = {} if learner.objective.uses_rewards else learner.evaluate(eval_batches(job, learner, feed))
+    return metrics | (_answer_metrics(job, learner, heartbeat) if job.prompts else {})
+
+
+def _answer_metrics(job: Job, learner: Learner, heartbeat: Heartbeat) -> dict[str, Any]:
+    """The seeds do not change, so that steps compare fairly."""
     config, ranks = job.config, learner.ranks
     temperature, count = config.sampling.temperature or 0.0, answers_per_prompt(config)
     own, shown, groups = range(ranks.rank, len(job.prompts), ranks.count), _shown(job), []
@@ -51,7 +59,7 @@ def answer_metrics(job: Job, learner: Learner, heartbeat: Heartbeat) -> dict[str
         for at, answer, score in zip(numbers, answers, scores, strict=True)
         if at in shown
     ]
-    return {f"eval_{name}": value for name, value in means.items()} | {"samples": rows}
+    return means | {"samples": rows}
 
 
 def _shown(job: Job) -> set[int]:
