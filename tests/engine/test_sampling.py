@@ -79,6 +79,23 @@ def test_under_hybrid_sharding_a_worker_gathers_within_its_node(llama, tmp_path)
     assert hybrid == samples_of(llama, tmp_path, 1)
 
 
+def sample_after_a_step(_, job, feed):
+    learner = load(job, Ranks())[0]
+    batch = learner.split(next(feed.train_batches(1, 1)))
+    learner.optim_step(0.05, learner.all_reduce(learner.forward_backward(batch), batch)[0]["grad_norm"])
+    [(_, [sample])] = learner.sample([Request([9], (0,), 6)], 1.0)
+    [(_, logprobs)] = learner.logprobs([(learner.framing.exchange([9], sample.token_ids),)])
+    return sample.logprobs, logprobs.tolist()
+
+
+def test_a_sharded_model_samples_without_the_dropout_of_its_last_pass(llama, tmp_path):
+    """That pass fed one token, as an idle rank's does, and so does each step of the sampler."""
+    config = tiny_config(llama, tmp_path, "lora.dropout=0.5", SHARDED)
+    rows = [{"input_ids": [9, 8], "labels": [-100, 8]}]
+    [(sampled, scored)] = train_bare(config, rows, function=sample_after_a_step).results
+    assert sampled == pytest.approx(scored, abs=1e-4)
+
+
 def wait_for_a_slow_rank(_):
     ranks = Ranks()
     ranks.all(True)

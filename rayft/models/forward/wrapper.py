@@ -105,6 +105,8 @@ class ModelWrapper(nn.Module):
         each get their part of the first and the last, and the losses of all targets.
         Given a function, it calls that, which may then run the model with the backend gathering its weights.
         """
+        if self._keys:  # only a batch that is trained on has any
+            self._keys.tokens = batch.dropout_keys if isinstance(batch, MicroBatch) else None
         if callable(batch):
             return batch() or ()
         if not isinstance(batch, MicroBatch):
@@ -127,9 +129,6 @@ class ModelWrapper(nn.Module):
             return (self.model(**self._inputs(batch)).logits,)
 
     def _inputs(self, batch: MicroBatch) -> dict[str, Any]:
-        """What the model is called with. Its adapters' dropout then has the batch's keys too."""
-        if self._keys:
-            self._keys.tokens = batch.dropout_keys
         if not batch.images:
             return batch.inputs
         assert self._tower is not None, "a job with images says so, and gets a tower"
