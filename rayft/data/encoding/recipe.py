@@ -68,14 +68,7 @@ class Recipe:
 
 
 def recipe_for(data: DataConfig, vocabulary: Vocabulary, kind: ExampleKind = "sequences") -> Recipe:
-    if kind in PREFERENCES:
-        _check_preference_settings(data, vocabulary.framing.is_causal, kind)
-    if kind == "prompts" and (data.join_text or data.train_on != "answers"):
-        setting = "data.join_text" if data.join_text else f"data.train_on={data.train_on}"
-        raise ConfigError(
-            f"This objective learns from its own answers, so {setting} cannot apply. Remove it."
-        )
-    _check_settings(data, vocabulary.framing.is_causal)
+    _check_settings(data, vocabulary.framing.is_causal, kind)
     tokenizer = vocabulary.tokenizer
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(
@@ -137,21 +130,18 @@ def _check_template_arguments(arguments: dict[str, Any], templates: dict[str, st
             )
 
 
-def _check_preference_settings(data: DataConfig, is_causal: bool, kind: ExampleKind) -> None:
-    if not is_causal:
+def _check_settings(data: DataConfig, is_causal: bool, kind: ExampleKind) -> None:
+    setting = "data.join_text" if data.join_text else f"data.train_on={data.train_on}"
+    if kind in PREFERENCES and not is_causal:
         raise ConfigError("This objective is for causal models, and this is an encoder-decoder.")
-    if data.join_text or data.train_on not in ("answers", "last_answer"):
-        setting = "data.join_text" if data.join_text else f"data.train_on={data.train_on}"
+    if kind in PREFERENCES and (data.join_text or data.train_on not in ("answers", "last_answer")):
         raise ConfigError(f"This objective compares answers, so {setting} cannot apply. Remove it.")
-
-
-def _check_settings(data: DataConfig, is_causal: bool) -> None:
-    if not is_causal and data.join_text:
-        raise ConfigError("data.join_text is for causal models, and this is an encoder-decoder. Remove it.")
-    if not is_causal and data.train_on == "all":
+    if kind == "prompts" and (data.join_text or data.train_on != "answers"):
         raise ConfigError(
-            "data.train_on=all is for causal models, and this is an encoder-decoder. Remove it."
+            f"This objective learns from its own answers, so {setting} cannot apply. Remove it."
         )
+    if not is_causal and (data.join_text or data.train_on == "all"):
+        raise ConfigError(f"{setting} is for causal models, and this is an encoder-decoder. Remove it.")
     if is_causal and data.prefix:
         raise ConfigError(
             "data.prefix is for encoder-decoder models. Remove it, and put the text in a system message."

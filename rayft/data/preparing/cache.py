@@ -1,4 +1,8 @@
-"""Tokenized corpora under `<storage>/.shards/`, each in a folder named for all that decides its content."""
+"""Tokenized corpora under `<storage>/.shards/`, each in a folder named for all that decides its content.
+
+`build` makes one in two passes: files to parts, then parts to shards. Tasks do the work, and the driver only
+counts: the parts' sizes say where each example goes.
+"""
 
 import bisect
 import contextlib
@@ -6,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +22,15 @@ from rayft.data.preparing.corpus import Corpus, with_windows
 from rayft.data.preparing.executors import LOCAL, SMALL_BYTES, Executor
 from rayft.data.preparing.hashes import json_hash
 from rayft.data.preparing.holdout import Holdout, choose_holdout
-from rayft.data.preparing.parts import Part, examples_of, facts_of, make_parts, read_part, write_part
+from rayft.data.preparing.parts import (
+    Part,
+    Progress,
+    examples_of,
+    facts_of,
+    make_parts,
+    read_part,
+    write_part,
+)
 from rayft.data.preparing.tally import Tally, nothing_left
 from rayft.data.store.examples import Examples
 from rayft.data.store.shards import (
@@ -91,22 +103,21 @@ def build(
     config: Config,
     recipe: Recipe,
     executor: Executor,
-    notice: Callable[[str], None],
-    advance: Callable[[float], None],
+    progress: Progress,
 ) -> list[Manifest]:
-    """Makes corpora that hold out the same prompts. `advance` is told of their bytes as they are done."""
+    """Makes corpora that hold out the same prompts."""
     if sum(one.size for one in corpora) <= SMALL_BYTES and all(one.is_small for one in corpora):
         executor = LOCAL
     try:
-        drafts, holdout = [], None
+        drafts, holdout, root = [], None, cache_in(config.storage)
         for corpus, folder in zip(corpora, folders, strict=True):
             if folder.exists(MANIFEST) and not read_manifest(folder):
-                notice(f"{corpus.key}: the tokenized data in {folder} is damaged, and is made again.")
-            advance(0)
-            corpus = with_windows(corpus, recipe.join_text, executor)
-            parts = make_parts(
-                folder / _PARTS, cache_in(config.storage), corpus, recipe, executor, notice, advance
-            )
+                progress.notice(
+                    f"{corpus.key}: the tokenized data in {folder} is damaged, and is made again."
+                )
+            progress.advance(0)
+            corpus = with_windows(corpus, executor)
+            parts = make_parts(folder / _PARTS, root, corpus, recipe, executor, progress)
             drafts.append(_Draft(folder, corpus, parts, recipe, executor))
         if fraction := config.data.eval_fraction:
             sizes, surveys = [one.size for one in drafts], [one.held_draws for one in drafts]
@@ -128,7 +139,7 @@ class _Draft:
     def __init__(
         self, folder: Folder, corpus: Corpus, parts: list[Part], recipe: Recipe, executor: Executor
     ) -> None:
-        self._folder, self._parts, self._recipe, self._workers = folder, folder / _PARTS, recipe, executor
+        self._folder, self._parts, self._recipe, self._map = folder, folder / _PARTS, recipe, executor.map
         self._tally = Tally()
         for part in parts:
             self._tally.extend(part.tally)
@@ -138,29 +149,43 @@ class _Draft:
         if recipe.join_text:
             tokens = {part.name: part.numbers for part in parts}
             self._tally.leftover_tokens = sum(tokens.values()) % recipe.max_length
-            self._examples = _join_parts(self._parts, tokens, recipe.max_length, executor)
+            self._examples = self._joined(tokens)
         self.size = sum(self._examples.values())
         if not self.size:
             raise nothing_left(corpus, recipe, self._tally, f"{folder}/{REPORT}")
 
+    def _joined(self, tokens: Counts) -> Counts:
+        """Writes parts of full blocks. Each has those that begin in one of the given parts."""
+        length = self._recipe.max_length
+        total = sum(tokens.values()) // length * length
+        bounds = {min(-(-end // length) * length, total) for end in itertools.accumulate(tokens.values())}
+        spans = _spans(tokens, sorted(bounds | {0}))
+        return dict(self._map(functools.partial(_write_blocks, self._parts, length), spans))
+
     def held_draws(self, holdout: Holdout) -> np.ndarray:
-        return held_draws(self._parts, self._examples, holdout, self._workers)
+        return np.concatenate(self._map(functools.partial(_held_draws, self._parts, holdout), self._examples))
 
     def write(self, holdout: Holdout | None) -> Manifest:
-        """The manifest is written last."""
-        folder, parts, framing, executor = self._folder, self._parts, self._recipe.framing, self._workers
+        """What is held out is first copied into parts of its own. The manifest is written last."""
         kept, held = self._examples, dict[str, int]()
         if holdout:
-            kept, held = _split_parts(parts, kept, holdout, executor)
-        shards = {
-            KEPT: _write_shards(folder / KEPT, parts, kept, holdout, framing, executor),
-            HELD_OUT: _write_shards(folder / HELD_OUT, parts, held, None, framing, executor),
-        }
-        (sets,) = executor.map(functools.partial(_written_sets, folder), [shards])
+            held = dict(self._map(functools.partial(_write_held, self._parts, holdout), kept))
+            kept = {name: kept[name] - count for name, count in zip(kept, held.values(), strict=True)}
+        shards = {KEPT: self._shards(KEPT, kept, holdout), HELD_OUT: self._shards(HELD_OUT, held, None)}
+        (sets,) = self._map(functools.partial(_written_sets, self._folder), [shards])
         manifest = Manifest(dataclasses.asdict(self._tally), sets)
         stored = dataclasses.asdict(manifest)
-        folder.write(MANIFEST, json.dumps({**stored, "checksum": json_hash(stored)}, sort_keys=True).encode())
+        stored["checksum"] = json_hash(stored)
+        self._folder.write(MANIFEST, json.dumps(stored, sort_keys=True).encode())
         return manifest
+
+    def _shards(self, name: str, examples: Counts, without: Holdout | None) -> list[Shard]:
+        """The counts are those that remain `without` what is held out."""
+        total = sum(examples.values())
+        write = functools.partial(
+            _write_shard, self._folder / name, self._parts, without, self._recipe.framing
+        )
+        return self._map(write, _spans(examples, [*range(0, total, SHARD_ROWS), total]))
 
 
 def _written_sets(folder: Folder, shards: dict[str, list[Shard]]) -> dict[str, Written]:
@@ -176,7 +201,7 @@ def _write_report(folder: Folder, names: list[str], parts: list[str]) -> None:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Span:
     """A range of the examples or tokens of some parts, counted from the first one's beginning."""
 
     number: int
@@ -185,54 +210,19 @@ class _Stretch:
     stop: int
 
 
-def _join_parts(folder: Folder, tokens: Counts, length: int, executor: Executor) -> Counts:
-    """Writes parts of full blocks. Each has those that begin in one of the given parts."""
-    total = sum(tokens.values()) // length * length
-    bounds = {min(-(-end // length) * length, total) for end in itertools.accumulate(tokens.values())}
-    stretches = _stretches(tokens, sorted(bounds | {0}))
-    return dict(executor.map(functools.partial(_write_blocks, folder, length), stretches))
-
-
-def held_draws(folder: Folder, examples: Counts, holdout: Holdout, executor: Executor) -> np.ndarray:
-    return np.concatenate(executor.map(functools.partial(_held_draws, folder, holdout), examples))
-
-
-def _split_parts(
-    folder: Folder, examples: Counts, holdout: Holdout, executor: Executor
-) -> tuple[Counts, Counts]:
-    """Copies what is held out into parts of its own. Returns what is left of the given parts, and those."""
-    held = executor.map(functools.partial(_write_held, folder, holdout), examples)
-    left = {name: examples[name] - count for name, (_, count) in zip(examples, held, strict=True)}
-    return left, dict(held)
-
-
-def _write_shards(
-    target: Folder,
-    folder: Folder,
-    examples: Counts,
-    without: Holdout | None,
-    framing: Framing,
-    executor: Executor,
-) -> list[Shard]:
-    """The counts are those that remain `without` what is held out."""
-    total = sum(examples.values())
-    stretches = _stretches(examples, [*range(0, total, SHARD_ROWS), total])
-    return executor.map(functools.partial(_write_shard, target, folder, without, framing), stretches)
-
-
-def _stretches(counts: Counts, bounds: Iterable[int]) -> Iterator[_Stretch]:
+def _spans(counts: Counts, bounds: Iterable[int]) -> Iterator[_Span]:
     """One from each bound to the next."""
     names = [name for name, count in counts.items() if count]
     starts = list(itertools.accumulate((counts[name] for name in names), initial=0))
     for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
         first, end = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
-        yield _Stretch(number, names[first:end], start - starts[first], stop - starts[first])
+        yield _Span(number, names[first:end], start - starts[first], stop - starts[first])
 
 
-def _write_blocks(folder: Folder, length: int, stretch: _Stretch) -> tuple[str, int]:
-    documents = Examples.joined([examples_of(folder, name) for name in stretch.parts])
-    name = f"blocks-{stretch.parts[0]}-{stretch.start}.npz"
-    blocks = documents.between_tokens(stretch.start, stretch.stop).in_blocks(length)
+def _write_blocks(folder: Folder, length: int, span: _Span) -> tuple[str, int]:
+    documents = Examples.joined([examples_of(folder, name) for name in span.parts])
+    name = f"blocks-{span.parts[0]}-{span.start}.npz"
+    blocks = documents.between_tokens(span.start, span.stop).in_blocks(length)
     write_part(folder, name, blocks)
     return name, len(blocks)
 
@@ -249,16 +239,16 @@ def _write_held(folder: Folder, holdout: Holdout, name: str) -> tuple[str, int]:
 
 
 def _write_shard(
-    target: Folder, folder: Folder, without: Holdout | None, framing: Framing, stretch: _Stretch
+    target: Folder, folder: Folder, without: Holdout | None, framing: Framing, span: _Span
 ) -> Shard:
     def batches() -> Iterator[Examples]:
         before = 0
-        for name in stretch.parts:
+        for name in span.parts:
             examples = examples_of(folder, name)
             if without:
                 examples = examples.where(~without.holds(examples.prompts))
             places = before + np.arange(len(examples))
-            yield examples.where((stretch.start <= places) & (places < stretch.stop))
+            yield examples.where((span.start <= places) & (places < span.stop))
             before += len(examples)
 
-    return write_shard(target, stretch.number, batches(), framing)
+    return write_shard(target, span.number, batches(), framing)

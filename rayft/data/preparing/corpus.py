@@ -23,7 +23,7 @@ _FILE_BYTES = 2**9  # opening a file costs about as much as tokenizing this
 FEW_IMAGES = 16  # read sooner in this process than a task has started
 _IMAGES_IN_A_PART = 64
 # The hashes and the recipe stand for them.
-_NOT_IN_KEY = ("source", "transform", "kind", "as_prompts", "image_folder")
+_NOT_IN_KEY = ("source", "transform", "kind", "as_prompts", "image_folder", "join_text")
 
 R = TypeVar("R")
 FileGroup = list[tuple[int, SourceFile]]  # files that follow each other, with their numbers
@@ -106,9 +106,9 @@ def source_groups(data: DataConfig, key: str) -> list[list[Source]]:
 
 def corpus_of(config: Config, key: str, sources: list[Source]) -> Corpus:
     files: list[SourceFile] = []
-    slices = []
+    slices, kind = [], objective_of(config).examples
     for source in sources:
-        found, spelling = find_files(source, config.data.columns, key, objective_of(config).examples)
+        found, spelling = find_files(source, config.data.columns, key, kind, config.data.join_text)
         if spelling:
             slices.append((len(files), len(files) + len(found), spelling))
         files += found
@@ -142,11 +142,11 @@ def map_files(measure: Callable[[SourceFile], R], files: list[SourceFile], execu
     ]
 
 
-def with_windows(corpus: Corpus, join_text: bool, executor: Executor) -> Corpus:
+def with_windows(corpus: Corpus, executor: Executor) -> Corpus:
     """With each slice worked out into the rows of each file, which takes counting them."""
     files = list(corpus.files)
     for first, end, spelling in corpus.slices:
-        counts = map_files(functools.partial(count_rows, join_text=join_text), files[first:end], executor)
+        counts = map_files(count_rows, files[first:end], executor)
         total = sum(counts)
         chosen, before = sliced(spelling, total), 0
         if not chosen and total:

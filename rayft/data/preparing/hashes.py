@@ -26,14 +26,14 @@ def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=vars).encode()).hexdigest()
 
 
-def transformed_digest(corpus: Corpus, join_text: bool, executor: Executor) -> str | None:
+def transformed_digest(corpus: Corpus, executor: Executor) -> str | None:
     """Calls the corpus's transforms on every row. None if it has none."""
     if not corpus.has_transform:
         return None
-    corpus = with_windows(corpus, join_text, executor)
+    corpus = with_windows(corpus, executor)
     files = [(number, file) for number, file in enumerate(corpus.files) if file.options.transform]
     # A sum does not depend on how the rows were bundled.
-    return json_hash(sum(each_bundle(_sum_of_rows, corpus, files, join_text, executor)))[:32]
+    return json_hash(sum(each_bundle(_sum_of_rows, corpus, files, executor)))[:32]
 
 
 class FileHashes:

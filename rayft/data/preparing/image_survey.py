@@ -57,9 +57,9 @@ class ImageSurvey:
     def is_quick(self, budget: int = SMALL_BYTES) -> bool:
         return self._index is not None and self._index["files"] * _STAT_BYTES <= budget
 
-    def found(self, join_text: bool, executor: Executor, *, remember: bool) -> FoundImages | None:
+    def found(self, executor: Executor, *, remember: bool) -> FoundImages | None:
         """None if no row has an image. Without `remember` nothing is written, if the paths are listed."""
-        index = self._index = self._index or self._listed(join_text, executor)
+        index = self._index = self._index or self._listed(executor)
         if not index["images"]:
             return None
         check = functools.partial(_checked, self._notes, remember)
@@ -72,12 +72,12 @@ class ImageSurvey:
         digests, seen = zip(*filter(None, results), strict=True) if results else ((), ())
         return FoundImages(index["images"], index["files"], json_hash(digests)[:32], max(seen, default=""))
 
-    def _listed(self, join_text: bool, executor: Executor) -> dict[str, Any]:
+    def _listed(self, executor: Executor) -> dict[str, Any]:
         if self._corpus.is_small:
             executor = LOCAL
-        corpus = with_windows(self._corpus, join_text, executor)
+        corpus = with_windows(self._corpus, executor)
         work = functools.partial(_write_lists, self._notes)
-        found = each_bundle(work, corpus, list(enumerate(corpus.files)), join_text, executor)
+        found = each_bundle(work, corpus, list(enumerate(corpus.files)), executor)
         index = {
             "images": sum(images for images, _, _ in found),
             "files": sum(files for _, files, _ in found),
@@ -97,7 +97,7 @@ def has_same_images(
     survey = ImageSurvey(root, corpus, origin.content, origin.rows)
     if origin.rows and not survey.is_listed:
         return True
-    found = survey.found(False, executor, remember=remember)
+    found = survey.found(executor, remember=remember)
     return found is not None and found.digest == origin.images
 
 

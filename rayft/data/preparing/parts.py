@@ -17,10 +17,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rayft.data.encoding.recipe import Recipe
-from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing.corpus import Corpus, FileGroup, file_groups
 from rayft.data.preparing.executors import LOCAL, Executor, RayExecutor
 from rayft.data.preparing.tally import Tally
+from rayft.data.preparing.tokenizing import tokenize
 from rayft.data.reading.chunks import CHUNK_BYTES, Chunk, read_chunks
 from rayft.data.reading.source_file import NotAsListed
 from rayft.data.store.examples import Examples
@@ -31,6 +31,21 @@ from rayft.storage.folder import Folder
 _BEGUN = "begun"
 
 R = TypeVar("R")
+
+
+@dataclass
+class Progress:
+    """What a user is told while data is prepared."""
+
+    notice: Callable[[str], None] = lambda _: None
+    show: Callable[[float], None] | None = None  # is given the share that is done
+    total_bytes: int = 0
+    done_bytes: float = 0.0
+
+    def advance(self, size: float) -> None:
+        self.done_bytes += size
+        if self.show:
+            self.show(min(self.done_bytes / max(self.total_bytes, 1), 1.0))
 
 
 @dataclass(frozen=True)
@@ -67,72 +82,43 @@ class _ImagesUnseen(DataError):
 
 
 def make_parts(
-    folder: Folder,
-    root: Folder,
-    corpus: Corpus,
-    recipe: Recipe,
-    executor: Executor,
-    notice: Callable[[str], None],
-    advance: Callable[[float], None],
+    folder: Folder, root: Folder, corpus: Corpus, recipe: Recipe, executor: Executor, progress: Progress
 ) -> list[Part]:
     """The parts go in `folder`, and the images under `root`."""
     folder.write(_BEGUN, b"")
     image, files = corpus.images.on_disk if corpus.images else "", list(enumerate(corpus.files))
     work = functools.partial(_part_of, folder, root, recipe, image)
     with contextlib.suppress(_ImagesUnseen):
-        return each_bundle(work, corpus, files, recipe.join_text, executor, notice, advance)
-    notice(
+        return each_bundle(work, corpus, files, executor, progress)
+    progress.notice(
         f"{corpus.key}: not every node sees {image}, so the driver prepares the images alone. From S3 or a "
         "shared folder, they are prepared sooner."
     )
-    work = functools.partial(_part_of, folder, root, recipe, "")
-    return each_bundle(work, corpus, files, recipe.join_text, LOCAL, notice, advance)
+    return each_bundle(functools.partial(_part_of, folder, root, recipe, ""), corpus, files, LOCAL, progress)
 
 
-def each_bundle(
-    function: Callable[[Bundle], R],
-    corpus: Corpus,
-    files: FileGroup,
-    join_text: bool,
-    executor: Executor,
-    notice: Callable[[str], None] = lambda _: None,
-    advance: Callable[[float], None] = lambda _: None,
-) -> list[R]:
-    """What the function gives for the rows of those files, in order. `advance` is told of the bytes read."""
-    files = [(number, file) for number, file in files if not file.window or range(*file.window)]
-    groups = list(file_groups(files, corpus.part_bytes))
-    read = functools.partial(_bundles, join_text, corpus.part_bytes)
-    work = functools.partial(_worked_on, function)
-    results: dict[str, R] = {}
-    unseen = set[int]()
-
-    def take(items: Iterator[_Done[R] | _Unseen]) -> None:
-        for item in items:
-            if isinstance(item, _Unseen):
-                unseen.add(item.first_file)
-            elif item.name not in results:
-                results[item.name] = item.result
-                advance(item.source_bytes)
-
-    far = []
-    if isinstance(executor, RayExecutor) and (
-        far := [group for group in groups if not group[0][1].in_memory]
-    ):
-        sizes = [sum(file.size for _, file in group) for group in far]
-        # Unless there are enough groups to keep every task busy with its own.
-        fan_out = max(sizes) > max(sum(sizes) / (4 * executor.slots()), 2 * corpus.part_bytes)
-        take(executor.through(functools.partial(_bundles_if_seen, read), work, far, fan_out))
-    elsewhere = {group[0][0] for group in far} - unseen
-    near = [group for group in groups if group[0][0] not in elsewhere]
-    if unseen:
-        for _, file in (item for group in near for item in group):
-            file.check_as_listed()
-        notice(
-            f"{corpus.key}: not every node sees {corpus.files[min(unseen)].name}, so the driver reads it for "
-            "them. From S3 or a shared folder, large data is prepared sooner."
+def _part_of(folder: Folder, root: Folder, recipe: Recipe, image: str, bundle: Bundle) -> Part:
+    if bundle.name and folder.exists(bundle.name):
+        with contextlib.suppress(DataError):  # a damaged one is made again
+            stored = facts_of(folder, bundle.name)["part"]
+            return Part(**stored | {"tally": Tally(**stored["tally"])})
+    if not folder.exists(_BEGUN):
+        raise SetupError(
+            f"A node cannot see {folder}, which the driver has just made. Every node must see the same "
+            "storage: use a shared folder or s3://."
         )
-    take(executor.each(work, (bundle for group in near for bundle in read(group))))
-    return [results[name] for name in sorted(results)]
+    if image and not Path(image).exists():  # each row would count as bad
+        raise _ImagesUnseen(image)
+    keep = functools.partial(write_image, root)
+    results, tally = [tokenize(chunk, recipe, keep) for chunk in bundle.chunks], Tally()
+    for result in results:
+        tally.extend(result.tally)
+    examples = Examples.joined([result.examples for result in results])
+    part = Part(bundle.name, len(examples), len(examples.tokens), tally)
+    if bundle.name:
+        bad_rows = [row for result in results for row in result.bad_rows]
+        write_part(folder, bundle.name, examples, part=dataclasses.asdict(part), bad_rows=bad_rows)
+    return part
 
 
 def write_part(folder: Folder, name: str, examples: Examples, **facts: Any) -> None:
@@ -161,7 +147,54 @@ def facts_of(folder: Folder, name: str) -> dict[str, Any]:
     return json.loads(read_part(folder, name, "facts")[0].tobytes())
 
 
-def _bundles(join_text: bool, size: int, group: FileGroup) -> Iterator[Bundle]:
+def each_bundle(
+    function: Callable[[Bundle], R],
+    corpus: Corpus,
+    files: FileGroup,
+    executor: Executor,
+    progress: Progress | None = None,
+) -> list[R]:
+    """What the function gives for the rows of those files, in order.
+
+    Tasks read the files that they can see. This process reads the rest, and hands their rows to tasks.
+    """
+    files = [(number, file) for number, file in files if not file.window or range(*file.window)]
+    groups = {group[0][0]: group for group in file_groups(files, corpus.part_bytes)}  # by their first file
+    work = functools.partial(_worked_on, function)
+    results: dict[str, R] = {}
+    progress, unseen = progress or Progress(), set[int]()
+
+    def take(items: Iterator[_Done[R] | _Unseen]) -> None:
+        for item in items:
+            if isinstance(item, _Unseen):
+                unseen.add(item.first_file)
+            elif item.name not in results:
+                results[item.name] = item.result
+                progress.advance(item.source_bytes)
+
+    stored = [group for first, group in groups.items() if not corpus.files[first].in_memory]
+    if isinstance(executor, RayExecutor) and stored:
+        sizes = [sum(file.size for _, file in group) for group in stored]
+        # Unless there are enough groups to keep every task busy with its own.
+        fan_out = max(sizes) > max(sum(sizes) / (4 * executor.slots()), 2 * corpus.part_bytes)
+        take(executor.through(functools.partial(_bundles_if_seen, corpus.part_bytes), work, stored, fan_out))
+        groups = {
+            first: one for first, one in groups.items() if first in unseen or corpus.files[first].in_memory
+        }
+    if unseen:
+        for _, file in itertools.chain.from_iterable(groups.values()):
+            file.check_as_listed()
+        progress.notice(
+            f"{corpus.key}: not every node sees {corpus.files[min(unseen)].name}, so the driver reads it for "
+            "them. From S3 or a shared folder, large data is prepared sooner."
+        )
+    take(
+        executor.each(work, (one for group in groups.values() for one in _bundles(corpus.part_bytes, group)))
+    )
+    return [results[name] for name in sorted(results)]
+
+
+def _bundles(size: int, group: FileGroup) -> Iterator[Bundle]:
     """A part is filed under the content that was hashed, so none is made of a file that has changed since."""
     chunks: list[Chunk] = []
     # The same rows may come with another size, as a list and as a Ray dataset do, and are then cut elsewhere.
@@ -170,7 +203,7 @@ def _bundles(join_text: bool, size: int, group: FileGroup) -> Iterator[Bundle]:
     for number, file in group:
         progress = 0.0
         try:
-            for chunk in read_chunks(file, number, join_text, min(size, CHUNK_BYTES)):
+            for chunk in read_chunks(file, number, min(size, CHUNK_BYTES)):
                 chunks.append(chunk)
                 total += chunk.size
                 passed, progress = passed + (chunk.progress - progress) * file.size, chunk.progress
@@ -189,38 +222,12 @@ def _bundles(join_text: bool, size: int, group: FileGroup) -> Iterator[Bundle]:
         yield Bundle(next(names), chunks, passed)
 
 
-def _bundles_if_seen(
-    read: Callable[[FileGroup], Iterator[Bundle]], group: FileGroup
-) -> Iterator[Bundle | _Unseen]:
+def _bundles_if_seen(size: int, group: FileGroup) -> Iterator[Bundle | _Unseen]:
     try:
-        yield from read(group)
+        yield from _bundles(size, group)
     except NotAsListed:
         yield _Unseen(group[0][0])
 
 
 def _worked_on(function: Callable[[Bundle], R], bundle: Bundle | _Unseen) -> Iterator[_Done[R] | _Unseen]:
     yield bundle if isinstance(bundle, _Unseen) else _Done(bundle.name, bundle.source_bytes, function(bundle))
-
-
-def _part_of(folder: Folder, root: Folder, recipe: Recipe, image: str, bundle: Bundle) -> Part:
-    if bundle.name and folder.exists(bundle.name):
-        with contextlib.suppress(DataError):  # a damaged one is made again
-            stored = facts_of(folder, bundle.name)["part"]
-            return Part(**stored | {"tally": Tally(**stored["tally"])})
-    if not folder.exists(_BEGUN):
-        raise SetupError(
-            f"A node cannot see {folder}, which the driver has just made. Every node must see the same "
-            "storage: use a shared folder or s3://."
-        )
-    if image and not Path(image).exists():  # each row would count as bad
-        raise _ImagesUnseen(image)
-    keep = functools.partial(write_image, root)
-    results, tally = [tokenize(chunk, recipe, keep) for chunk in bundle.chunks], Tally()
-    for result in results:
-        tally.add(result)
-    examples = Examples.joined([result.examples for result in results])
-    part = Part(bundle.name, len(examples), len(examples.tokens), tally)
-    if bundle.name:
-        bad_rows = [(result.file, *row) for result in results for row in result.bad_rows]
-        write_part(folder, bundle.name, examples, part=dataclasses.asdict(part), bad_rows=bad_rows)
-    return part

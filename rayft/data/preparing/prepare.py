@@ -11,7 +11,6 @@ from rayft.batch import Image
 from rayft.config.sections import Config
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
-from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing import cache
 from rayft.data.preparing.cache import HELD_OUT, KEPT, Manifest, cache_in
 from rayft.data.preparing.corpus import FEW_IMAGES, KEYS, TRAIN, Corpus, find_corpora
@@ -19,7 +18,9 @@ from rayft.data.preparing.executors import LOCAL, SMALL_BYTES, Executor, executo
 from rayft.data.preparing.hashes import FileHashes, json_hash, transformed_digest
 from rayft.data.preparing.holdout import none_held_out, overlap_warning, shared_prompts
 from rayft.data.preparing.image_survey import ImageSurvey, has_same_images
+from rayft.data.preparing.parts import Progress
 from rayft.data.preparing.tally import Tally, nothing_left
+from rayft.data.preparing.tokenizing import tokenize
 from rayft.data.reading.chunks import read_chunks
 from rayft.data.store.order import quotas_for
 from rayft.data.store.prepared import Origin, PreparedData, ShardSet
@@ -81,7 +82,9 @@ def prepare(
     recipe = recipe_for(config.data, vocabulary, objective_of(config).examples)
     executor = executor_for(on_cluster)
     with storage_errors(f"keep tokenized data in {cache_in(config.storage)}"):
-        made = _cached(config, _groups(config, keys), recipe, executor, notice, progress or (lambda _: None))
+        groups = _groups(config, keys)
+        size = sum(corpus.size for group in groups for corpus in group)
+        made = _cached(config, groups, recipe, executor, Progress(notice, progress, size))
         formats = [name for one in made if one.corpus.key == TRAIN for name in one.manifest.tally["formats"]]
         formats = list(dict.fromkeys(formats))
         end_ids = encoder_for(recipe).end_of_turn_ids(formats)
@@ -140,17 +143,15 @@ def _groups(config: Config, keys: Sequence[str]) -> list[list[Corpus]]:
 
 
 def _origins(
-    config: Config, group: list[Corpus], recipe: Recipe, executor: Executor | None
+    config: Config, group: list[Corpus], recipe: Recipe, executor: Executor, *, remember: bool
 ) -> tuple[list[Corpus], list[Origin]]:
-    """With the corpora, which now know their images. Without `workers` it only reads, in this process."""
+    """With the corpora, which now know their images. Without `remember` it writes nothing."""
     root = cache_in(config.storage)
-    contents = [
-        FileHashes(root, one.files).digest(executor or LOCAL, remember=bool(executor)) for one in group
-    ]
-    rows = [transformed_digest(corpus, recipe.join_text, executor or LOCAL) for corpus in group]
+    contents = [FileHashes(root, one.files).digest(executor, remember=remember) for one in group]
+    rows = [transformed_digest(corpus, executor) for corpus in group]
     if recipe.processor:
         surveys = [ImageSurvey(root, *one) for one in zip(group, contents, rows, strict=True)]
-        found = [one.found(recipe.join_text, executor or LOCAL, remember=bool(executor)) for one in surveys]
+        found = [one.found(executor, remember=remember) for one in surveys]
         group = [dataclasses.replace(one, images=images) for one, images in zip(group, found, strict=True)]
     keys = [cache.key_of(*one, recipe) for one in zip(group, contents, rows, strict=True)]
     if config.data.eval_fraction:
@@ -174,38 +175,26 @@ def _is_known(config: Config, group: list[Corpus], recipe: Recipe, budget: int) 
 def _is_cached(config: Config, group: list[Corpus], recipe: Recipe) -> bool:
     root = cache_in(config.storage)
     with storage_errors(f"keep tokenized data in {root}"):
-        _, origins = _origins(config, group, recipe, None)
+        _, origins = _origins(config, group, recipe, LOCAL, remember=False)
         return all(cache.read_manifest(root / one.folder) for one in origins)
 
 
 def _cached(
-    config: Config,
-    groups: list[list[Corpus]],
-    recipe: Recipe,
-    executor: Executor,
-    notice: Callable[[str], None],
-    progress: Callable[[float], None],
+    config: Config, groups: list[list[Corpus]], recipe: Recipe, executor: Executor, progress: Progress
 ) -> list[CachedCorpus]:
     root, cached = cache_in(config.storage), list[CachedCorpus]()
-    total, done = sum(corpus.size for group in groups for corpus in group), 0.0
-
-    def advance(size: float) -> None:
-        nonlocal done
-        done += size
-        progress(min(done / max(total, 1), 1.0))
-
     for listed in groups:
-        group, origins = _origins(config, listed, recipe, executor)
+        group, origins = _origins(config, listed, recipe, executor, remember=True)
         folders = [root / origin.folder for origin in origins]
         if not (manifests := cache.read_manifests(folders)):
-            manifests = cache.build(group, folders, config, recipe, executor, notice, advance)
+            manifests = cache.build(group, folders, config, recipe, executor, progress)
             for corpus, origin, folder in zip(listed, origins, folders, strict=True):
                 if not has_same_images(root, corpus, origin, executor):
                     folder.delete_all()
                     raise DataError(f"{corpus.key}: an image changed while it was being read. Run again.")
         cached += map(CachedCorpus, group, origins, folders, manifests)
-    if 0 < done < total:
-        progress(1.0)
+    if 0 < progress.done_bytes < progress.total_bytes:
+        progress.advance(progress.total_bytes)
     return cached
 
 
@@ -224,7 +213,7 @@ def _check_first_rows(corpus: Corpus, recipe: Recipe) -> None:
     files = [file for number, file in enumerate(corpus.files) if number not in in_slices and file.is_at_hand]
     is_empty = len(corpus.files) == len(files) <= _CHECKED_FILES
     for file in files[:_CHECKED_FILES]:
-        for chunk in itertools.islice(read_chunks(file, 0, recipe.join_text, _CHECKED_BYTES), 1):
+        for chunk in itertools.islice(read_chunks(file, 0, _CHECKED_BYTES), 1):
             is_empty = False
             if chunk.size <= _MOST_CHECKED_BYTES:  # a book is not tokenized twice
                 with contextlib.suppress(_Enough):

@@ -13,11 +13,11 @@ import numpy as np
 from rayft.batch import IGNORED, Example, Image, Sequence
 from rayft.config.sections import Config
 from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
-from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing.corpus import TRAIN, Corpus, find_corpora, with_windows
 from rayft.data.preparing.executors import LOCAL
 from rayft.data.preparing.holdout import Holdout, choose_holdout, count_shared, none_held_out, overlap_warning
 from rayft.data.preparing.tally import Tally, nothing_left
+from rayft.data.preparing.tokenizing import tokenize
 from rayft.data.reading.chunks import CHUNK_BYTES, read_chunks
 from rayft.data.store.examples import Examples, with_images
 from rayft.framing import Framing
@@ -67,17 +67,17 @@ class Excerpt:
             self.tally.check_flaws(self.corpus.key, self.corpus.names, self._recipe)
 
     def _rows(self) -> Iterator[Examples]:
-        join_text, before, share = self._recipe.join_text, 0, 0.0
+        before, share = 0, 0.0
         size = _CHUNK_BYTES_WITH_IMAGES if self._recipe.processor else CHUNK_BYTES
-        for number, file in enumerate(with_windows(self.corpus, join_text, LOCAL).files):
-            for chunk in read_chunks(file, number, join_text, size):
+        for number, file in enumerate(with_windows(self.corpus, LOCAL).files):
+            for chunk in read_chunks(file, number, size):
                 # A compressed file is read ahead, so it can seem to be at its end while rows remain.
                 images_left = max(_MOST_IMAGES - self.tally.images, self._needed)
                 if min(self._examples_left, self._tokens_left, images_left) <= 0 and 0 < share < 1:
                     self.share_read = share
                     return
                 result = tokenize(chunk, self._recipe, self._keep)
-                self.tally.add(result)
+                self.tally.extend(result.tally)
                 yield result.examples
                 share = (before + chunk.progress * file.size) / max(self.corpus.size, 1)
             before += file.size

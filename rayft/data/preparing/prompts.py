@@ -52,9 +52,12 @@ def eval_prompts(
 
 
 def chunks_as_prompts(corpus: Corpus) -> Iterator[Chunk]:
-    for number, file in enumerate(with_windows(corpus, False, LOCAL).files):
-        options = dataclasses.replace(file.options, as_prompts=True)
-        yield from read_chunks(dataclasses.replace(file, options=options), number, join_text=False)
+    files = [
+        dataclasses.replace(file, options=dataclasses.replace(file.options, as_prompts=True, join_text=False))
+        for file in corpus.files
+    ]
+    for number, file in enumerate(with_windows(dataclasses.replace(corpus, files=files), LOCAL).files):
+        yield from read_chunks(file, number)
         file.check_as_listed()
 
 

@@ -9,7 +9,6 @@ from typing import get_args
 
 from rayft.config.data import Flaw
 from rayft.data.encoding.recipe import Recipe
-from rayft.data.encoding.tokenizing import Tokenized
 from rayft.data.preparing.corpus import Corpus
 from rayft.data.reading.row_format import has_rejected_answers
 from rayft.data.reading.rows import shown
@@ -46,15 +45,8 @@ class Tally:
     images: int = 0  # of the examples, however often they are the same
     image_bytes: int = 0
 
-    def add(self, tokenized: Tokenized) -> None:
-        positions = tokenized.remarks | {"bad": [position for position, _ in tokenized.bad_rows]}
-        remarks = {name: [len(rows), tokenized.file, rows[0]] for name, rows in positions.items() if rows}
-        flawed = {row for flaw in _FLAWS for row in positions.get(f"dropped_{flaw}", ())}
-        sources, unknown = {tokenized.source: [tokenized.rows, len(flawed)]}, "".join(tokenized.unknown)
-        images = tokenized.images, tokenized.image_bytes
-        self.extend(
-            Tally(tokenized.rows, tokenized.formats, tokenized.unused, remarks, 0, sources, unknown, *images)
-        )
+    def remark(self, name: str, file: int, position: int) -> None:
+        self.remarks.setdefault(name, [0, file, position])[0] += 1
 
     def extend(self, later: "Tally") -> None:
         self.rows += later.rows

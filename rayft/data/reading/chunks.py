@@ -64,22 +64,20 @@ class Chunk:
             yield one, row_format
 
 
-def read_chunks(file: SourceFile, number: int, join_text: bool, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
+def read_chunks(file: SourceFile, number: int, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
     with _opened(file) as raw:
         done = 0
-        for piece in (
-            _tables(file, raw, size) if file.kind == "arrow" else _groups(file, raw, join_text, size)
-        ):
+        for piece in _tables(file, raw, size) if file.kind == "arrow" else _groups(file, raw, size):
             done = done + piece[-1] if file.in_memory else file.size if raw.closed else raw.tell()
             progress = min(done / max(file.size, 1), 1.0)
             yield Chunk(number, file.name, file.options, *piece, progress, file.image_folder)
 
 
-def count_rows(file: SourceFile, join_text: bool) -> int:
+def count_rows(file: SourceFile) -> int:
     with _opened(file) as raw:
         if file.kind == "arrow":
             return sum(len(batch) for _, batch in arrow_batches(file, raw))
-        return sum(1 for _ in _records(dataclasses.replace(file, window=(0, sys.maxsize)), raw, join_text)[0])
+        return sum(1 for _ in _records(dataclasses.replace(file, window=(0, sys.maxsize)), raw)[0])
 
 
 @contextlib.contextmanager
@@ -100,9 +98,7 @@ def _opened(file: SourceFile) -> Iterator[BinaryIO]:
         ) from None
 
 
-def _records(
-    file: SourceFile, raw: BinaryIO, join_text: bool
-) -> tuple[Iterator[RawRow], RowFormat | None, list[str]]:
+def _records(file: SourceFile, raw: BinaryIO) -> tuple[Iterator[RawRow], RowFormat | None, list[str]]:
     """The rows, their format if the kind of file decides it, and the names of what lies beside them."""
     if file.in_memory and file.in_memory.records:
         return zip(itertools.count(-1, -1), file.in_memory.records()), None, []
@@ -116,11 +112,11 @@ def _records(
     is_sheet = file.kind == "lines" and text.encoding == "utf-16" and "\t" in head.partition("\n")[0].strip()
     if file.kind == "table" or is_sheet:
         return table_records(text, head, file.options), None, []
-    if join_text and not file.window and not file.options.transform:
+    if file.options.join_text and not file.window and not file.options.transform:
         return passage_records(text), PASSAGES, []
     if file.kind == "document":
         return document_records(text), LINES, []
-    if join_text:
+    if file.options.join_text:
         raise BadFile(
             "with data.join_text a text file is one document, which a slice or a transform cannot take "
             "apart. Save its documents as JSON lines"
@@ -128,8 +124,8 @@ def _records(
     return line_records(text), LINES, []
 
 
-def _groups(file: SourceFile, raw: BinaryIO, join_text: bool, size: int) -> Iterator[_Piece]:
-    records, row_format, beside = _records(file, raw, join_text)
+def _groups(file: SourceFile, raw: BinaryIO, size: int) -> Iterator[_Piece]:
+    records, row_format, beside = _records(file, raw)
     for group, total in _grouped(itertools.islice(records, *file.window or (None,)), size):
         if row_format is None and not file.options.transform:
             row_format = _detect_from_rows(file, group)

@@ -73,6 +73,7 @@ class ReadOptions:
     template: bool = True
     as_prompts: bool = False  # rows need no answers, and keep all their columns
     image_folder: str | None = None
+    join_text: bool = False  # a text file is one document
 
     def row_format(self, names: Iterable[str]) -> RowFormat | None:
         """Prompts are found where training would find them, if it could read such rows."""
@@ -80,9 +81,6 @@ class ReadOptions:
         if self.as_prompts and (found is None or found.name == "text"):
             return detect(names, self.columns, "prompts")
         return found
-
-    def fits(self, names: Iterable[str]) -> bool:
-        return self.row_format(names) is not None
 
     def why_nothing_fits(self, names: list[str]) -> str:
         return why_nothing_fits(names, self.columns, "prompts" if self.as_prompts else self.kind)

@@ -4,7 +4,6 @@ A hub dataset, or data given from Python, stands as one file whose rows only the
 """
 
 import base64
-import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -15,7 +14,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +80,10 @@ def with_absolute_sources(data: DataConfig, locate: Callable[[str], str]) -> Dat
 
 
 def find_files(
-    source: Source, columns: Columns, key: str, kind: ExampleKind
+    source: Source, columns: Columns, key: str, kind: ExampleKind, join_text: bool = False
 ) -> tuple[list[SourceFile], str | None]:
     """The source's files in reading order, and the slice to take of their rows. `key` names the setting."""
-    options = _options(source, columns, key, kind)
+    options = _options(source, columns, key, kind, join_text)
     if isinstance(source.path, FromPython):
         _check_no_hub_settings(source, key)
         return [_python_file(source, source.path, options, key)], _split_and_slice(source, key)[1]
@@ -115,7 +114,7 @@ def find_files(
         ) from None
 
 
-def _options(source: Source, columns: Columns, key: str, kind: ExampleKind) -> ReadOptions:
+def _options(source: Source, columns: Columns, key: str, kind: ExampleKind, join_text: bool) -> ReadOptions:
     try:
         io.TextIOWrapper(io.BytesIO(), source.encoding or "utf-8")
     except (LookupError, ValueError):
@@ -130,7 +129,7 @@ def _options(source: Source, columns: Columns, key: str, kind: ExampleKind) -> R
         raise ConfigError(f"{key}: image_folder must be a folder or an s3:// URI. Download the images first.")
     folder = folder and open_folder(folder).uri
     return ReadOptions(
-        name, columns, source.encoding, transform, kind, source.template, kind == "prompts", folder
+        name, columns, source.encoding, transform, kind, source.template, kind == "prompts", folder, join_text
     )
 
 
@@ -354,7 +353,7 @@ def _python_file(source: Source, given: FromPython, options: ReadOptions, key: s
     elif _split_and_slice(source, key)[0] not in (None, "train"):
         raise ConfigError(f"{key}: {given} has no splits. Remove split, or give only a slice such as [:20%].")
     if library == "ray":
-        size, in_memory = _UNKNOWN_BYTES, InMemory(here, records=_RayRows(data, key).records, is_lazy=True)
+        size, in_memory = _UNKNOWN_BYTES, InMemory(here, records=_ray_records(data, key), is_lazy=True)
     elif library and data.format["type"] != "custom":  # which applies a function as rows are read
         size, in_memory = data.data.nbytes, InMemory(here, batches=functools.partial(_dataset_batches, data))
     else:
@@ -372,45 +371,29 @@ def _dataset_batches(dataset: Any) -> Iterator[pa.RecordBatch]:
         yield from table.combine_chunks().to_batches()
 
 
-class _RayRows:
-    """Executed once and in order, so that the rows that are hashed are those that are tokenized."""
+def _ray_records(dataset: Any, key: str) -> Callable[[], Iterator[str | BadRow]]:
+    """It is executed once and in order, so that the rows that are hashed are those that are tokenized."""
 
-    def __init__(self, dataset: Any, key: str) -> None:
-        self._dataset, self._key = dataset, key
+    @functools.cache
+    def materialized() -> Any:
+        context = dataset.context
+        execution = context.execution_options
+        before = execution.preserve_order, context.enable_progress_bars, context.print_on_execution_start
+        execution.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        try:
+            return dataset.materialize()
+        except Exception as error:
+            raise DataError(f"{key}: the Ray dataset fails: {in_one_line(error)}. Correct it.") from error
+        finally:  # the context is the user's
+            execution.preserve_order, context.enable_progress_bars, context.print_on_execution_start = before
 
-    def records(self) -> Iterator[str | BadRow]:
-        for table in self._tables():
+    def records() -> Iterator[str | BadRow]:
+        for table in materialized().iter_batches(batch_size=None, batch_format="pyarrow"):
             for _, row in arrow_rows(table, 1):
                 yield row if isinstance(row, BadRow) else _as_json(row)
 
-    def _tables(self) -> Iterable[pa.Table]:
-        return self._materialized.iter_batches(batch_size=None, batch_format="pyarrow")
-
-    @functools.cached_property
-    def _materialized(self) -> Any:
-        try:
-            with _in_order_and_quiet(self._dataset.context):
-                return self._dataset.materialize()
-        except Exception as error:
-            raise DataError(
-                f"{self._key}: the Ray dataset fails: {in_one_line(error)}. Correct it."
-            ) from error
-
-
-@contextlib.contextmanager
-def _in_order_and_quiet(context: Any) -> Iterator[None]:
-    """The context is the user's, so it is put back."""
-    options = context.execution_options
-    before = options.preserve_order, context.enable_progress_bars, context.print_on_execution_start
-    options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = (
-        True,
-        False,
-        False,
-    )
-    try:
-        yield
-    finally:
-        options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = before
+    return records
 
 
 def _as_json(row: Any) -> str:

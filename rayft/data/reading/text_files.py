@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from rayft.data.reading.rows import (
@@ -153,7 +153,7 @@ def _unwrapped(whole: dict[str, Any], file: SourceFile, is_line: bool) -> tuple[
             return [{column: cells[key] for column, cells in whole.items()} for key in values[0]], []
         if all(key.isdigit() for key in whole):  # to_json(orient="index")
             return values, []
-    if file.options.fits(whole):
+    if file.options.row_format(whole):
         return [], []
     columns, data = whole.get("columns", []), whole.get("data", [])
     others = [key for key in whole if key not in ("columns", "index", "data")]
@@ -172,14 +172,14 @@ def _is_list_of(value: Any, kind: type) -> bool:
 
 def table_records(text: TextIO, head: str, options: ReadOptions) -> Iterator[RawRow]:
     lines = head.split("\n")
-    titles, delimiter = _find_header(lines, options.fits)
+    titles, delimiter = _find_header(lines, options)
     rows = _table_rows(text, titles, delimiter, spaced=f"{delimiter} " in lines[titles])
     line, header = next(rows, (0, []))
     names = [cell.strip() for cell in header]
     for name, count in collections.Counter(name.lower() for name in names if name).items():
         if count > 1:
             raise BadFile(f"two columns are named {shown(name)}. Rename one", line)
-    if names and not options.transform and not options.fits(names):
+    if names and not options.transform and not options.row_format(names):
         raise BadFile(options.why_nothing_fits(names), line)
     width = _width(names)
     for line, cells in rows:
@@ -191,12 +191,12 @@ def table_records(text: TextIO, head: str, options: ReadOptions) -> Iterator[Raw
             yield line, _as_json({name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
-def _find_header(lines: list[str], fits: Callable[[list[str]], bool]) -> tuple[int, str]:
+def _find_header(lines: list[str], options: ReadOptions) -> tuple[int, str]:
     """The number of lines above the header, and the delimiter. A title has fewer cells than the table."""
     filled = [number for number, line in enumerate(lines) if line.strip()] or [0]
     first = filled[0]
     for delimiter in _likeliest_first(lines[first]):
-        if fits(names := next(_parsed([lines[first]], delimiter))):
+        if options.row_format(names := next(_parsed([lines[first]], delimiter))):
             return first, delimiter if len(names) > 1 else _ONE_COLUMN
     for number in filled[:_TITLE_LINES]:
         for delimiter in _likeliest_first(lines[number]):

@@ -213,7 +213,7 @@ class RunExamples:
                 return []
             if self._is_branch and one.origin.rows:
                 corpus = corpus_of(self._config, key, one.corpus.sources)
-                if transformed_digest(corpus, self._config.data.join_text, executor) != one.origin.rows:
+                if transformed_digest(corpus, executor) != one.origin.rows:
                     return []
             unchanged.append(
                 dataclasses.replace(one, origin=dataclasses.replace(one.origin, content=content))

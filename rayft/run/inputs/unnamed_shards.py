@@ -85,8 +85,6 @@ def _with_as_many_rows(
 
 def _rows_in(corpus: Corpus, config: Config) -> int | None:
     with contextlib.suppress(InputError):
-        files = with_windows(corpus, config.data.join_text, LOCAL).files
-        return sum(
-            len(range(*one.window)) if one.window else count_rows(one, config.data.join_text) for one in files
-        )
+        files = with_windows(corpus, LOCAL).files
+        return sum(len(range(*one.window)) if one.window else count_rows(one) for one in files)
     return None

@@ -10,8 +10,8 @@ from rayft.data.encoding.encoder import Encoder
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.recipe import Vocabulary, recipe_for
 from rayft.data.encoding.template import TAG
-from rayft.data.encoding.tokenizing import tokenize
 from rayft.data.preparing.corpus import TRAIN, find_corpora
+from rayft.data.preparing.tokenizing import tokenize
 from rayft.data.reading.chunks import read_chunks
 from rayft.errors import ConfigError, ModelError
 from rayft.models.end_tokens import never_written, with_tokens_trained
@@ -130,6 +130,6 @@ def _first_formats(config: Config, encoder: Encoder) -> list[str]:
         if not file.is_at_hand:
             formats.append("messages")
             continue
-        for chunk in itertools.islice(read_chunks(file, 0, recipe.join_text, _FIRST_BYTES), 1):
-            formats += tokenize(chunk, recipe).formats
+        for chunk in itertools.islice(read_chunks(file, 0, _FIRST_BYTES), 1):
+            formats += tokenize(chunk, recipe).tally.formats
     return formats

@@ -16,7 +16,7 @@ MIB = 2**20
 
 def chunks_of(path):
     (file,), _ = find_files(Source(path=str(path)), Columns(), "data.train", "sequences")
-    return read_chunks(file, 0, join_text=False)
+    return read_chunks(file, 0)
 
 
 def repeated(value, count):

@@ -1,7 +1,7 @@
 """Tokenizing one chunk: the unit of work, here or in a Ray Data task."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
@@ -15,6 +15,7 @@ from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.image_tokens import with_images
 from rayft.data.encoding.prompts import prompts_in
 from rayft.data.encoding.recipe import Recipe
+from rayft.data.preparing.tally import Tally
 from rayft.data.reading.chunks import Chunk
 from rayft.data.reading.row_format import CONVERSATIONS, PROMPTS, UNTEMPLATED
 from rayft.data.reading.rows import BadRow
@@ -26,60 +27,54 @@ _FLAWS = get_args(Flaw)
 _REASONS = {"equal_pair", "equal_once_cut"}  # for which a row gives no example
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tokenized:
-    file: int
-    progress: float
-    source: str
-    examples: Examples = field(init=False)
-    rows: int = 0
-    formats: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
-    remarks: dict[str, list[int]] = field(default_factory=dict)  # positions of rows that are "cut", ...
-    bad_rows: list[tuple[int, str]] = field(default_factory=list)
-    unknown: set[str] = field(default_factory=set)  # characters of answers that the tokenizer lacks
-    images: int = 0  # of the examples, however often they are the same
-    image_bytes: int = 0
+    examples: Examples
+    tally: Tally
+    bad_rows: list[tuple[int, int, str]]  # the file, position and cause of each
 
 
 def tokenize(chunk: Chunk, recipe: Recipe, keep: Callable[[Image], object] = lambda _: None) -> Tokenized:
     """Examples hold only their images' hashes. `keep` is given each of those images."""
-    encoder, result = encoder_for(recipe), Tokenized(chunk.file, chunk.progress, chunk.options.source)
-    kept, prompts, unused = [], [], set[str]()
-    encode = _encoded_prompts if recipe.kind == "prompts" else _encoded
-    if chunk.row_format and recipe.kind != "prompts":
-        result.unused += chunk.row_format.unused
+    encoder, tally, flawed = encoder_for(recipe), Tally(), 0
+    kept, prompts, bad_rows, unused = [], [], [], set[str]()
     for position, row in chunk.rows():
-        result.rows += 1
+        tally.rows += 1
         try:
-            encoded = list(encode(row, chunk, encoder, result, unused))
+            if recipe.kind == "prompts":
+                encoded = list(_encoded_prompts(row, chunk, encoder, tally))
+            else:
+                encoded = list(_encoded(row, chunk, encoder, tally, unused))
         except BadRow as fault:
             if not recipe.skip_bad_rows:
                 raise DataError(
                     f"{place(chunk.name, position)}: {fault}.\n"
                     "To leave out all such rows, set data.skip_bad_rows=true."
                 ) from None
-            result.bad_rows.append((position, str(fault)))
+            bad_rows.append((chunk.file, position, str(fault)))
+            tally.remark("bad", chunk.file, position)
             continue
         remarks = set() if encoded else {"transformed_away"}
         for one, prompt in encoded:
             if isinstance(one, LeftOut):
                 remarks.add(one.reason)
                 continue
-            stored, said = _stored(one, encoder, result, keep)
+            stored, said = _stored(one, encoder, tally, keep)
             kept += [(numbers, inputs, chunk.file, position) for numbers, inputs in stored]
             prompts += [prompt] * len(stored)
             unused.update(one.unused)
             remarks |= said
         for remark in remarks:
-            result.remarks.setdefault(remark, []).append(position)
-    result.examples = Examples.of(kept, prompts)
-    result.unused += sorted(unused)
-    return result
+            tally.remark(remark, chunk.file, position)
+        flawed += any(remark.startswith("dropped_") for remark in remarks)
+    unread = chunk.row_format.unused if chunk.row_format and recipe.kind != "prompts" else []
+    tally.unused_columns = [*unread, *sorted(unused)]
+    tally.sources[chunk.options.source] = [tally.rows, flawed]
+    return Tokenized(Examples.of(kept, prompts), tally, bad_rows)
 
 
 def _encoded(
-    row: dict[str, Any] | BadRow, chunk: Chunk, encoder: Encoder, result: Tokenized, unused: set[str]
+    row: dict[str, Any] | BadRow, chunk: Chunk, encoder: Encoder, tally: Tally, unused: set[str]
 ) -> Iterator[tuple[EncodedRow | LeftOut, int]]:
     """Each row that this one gives, with the key of its prompt."""
     for one, row_format in chunk.transformed(row):
@@ -89,30 +84,26 @@ def _encoded(
         if isinstance(content, LeftOut):
             yield content, 0
         else:
-            _take_format(read.format, row_format.columns, chunk, encoder, result)
+            _take_format(read.format, row_format.columns, chunk, encoder, tally)
             content = with_images(content, chunk.image_folder, encoder.recipe.processor)
             yield encoder.encode(content, chunk.options.template), prompt_key(content)
 
 
 def _encoded_prompts(
-    row: dict[str, Any] | BadRow, chunk: Chunk, encoder: Encoder, result: Tokenized, unused: set[str]
+    row: dict[str, Any] | BadRow, chunk: Chunk, encoder: Encoder, tally: Tally
 ) -> Iterator[tuple[EncodedRow | LeftOut, int]]:
     """A prompt is never cut: its end is what asks for the answer."""
     for asked, prompt in prompts_in(row, chunk, encoder):
         name = PROMPTS if asked.format == "text" else asked.format
-        _take_format(name, (), chunk, encoder, result)
+        _take_format(name, (), chunk, encoder, tally)
         if len(prompt.ids) + encoder.recipe.framing.is_causal > encoder.recipe.max_length:
             yield LeftOut("too_long"), 0
         else:
-            yield (
-                EncodedRow([Encoded(*prompt_as_row(prompt), images=prompt.images)], asked.remarks),
-                asked.key,
-            )
+            encoded = Encoded(*prompt_as_row(prompt), images=prompt.images)
+            yield EncodedRow([encoded], asked.remarks), asked.key
 
 
-def _take_format(
-    name: str, parts: Collection[str], chunk: Chunk, encoder: Encoder, result: Tokenized
-) -> None:
+def _take_format(name: str, parts: Collection[str], chunk: Chunk, encoder: Encoder, tally: Tally) -> None:
     recipe = encoder.recipe
     if recipe.join_text and (name in CONVERSATIONS or "labels" in parts):
         raise DataError(
@@ -126,17 +117,17 @@ def _take_format(
         )
     if recipe.uses_template([name]) and not chunk.options.template:
         name += UNTEMPLATED
-    if name not in result.formats:
-        result.formats.append(name)
+    if name not in tally.formats:
+        tally.formats.append(name)
 
 
 def _stored(
-    row: EncodedRow, encoder: Encoder, result: Tokenized, keep: Callable[[Image], object]
+    row: EncodedRow, encoder: Encoder, tally: Tally, keep: Callable[[Image], object]
 ) -> tuple[list[tuple[np.ndarray, int]], set[str]]:
     """The ids and labels of each example that is kept, with the number of ids; and the remarks on the row."""
     recipe, remarks, examples = encoder.recipe, set(row.remarks), row.examples
     if unknown := "".join(encoded.unknown for encoded in examples):
-        result.unknown.update("".join(unknown.split()))
+        tally.unknown = "".join({*tally.unknown, *"".join(unknown.split())})
         remarks.add("unknown_token")
     if flaws := [flaw for flaw in _FLAWS if flaw in remarks and flaw not in recipe.keep_rows_with]:
         return [], {f"dropped_{flaws[0]}"}
@@ -156,8 +147,8 @@ def _stored(
             numbers = np.concatenate([numbers, images_as_row(encoded.images)])
         for image in encoded.images:
             keep(image)
-            result.images += 1
-            result.image_bytes += len(image.content or b"")
+            tally.images += 1
+            tally.image_bytes += len(image.content or b"")
         stored.append((numbers, len(encoded.ids)))
     return stored, remarks | {"cut"} if cut else remarks
 
