@@ -210,7 +210,7 @@ class Encoder:
         label = labeller.labelled if use_template else self._untemplated
         if train_on != "each_answer":
             labelled = label(Conversation(whole.messages, learned, whole.tools, images=whole.images))
-            lost = labelled.lost(learned)
+            lost = labelled.lost()
             # Templates keep the thought of a last answer, and some take the text beside a call for one.
             curable = lost.intersection(("lost_thought", "lost_aside")).difference(self.recipe.keep_rows_with)
             if not (curable and len(learned) > 1 and self.recipe.kind == "sequences"):
@@ -220,7 +220,7 @@ class Encoder:
         examples = []
         for part in _one_for_each(whole, learned):
             labelled = label(part)
-            remarks.update(labelled.lost(part.answers))
+            remarks.update(labelled.lost())
             examples.append(self._labelled(labelled, use_template, part.images))
         return examples
 

@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rayft.data.encoding.encoders import prompt_ids
+from rayft.data.encoding.template import ChatTemplate
 from rayft.errors import ConfigError, DataError
 from rayft.models.tokenizer import chat_template_text
 from tests.data import samples
@@ -53,6 +55,24 @@ def test_both_rules_hold_for_generated_conversations(style, data):
     remarks = check_rules(words_for(template), stops, row, "each_answer")
     if style not in ("ChatML", "short ids", "results inside"):  # which write no thought at all
         assert not remarks
+
+
+@pytest.mark.parametrize("style", ["the next header stops", "channels", "short ids", "results inside"])
+def test_a_long_conversation_with_tools_is_not_rendered_again_for_each_call(shown, monkeypatch, style):
+    messages = chat("q")
+    for number in range(60):
+        call = {"id": f"call{number:05d}", "function": {"name": "tide", "arguments": {"day": number}}}
+        messages.append({"role": "assistant", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "low"})
+    render, rendered = ChatTemplate.render, []
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda *given, **more: rendered.extend(given[1]) or render(*given, **more)
+    )
+    (text,), _ = shown(STYLES[style][0], {"messages": messages}, max_length=20_000)
+    targets = re.findall(r"\[\[(.*?)]]", text)
+    assert [re.search(r'"day": (\d+)', target)[1] for target in targets] == list(map(str, range(60)))
+    assert all(target.endswith(tuple(STYLES[style][1])) and "low" not in target for target in targets)
+    assert len(rendered) < 12 * len(messages)  # every prefix would make 30 times
 
 
 def test_the_last_thought_is_learned_where_the_prompt_opens_one(shown):

@@ -27,9 +27,9 @@ class Labelled:
     spans: dict[int, list[Span]]  # of each answer to learn
     losses: Losses = field(default_factory=set)
 
-    def lost(self, learned: list[int]) -> set[str]:
+    def lost(self) -> set[str]:
         """As keys of the tally's wording. Of an answer that is only context, a prompt would lose the same."""
-        kinds = {what for index, what in self.losses if what in ("name", "schema") or index in learned}
+        kinds = {what for index, what in self.losses if what in ("name", "schema") or index in self.spans}
         return {f"lost_{what.removeprefix('inline_')}" for what in kinds}
 
 

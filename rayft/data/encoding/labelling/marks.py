@@ -129,7 +129,8 @@ def omissions(conversation: Conversation, marked: Marked, found: Found) -> Losse
         if mark.kind != "end":
             losses.add((mark.message, "thought" if mark.kind == "thought" else "inline_thought"))
         elif "tool_calls" in message:
-            losses = losses - {(mark.message, "inline_thought")} | {(mark.message, "aside")}
+            losses.discard((mark.message, "inline_thought"))
+            losses.add((mark.message, "aside"))
         else:
             raise dropped(mark.message, message["role"])
     for number, mark in enumerate(marked.marks):
