@@ -12,7 +12,7 @@ import typer
 
 from rayft.cli.conventions import ConfigArguments, JsonFlag, errors_as_exit_codes
 from rayft.errors import SetupError
-from rayft.text import printable, without_secrets
+from rayft.text import counted, printable, without_secrets
 
 if TYPE_CHECKING:
     from rayft.doctor.diagnosis import Diagnosis
@@ -96,16 +96,24 @@ def _lines(diagnosis: "Diagnosis") -> Iterator[str]:
         nodes = [name for item in alike for name in item.nodes] if finding.level == "ok" else finding.nodes
         yield from _finding_lines(finding, list(nodes))
     errors = sum(finding.level == "error" for finding in diagnosis.findings)
-    yield f"{errors} error{'s' * (errors > 1)}." if errors else "No errors."
+    yield f"{counted(errors, 'error')}." if errors else "No errors."
 
 
 def _finding_lines(finding: "Finding", nodes: list[str]) -> Iterator[str]:
     first, *rest = finding.message.splitlines()
     if finding.level in ("ok", "skipped"):
-        first += f" [{len(nodes)} machines]" if nodes[1:] else "".join(f" [{name}]" for name in nodes)
+        first += f" [{_counted(nodes)}]" if nodes else ""
     elif nodes:
         more = f" and {len(nodes) - _MOST_NODES_NAMED} more" if nodes[_MOST_NODES_NAMED:] else ""
         rest.append(f"On: {', '.join(nodes[:_MOST_NODES_NAMED])}{more}")
     yield f"{finding.level:<8}{finding.check:<12}{first}"
     for line in (*rest, *(f"Fix: {finding.remedy}".splitlines() if finding.remedy else ())):
         yield " " * 20 + line
+
+
+def _counted(machines: list[str]) -> str:
+    """The driver is no node, and has its own check of versions."""
+    from rayft.doctor.diagnosis import DRIVER
+
+    nodes = counted(len(machines) - (DRIVER in machines), "node")
+    return machines[0] if len(machines) == 1 else f"the driver and {nodes}" if DRIVER in machines else nodes

@@ -18,7 +18,7 @@ from rayft.errors import RayftError
 from rayft.host import nvidia_gpus
 from rayft.packages import Finding, Level
 from rayft.storage.location import open_folder
-from rayft.text import in_one_line, shown_size
+from rayft.text import counted, in_one_line, shown_size
 
 _TORCH_BUILDS = "https://pytorch.org/get-started/locally lists the builds"
 
@@ -110,7 +110,9 @@ def all_reduce(
             yield from efa_use(efa_devices(Path("/sys/class/infiniband")), log.read_text(errors="replace"))
     if rank == 0:
         speed = f"{bytes_per_s / 1e9:.2f} GB/s bus bandwidth"
-        yield Finding("all-reduce", "ok", f"{ranks} ranks on {nodes} node(s) over {backend}: {speed}.")
+        yield Finding(
+            "all-reduce", "ok", f"{ranks} ranks on {counted(nodes, 'node')} over {backend}: {speed}."
+        )
 
 
 def _measure(address: str, rank: int, ranks: int, device_index: int | None) -> tuple[str, float]:
@@ -151,13 +153,14 @@ def efa_use(devices: int, nccl_log: str) -> Iterator[Finding]:
     if not devices:
         return
     if re.search(r"selected provider is efa", nccl_log, re.IGNORECASE):
-        yield Finding("efa", "ok", f"NCCL uses EFA; this node has {devices} device(s).")
+        yield Finding("efa", "ok", f"NCCL uses EFA; this node has {counted(devices, 'device')}.")
         return
     network = re.search(r"Using network (.+)", nccl_log)
     yield Finding(
         "efa",
         "warning",
-        f"This node has {devices} EFA device(s), but NCCL uses {network[1].strip() if network else 'none'}.",
+        f"NCCL does not use EFA. It uses {network[1].strip() if network else 'no network'}, though this node "
+        f"has {counted(devices, 'EFA device')}.",
         "Install libfabric and aws-ofi-nccl in the image, and request vpc.amazonaws.com/efa for the pod.",
     )
 
@@ -272,7 +275,7 @@ def _download(name: str, sizes: dict[str, int], cache: Path) -> Finding:
     shards = (
         size for file, size in sizes.items() if file.startswith("model") and file.endswith(".safetensors")
     )
-    needed, free = sizes.get(_WEIGHTS) or sum(shards), free_bytes(cache)
+    needed, free = sizes.get(_WEIGHTS) or sum(shards), _free_bytes(cache)
     if needed > free:
         message = f"{name} is {shown_size(needed)}, but {cache} has {shown_size(free)} free."
         return _model_finding("error", message, "Free some space, or point HF_HOME at a larger disk.")
@@ -302,9 +305,7 @@ def read_marks(storage: str, marks: str, machines: list[int]) -> Iterator[Findin
     deadline = time.monotonic() + _NETWORK_DISK_LAG_S
     while unseen := {str(machine) for machine in machines} - set(folder.children()):
         if time.monotonic() > deadline:
-            message = (
-                f"{storage} is not shared: what {len(unseen)} other machine(s) wrote there is not visible."
-            )
+            message = f"{storage} is not shared: what {counted(len(unseen), 'other node')} wrote there is not visible."
             yield Finding(
                 "storage", "error", message, "Set storage to s3://... or a disk that every node mounts."
             )
@@ -312,7 +313,7 @@ def read_marks(storage: str, marks: str, machines: list[int]) -> Iterator[Findin
         time.sleep(0.5)
     if any(folder.read(str(machine)) != marks.encode() for machine in machines):
         raise OSError("a file came back changed")
-    room = f", with {shown_size(free_bytes(folder.local_path))} free" if folder.local_path else ""
+    room = f", with {shown_size(_free_bytes(folder.local_path))} free" if folder.local_path else ""
     yield Finding("storage", "ok", f"{storage} can be written and read{room}.")
 
 
@@ -335,7 +336,7 @@ def check_space() -> Iterator[Finding]:
     if (shared := Path("/dev/shm")).is_dir():
         yield shared_memory(shutil.disk_usage(shared).free)
     folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    total, _, free = shutil.disk_usage(nearest_existing(Path(folder)))
+    total, _, free = shutil.disk_usage(_nearest_existing(Path(folder)))
     yield scratch_disk(folder, free, total)
 
 
@@ -355,9 +356,9 @@ def scratch_disk(folder: str, free: int, total: int) -> Finding:
     return Finding("disk", "warning", f"{message} Ray keeps its logs and spilled data there.", remedy)
 
 
-def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(nearest_existing(path)).free
+def _free_bytes(path: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(path)).free
 
 
-def nearest_existing(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.absolute().parents) if place.exists())

@@ -1,11 +1,11 @@
-"""The checks of one machine. Doctor uses this class directly, or as a Ray actor on each node."""
+"""What doctor runs on one machine: here, or in a Ray actor on each node."""
 
 import importlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from rayft.doctor.checks import ALL_REDUCE_TIMEOUT_S, check_space, folders_to_create
+from rayft.doctor.checks import ALL_REDUCE_TIMEOUT_S, check_space
 from rayft.doctor.isolation import IsolatedCheck, run_isolated
 from rayft.packages import (
     TORCH_EXTENSIONS,
@@ -71,124 +71,96 @@ def _strategy(settings: CheckSettings) -> str:
     return settings.strategy or ("zero3" if installed("deepspeed") else "fsdp")
 
 
-class MachineChecks:
-    def __init__(self, settings: CheckSettings) -> None:
-        self._settings = settings
-        self._new_folders = folders_to_create(settings.storage) if settings.storage else []
+def examine(settings: CheckSettings, use_devices: bool) -> list[Finding]:
+    isolated = _import_checks(with_deepspeed=_strategy(settings) == "zero3")
+    if not settings.packages_only:
+        isolated += (_device_checks(settings.precision) if use_devices else []) + _access_checks(settings)
+    findings = run_isolated(isolated)
+    if not any(finding.check == "imports" for finding in findings):
+        findings.insert(0, Finding("imports", "ok", "Every package that a run uses can be imported."))
+    return [*check_versions(settings), *findings, *([] if settings.packages_only else check_space())]
 
-    def environment(self) -> dict[str, str]:
-        return environment()
 
-    def examine(self, use_devices: bool) -> list[Finding]:
-        settings = self._settings
-        checks = import_checks(with_deepspeed=_strategy(settings) == "zero3")
-        if not settings.packages_only:
-            checks += (self._device_checks() if use_devices else []) + self._access_checks()
-        findings = run_isolated(checks)
-        if not any(finding.check == "imports" for finding in findings):
-            findings.insert(0, Finding("imports", "ok", "Every package that a run uses can be imported."))
-        return [*check_versions(settings), *findings, *([] if settings.packages_only else check_space())]
+def _device_checks(precision: str) -> list[IsolatedCheck]:
+    return [
+        IsolatedCheck(
+            "accelerator",
+            "Looking for an accelerator",
+            "rayft.doctor.checks:check_accelerator",
+            remedy="Check that `nvidia-smi` works here. If it does not, restart or replace the node.",
+            needs=_importing("torch"),
+        ),
+        IsolatedCheck(
+            "step",
+            "A forward and backward pass",
+            "rayft.doctor.checks:check_step",
+            {"precision": precision},
+            "Try another model.precision, or a build of torch that supports this device.",
+            needs=(*_importing("transformers"), "Looking for an accelerator"),
+        ),
+    ]
 
-    def _device_checks(self) -> list[IsolatedCheck]:
-        return [
-            IsolatedCheck(
-                "accelerator",
-                "Looking for an accelerator",
-                "rayft.doctor.checks:check_accelerator",
-                remedy="Check that `nvidia-smi` works here. If it does not, restart or replace the node.",
-                needs=importing("torch"),
-            ),
-            IsolatedCheck(
-                "step",
-                "A forward and backward pass",
-                "rayft.doctor.checks:check_step",
-                {"precision": self._settings.precision},
-                "Try another model.precision, or a build of torch that supports this device.",
-                needs=(*importing("transformers"), "Looking for an accelerator"),
-            ),
-        ]
 
-    def _access_checks(self) -> list[IsolatedCheck]:
-        settings, checks = self._settings, []
-        if settings.model:
-            arguments = {
-                "name": settings.model,
-                "revision": settings.revision,
-                "pretrained": settings.pretrained,
-            }
-            function, remedy = (
-                "rayft.doctor.checks:check_model",
-                "Check model.name and its files.",
-            )
-            action = f"Looking for {settings.model}"
-            checks.append(
-                IsolatedCheck("model", action, function, arguments, remedy, importing("huggingface-hub"))
-            )
-        if uri := settings.mlflow_uri:
-            function = "rayft.doctor.checks:check_mlflow"
-            remedy = "Start the server, or correct mlflow.uri or MLFLOW_TRACKING_URI and its credentials."
-            checks.append(
-                IsolatedCheck("mlflow", f"Asking {uri}", function, {"uri": uri}, remedy, importing("mlflow"))
-            )
-        return checks
+def _access_checks(settings: CheckSettings) -> list[IsolatedCheck]:
+    model = IsolatedCheck(
+        "model",
+        f"Looking for {settings.model}",
+        "rayft.doctor.checks:check_model",
+        {"name": settings.model, "revision": settings.revision, "pretrained": settings.pretrained},
+        "Check model.name and its files.",
+        needs=_importing("huggingface-hub"),
+    )
+    mlflow = IsolatedCheck(
+        "mlflow",
+        f"Asking {settings.mlflow_uri}",
+        "rayft.doctor.checks:check_mlflow",
+        {"uri": settings.mlflow_uri},
+        "Start the server, or correct mlflow.uri or MLFLOW_TRACKING_URI and its credentials.",
+        needs=_importing("mlflow"),
+    )
+    return [check for check, is_given in ((model, settings.model), (mlflow, settings.mlflow_uri)) if is_given]
 
-    def leave_mark(self, marks: str, machine: int) -> list[Finding]:
-        return self._storage_check("Writing to", "leave_mark", marks=marks, machine=machine)
 
-    def read_marks(self, marks: str, machines: list[int]) -> list[Finding]:
-        return self._storage_check("Reading from", "read_marks", marks=marks, machines=machines)
+def use_storage(verb: str, function: str, **arguments: object) -> list[Finding]:
+    """Call one of the functions in `checks` that leave, read and remove marks."""
+    action, function = f"{verb} {arguments['storage']}", f"rayft.doctor.checks:{function}"
+    return run_isolated(
+        [IsolatedCheck("storage", action, function, arguments, _STORAGE_REMEDY, timeout_s=60)]
+    )
 
-    def remove_marks(self, marks: str) -> list[Finding]:
-        return self._storage_check(
-            "Deleting from", "remove_marks", marks=marks, new_folders=self._new_folders
+
+def free_port() -> int:
+    with socket.socket() as unused:
+        unused.bind(("", 0))
+        return int(unused.getsockname()[1])
+
+
+def join_all_reduce(address: str, first_rank: int, ranks: int, gpus: int, nodes: int) -> list[Finding]:
+    """Take part with one rank for each GPU, or with one on the CPU."""
+
+    def join(index: int) -> list[Finding]:
+        group = {"address": address, "ranks": ranks, "nodes": nodes}
+        check = IsolatedCheck(
+            "all-reduce",
+            "The all-reduce",
+            "rayft.doctor.checks:all_reduce",
+            group | {"rank": first_rank + index, "device_index": index if gpus else None},
+            "Open all ports between the nodes. With several network interfaces, name the right one in "
+            "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.",
+            timeout_s=ALL_REDUCE_TIMEOUT_S + 60,
         )
-
-    def _storage_check(self, verb: str, function: str, **arguments: object) -> list[Finding]:
-        storage, function = self._settings.storage, f"rayft.doctor.checks:{function}"
-        arguments["storage"] = storage
-        action = f"{verb} {storage}"
-        check = IsolatedCheck("storage", action, function, arguments, _STORAGE_REMEDY, timeout_s=60)
         return run_isolated([check])
 
-    def free_port(self) -> int:
-        with socket.socket() as unused:
-            unused.bind(("", 0))
-            return int(unused.getsockname()[1])
-
-    def all_reduce(self, address: str, first_rank: int, ranks: int, gpus: int, nodes: int) -> list[Finding]:
-        """Take part with one rank for each GPU, or with one on the CPU."""
-        checks = [
-            IsolatedCheck(
-                "all-reduce",
-                "The all-reduce",
-                "rayft.doctor.checks:all_reduce",
-                {
-                    "address": address,
-                    "rank": first_rank + index,
-                    "ranks": ranks,
-                    "device_index": index if gpus else None,
-                    "nodes": nodes,
-                },
-                "Open all ports between the nodes. With several network interfaces, name the right one in "
-                "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.",
-                timeout_s=ALL_REDUCE_TIMEOUT_S + 60,
-            )
-            for index in range(gpus or 1)
-        ]
-        with ThreadPoolExecutor(len(checks)) as pool:
-            return [
-                finding
-                for found in pool.map(lambda check: run_isolated([check]), checks)
-                for finding in found
-            ]
+    with ThreadPoolExecutor(gpus or 1) as pool:
+        return [finding for found in pool.map(join, range(gpus or 1)) for finding in found]
 
 
-def importing(*packages: str) -> tuple[str, ...]:
+def _importing(*packages: str) -> tuple[str, ...]:
     """Return the actions to name in the `needs` of a check that uses these packages."""
     return tuple(f"import {package}" for package in packages)
 
 
-def import_checks(with_deepspeed: bool) -> list[IsolatedCheck]:
+def _import_checks(with_deepspeed: bool) -> list[IsolatedCheck]:
     """Return checks that really import each package, since metadata can look right over a broken binary."""
     checks = []
     for name, (modules, uses) in _PACKAGES.items():
@@ -204,7 +176,7 @@ def import_checks(with_deepspeed: bool) -> list[IsolatedCheck]:
         function = f"{__name__}:import_modules"
         checks.append(
             IsolatedCheck(
-                "imports", importing(name)[0], function, {"modules": modules}, remedy, importing(*uses)
+                "imports", _importing(name)[0], function, {"modules": modules}, remedy, _importing(*uses)
             )
         )
     return checks

@@ -37,6 +37,7 @@ from rayft.run.inputs.teacher import checked_teacher, teacher_config
 from rayft.run.inputs.vocabulary import vocabulary_for, with_data_defaults
 from rayft.run.record import RunRecord, read_record
 from rayft.storage.location import open_folder
+from rayft.text import counted
 
 _CHECKPOINT = re.compile(r"(.+)/checkpoints/step-(\d+)")
 
@@ -146,7 +147,9 @@ def make_plan(
     if not hardware.on_cpu and worker_counts[-1] > hardware.count:
         notices.append(f"parallel.workers asks for {worker_counts[-1]} GPUs, and there are {hardware.count}.")
     if idle := max(0, worker_counts[0] - config.train.batch_size * first.sequence):
-        notices.append(f"A step has {config.train.batch_size} examples, so {idle} worker(s) would get none.")
+        notices.append(
+            f"A step has {config.train.batch_size} examples, so {counted(idle, 'worker')} would get none."
+        )
     if config.parallel.sequence not in ("auto", first.sequence):
         notices.append(
             f"parallel.sequence does not divide {first.workers} workers, so it is set to {first.sequence}."

@@ -151,7 +151,8 @@ def test_an_efa_device_that_nccl_leaves_idle_is_a_warning(tmp_path):
         (tmp_path / device / "device" / "driver").symlink_to(f"../../drivers/{driver}")
     assert efa_devices(tmp_path) == 2
     [idle] = efa_use(2, "node:1:1 [0] NCCL INFO Using network Socket\n")
-    assert (idle.level, idle.message) == ("warning", "This node has 2 EFA device(s), but NCCL uses Socket.")
+    assert idle.level == "warning"
+    assert idle.message == "NCCL does not use EFA. It uses Socket, though this node has 2 EFA devices."
     assert next(efa_use(2, "NCCL INFO NET/OFI Selected provider is efa, fabric is efa-direct")).level == "ok"
     assert not list(efa_use(0, "NCCL INFO Using network Socket"))
 

@@ -112,7 +112,8 @@ def test_on_a_cluster_every_node_is_checked_and_one_with_another_version_is_name
     assert lines[-1] == "1 error.", result.stdout
     assert odd.node_id[:6] in lines[-4] and lines[-3].split()[::2] == ["peft", "0.22.99"]
     passed = {line.split()[1]: line for line in lines if line.startswith("ok")}
-    assert all("[2 machines]" in passed[check] for check in ("imports", "step", "storage"))
+    assert all("[2 nodes]" in passed[check] for check in ("imports", "step", "storage"))
+    assert "2 nodes and 0 GPUs at" in passed["cluster"] and "[the driver and 2 nodes]" in passed["versions"]
     assert "in bf16" in passed["step"]
-    assert "2 ranks on 2 node(s) over gloo" in passed["all-reduce"]
+    assert "2 ranks on 2 nodes over gloo" in passed["all-reduce"]
     assert not (tmp_path / "new").exists()
