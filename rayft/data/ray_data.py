@@ -14,7 +14,7 @@ Stage = tuple[Callable[[Any], Iterator[Any]], int, int]
 
 
 def packed(item: Any) -> pa.Table:
-    """One row, so that Ray Data neither splits the item nor needs items to agree on a schema."""
+    """The item as a block of one row, so that Ray Data neither splits it nor needs a common schema."""
     return pa.table({"item": pa.array([cloudpickle.dumps(item)], pa.large_binary())})
 
 

@@ -305,7 +305,8 @@ def read_marks(storage: str, marks: str, machines: list[int]) -> Iterator[Findin
     deadline = time.monotonic() + _NETWORK_DISK_LAG_S
     while unseen := {str(machine) for machine in machines} - set(folder.children()):
         if time.monotonic() > deadline:
-            message = f"{storage} is not shared: what {counted(len(unseen), 'other node')} wrote there is not visible."
+            others = counted(len(unseen), "other node")
+            message = f"{storage} is not shared: what {others} wrote there is not visible."
             yield Finding(
                 "storage", "error", message, "Set storage to s3://... or a disk that every node mounts."
             )

@@ -87,7 +87,7 @@ def intervals(work: Translation) -> None:
 
 
 def patience(work: Translation, key: str) -> None:
-    """After `intervals`."""
+    """Call it after `intervals`."""
     if not (count := work.keys.take(key, int)):
         return
     if not work.settings.keys() & {"train.eval_every", "train.evals_per_epoch"}:
@@ -97,7 +97,7 @@ def patience(work: Translation, key: str) -> None:
 
 
 def samples(work: Translation, key: str) -> None:
-    """After the data's settings."""
+    """Call it once the data is set."""
     settings = work.settings
     if not (_evaluates(work) and (count := work.keys.take(key, int))):
         return
@@ -204,7 +204,7 @@ def warmup(work: Translation) -> None:
 
 
 def lora_dropout(work: Translation, usual: float | None = None, *, in_preferences: bool = False) -> None:
-    """After the objective."""
+    """Call it once the objective is set."""
     if work.objective == "sft" or in_preferences:
         work.carry("lora_dropout", "lora.dropout", float, usual)
     elif work.keys.take("lora_dropout", float):
@@ -212,7 +212,7 @@ def lora_dropout(work: Translation, usual: float | None = None, *, in_preference
 
 
 def prior_adapter(work: Translation, folder: str | None) -> None:
-    """After the other LoRA settings, which the adapter's own replace in every trainer."""
+    """Call it after the other LoRA settings, which the adapter's own replace in every trainer."""
     if folder:
         for name in ("r", "alpha", "targets", "experts", "rslora", "dora"):
             work.settings.pop(f"lora.{name}", None)

@@ -66,7 +66,7 @@ class Translation:
         return str(self.settings.get("objective.name", "sft"))
 
     def set(self, setting: str, value: Any, remark: str = "") -> None:
-        """Unless there is no value."""
+        """Sets one of rayft's settings, unless there is no value."""
         if value is not None and value != []:
             self.settings[setting] = value
             if remark:

@@ -159,7 +159,7 @@ def _distillation(work: Translation) -> None:
 
 
 def _sampling(work: Translation, accumulation: int) -> None:
-    """After the batch, which TRL counts in samples and rayft in prompts."""
+    """Call it after the batch is set, which TRL counts in samples and rayft in prompts."""
     keys, samples = work.keys, work.settings["train.batch_size"]
     if work.objective == "grpo":
         work.carry("num_generations", "sampling.per_prompt", int, 8)

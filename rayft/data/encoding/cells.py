@@ -142,7 +142,7 @@ def _supervised(reader: CellReader) -> Content:
 
 
 def _is_marked_bad(cells: dict[str, Any]) -> bool:
-    """As data for KTO marks an answer. A label of 0 may as well be a class."""
+    """Whether its label is false, as in data for KTO. A label of 0 may as well be a class."""
     return str(cells.get("label")).strip().lower() == "false"
 
 
@@ -252,7 +252,7 @@ def _without(row_format: RowFormat, *names: str) -> str:
 
 
 def _settings(**columns: str) -> str:
-    """As they are typed in a shell."""
+    """The overrides of `data.columns`, as they are typed in a shell."""
     quoted = {
         part: shlex.quote(name if name.isprintable() else ascii(name)) for part, name in columns.items()
     }
@@ -395,7 +395,7 @@ def _prompt(reader: CellReader, given: dict[str, Any]) -> list[Turn]:
 
 
 def _after_prompt(talks: dict[str, Conversation]) -> dict[str, Side]:
-    """With only the answers from the first message in which the sides differ, or from the last question."""
+    """The sides, learned only from the first message in which they differ, or from the last question."""
     messages = [talk.messages for talk in talks.values()]
     start = _after_last_question(messages[0])
     if len(messages) == 2:

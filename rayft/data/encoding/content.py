@@ -40,7 +40,7 @@ class Preference:
 
 @dataclass(frozen=True)
 class LeftOut:
-    reason: str  # a key of the tally's wording
+    reason: str  # what `Tally.warnings` reports
 
 
 Content = Side | Preference | LeftOut

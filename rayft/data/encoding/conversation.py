@@ -59,12 +59,10 @@ class SpelledImage(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[
-        Message
-    ]  # every content is a string with a MARK for each image. A thought is under THOUGHT
+    messages: list[Message]  # a content is a string with a MARK for each image. A thought is under THOUGHT
     answers: list[int]  # the assistant messages to learn
     tools: list[Any] | None = None
-    remarks: set[str] = field(default_factory=set)  # keys of the tally's wording
+    remarks: set[str] = field(default_factory=set)  # what `Tally.warnings` reports
     unused: set[str] = field(default_factory=set)  # keys that hold something and play no part
     sources: tuple[ImageSource, ...] = ()  # of its images, as the row gives them
     images: tuple[SpelledImage, ...] = ()  # once they are read

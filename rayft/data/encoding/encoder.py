@@ -38,7 +38,7 @@ class Encoded:
 @dataclass(frozen=True)
 class EncodedRow:
     examples: list[Encoded]
-    remarks: Set[str] = frozenset()  # keys of the tally's wording
+    remarks: Set[str] = frozenset()  # what `Tally.warnings` reports
     unused: Set[str] = frozenset()  # keys inside the row's cells that play no part
 
 

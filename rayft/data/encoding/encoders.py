@@ -103,7 +103,7 @@ class SourceAndTargetEncoder(Encoder):
         return [Encoded(source.ids, target.ids, source.cut or target.cut, target.unknown)]
 
     def _framed(self, text: str, limit: int) -> Encoded:
-        """As the tokenizer truncates: the special tokens at both ends stay."""
+        """Encodes the text within the limit. As when a tokenizer truncates, the special tokens stay."""
         text, tail = escaped(self._without_end(text), self._boundaries), self.tokenizer.tail or self._eos
         tokens = self.tokenizer.tokens(text, limit)
         ids, room = self._with_head(tokens.ids), max(limit - len(tail), 0)

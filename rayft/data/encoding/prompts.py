@@ -30,7 +30,7 @@ class Asked:
 
     format: str
     key: int  # its `prompt_key`
-    remarks: Set[str]  # keys of the tally's wording
+    remarks: Set[str]  # what `Tally.warnings` reports
 
 
 def prompts_in(
@@ -73,7 +73,7 @@ def prompts_in(
 
 
 def _better_side(content: Side | Preference) -> tuple[Side, bool]:
-    """And whether its answer is a good one."""
+    """The chosen side if there is one, and whether that side's answer is a good one."""
     if not isinstance(content, Preference):
         return content, True
     return content.sides.get("chosen") or content.sides["rejected"], "chosen" in content.sides
@@ -124,7 +124,7 @@ def _parted(pair: Preference, side: Text) -> Conversation:
 
 
 def _of_ids(given: TokenIds, encoder: Encoder) -> Prompt:
-    """Without labels that set an answer apart, all of it is the prompt."""
+    """The prompt in token ids: all of them, unless labels set an answer apart."""
     ids, framing, answer = list(itertools.compress(given.ids, given.kept)), encoder.recipe.framing, None
     encoder.check_given_ids(ids)
     labels = None if given.labels is None else encoder.given_labels(given.labels, given.kept)[0]
@@ -137,7 +137,7 @@ def _of_ids(given: TokenIds, encoder: Encoder) -> Prompt:
 
 
 def as_plain_data(value: Any) -> Any:
-    """In JSON's own types, which have no NaN."""
+    """The value in JSON's own types, which have no NaN."""
     return json.loads(json.dumps(value, default=_as_text), parse_constant=lambda _: None)
 
 

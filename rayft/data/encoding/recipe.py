@@ -60,7 +60,7 @@ class Recipe:
 
     @property
     def image_digest(self) -> str:
-        """Of what else matters to images."""
+        """A digest of the settings that matter only to images."""
         return f"{self.processor and self.processor.digest} {self.image_token} {self.has_own_template}"
 
     def uses_template(self, formats: Iterable[str]) -> bool:

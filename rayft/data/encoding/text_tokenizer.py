@@ -51,7 +51,7 @@ class TextTokenizer:
         return self._tokenizer.decode(ids, skip_special_tokens=not with_special_tokens)
 
     def tokens(self, text: str, limit: int = _WINDOW) -> Tokens:
-        """All of them, or more than `limit`: a book that is too long need not be tokenized to its end."""
+        """The text's tokens. They may end beyond `limit`, so that a book is not tokenized to its end."""
         if len(text) <= _WINDOW:
             return self._encoded(text)
         tokens = Tokens([], [])
@@ -105,7 +105,7 @@ class TextTokenizer:
 
     @functools.cached_property
     def _unescaping(self) -> Tokenizer:
-        """It looks for added tokens first, and only then removes the escapes."""
+        """A tokenizer that looks for added tokens first, and only then removes the escapes."""
         saved = json.loads(self._recipe.tokenizer)
         saved["added_tokens"] = [token | {"normalized": False} for token in saved["added_tokens"]]
         self._configure(tokenizer := Tokenizer.from_str(json.dumps(saved)))

@@ -68,9 +68,8 @@ def result_message(result: Any, what: str) -> dict[str, Any]:
     """Bedrock's toolResult or Vertex's functionResponse as a tool's message."""
     if not isinstance(result, dict):
         raise BadRow(f"a tool's result in {what} is {shown(result)}. Write it as an object")
-    message: dict[Any, Any] = {_RESULT_KEYS.get(key, key): value for key, value in result.items()} | {
-        "role": "tool"
-    }
+    message: dict[Any, Any] = {_RESULT_KEYS.get(key, key): value for key, value in result.items()}
+    message["role"] = "tool"
     if isinstance(result.get("content"), list):
         message["content"] = list(map(_result_part, result["content"])) or ""
     return message

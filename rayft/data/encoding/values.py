@@ -62,7 +62,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None if it is neither."""
+    """The value as true or false, or None if it is neither."""
     if isinstance(value, str):
         return _FLAGS.get(value.strip().lower())
     return bool(value) if value in (0, 1) else None

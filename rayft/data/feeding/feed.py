@@ -67,7 +67,7 @@ def eval_schedule(prepared: PreparedData, config: Config, rank: int, world_size:
 
 
 def eval_schedules(prepared: PreparedData, config: Config, rank: int, world_size: int) -> list[Schedule]:
-    """One for each named set, and one for the rest."""
+    """A schedule for each named set, and one for the rest."""
     by_title: dict[str | None, tuple[ShardSet, ...]] = {}
     for shards in prepared.eval:
         by_title[shards.title] = (*by_title.get(shards.title, ()), shards)

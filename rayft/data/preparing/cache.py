@@ -77,7 +77,7 @@ def key_of(corpus: Corpus, content: str, rows: str | None, recipe: Recipe) -> st
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """None unless the cache is whole. Images are too many to list, and each is checked when it is read."""
+    """The manifest, if all its shards are there. Images are too many to list, and are checked when read."""
     try:
         stored = json.loads(folder.read(MANIFEST))
         if stored.pop("checksum") != json_hash(stored):
@@ -92,7 +92,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
 
 
 def read_manifests(folders: list[Folder]) -> list[Manifest]:
-    """Empty unless all are whole."""
+    """The folders' manifests, or none unless all are whole."""
     manifests = list(filter(None, map(read_manifest, folders)))
     return manifests if len(manifests) == len(folders) else []
 
@@ -211,7 +211,7 @@ class _Span:
 
 
 def _spans(counts: Counts, bounds: Iterable[int]) -> Iterator[_Span]:
-    """One from each bound to the next."""
+    """A span from each bound to the next."""
     names = [name for name, count in counts.items() if count]
     starts = list(itertools.accumulate((counts[name] for name in names), initial=0))
     for number, (start, stop) in enumerate(itertools.pairwise(bounds)):

@@ -80,7 +80,7 @@ class Corpus:
 
     @property
     def part_bytes(self) -> int:
-        """It does not depend on the cluster, so that a prepare can go on at another size."""
+        """The input of one part. No cluster decides it, so that a prepare can go on at another size."""
         least = self.size * _IMAGES_IN_A_PART // self.images.count + 1 if self.images else CHUNK_BYTES
         return min(max(self.size // _PARTS, min(least, CHUNK_BYTES)), _LARGEST_PART_BYTES)
 
@@ -143,7 +143,7 @@ def map_files(measure: Callable[[SourceFile], R], files: list[SourceFile], execu
 
 
 def with_windows(corpus: Corpus, executor: Executor) -> Corpus:
-    """With each slice worked out into the rows of each file, which takes counting them."""
+    """The corpus with each slice worked out into the rows of each file, which takes counting them."""
     files = list(corpus.files)
     for first, end, spelling in corpus.slices:
         counts = map_files(count_rows, files[first:end], executor)

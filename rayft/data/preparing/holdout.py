@@ -86,7 +86,7 @@ def shared_prompts(
 
 
 def count_shared(training: Iterable[np.ndarray], evaluation: Iterable[np.ndarray]) -> int:
-    """Both are examples' prompts, in batches."""
+    """How many evaluation prompts are also training prompts. Both come in batches."""
     distinct, counts = np.unique(np.concatenate([np.empty(0, np.uint64), *evaluation]), return_counts=True)
     shared = np.zeros(len(distinct), bool)
     for part in training if len(distinct) else ():

@@ -129,7 +129,7 @@ def data_digest(sets: Sequence[str], quotas: Sequence[int] = ()) -> str | None:
 
 
 def copy_images(one: CachedCorpus, root: Folder) -> None:
-    """Those of its examples, into another storage's cache."""
+    """Copies the images of its examples into another storage's cache."""
     for name in one.manifest.sets if one.manifest.tally.get("images") else ():
         for example, _ in ShardReader(_shard_set(one, name)).in_order():
             for image in example[0].images:
@@ -145,7 +145,7 @@ def _groups(config: Config, keys: Sequence[str]) -> list[list[Corpus]]:
 def _origins(
     config: Config, group: list[Corpus], recipe: Recipe, executor: Executor, *, remember: bool
 ) -> tuple[list[Corpus], list[Origin]]:
-    """With the corpora, which now know their images. Without `remember` it writes nothing."""
+    """The corpora with their images, and each one's cache key. Without `remember` it writes nothing."""
     root = cache_in(config.storage)
     contents = [FileHashes(root, one.files).digest(executor, remember=remember) for one in group]
     rows = [transformed_digest(corpus, executor) for corpus in group]

@@ -53,7 +53,7 @@ class Excerpt:
         self.share_read = 1.0
 
     def batches(self) -> Iterator[Examples]:
-        """In file order. Call it once."""
+        """Yields the examples in file order. Call it once."""
         is_empty = True
         for batch in self._blocks() if self._recipe.join_text else self._rows():
             self._examples_left -= len(batch)
@@ -127,7 +127,7 @@ def training_examples(
     most: int | None = None,
     shown: int | None = None,
 ) -> Iterator[Previewed]:
-    """In file order, and at most `most` of each weighted source. A source's notices follow its examples.
+    """The examples in file order, at most `most` of each weighted source, which its notices follow.
 
     The notices are those of `prepare`, about the rows that were read. As many are read for evaluation.
     Images are slow to read, so with them it may end soon after the examples that are `shown`.

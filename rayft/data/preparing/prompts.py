@@ -36,7 +36,7 @@ _Found = tuple[int, int, dict[str, Any]]  # a prompt's file, position and fields
 def eval_prompts(
     config: Config, vocabulary: Vocabulary, data: PreparedData, most: int | None = None
 ) -> list[Prompt]:
-    """One for each evaluation row that has a prompt, in order, and at most `most` for each named set."""
+    """The prompt of each evaluation row that has one, in order, and at most `most` for each named set."""
     encoder = encoder_for(recipe_for(config.data, vocabulary, objective_of(config).examples))
     by_set: dict[str | None, list[Prompt]] = {}
     for shards in data.eval:

@@ -125,7 +125,7 @@ def _check_type(field: pa.Field) -> None:
 
 
 def _extensions(field: pa.Field) -> Iterator[str]:
-    """At any depth. The name of one that this process does not know is in the metadata."""
+    """The names of a field's extension types, at any depth. One that is unknown here is in the metadata."""
     if name := (field.metadata or {}).get(b"ARROW:extension:name"):
         yield name.decode(errors="replace")
     kind = field.type
@@ -166,7 +166,7 @@ def _one_row(table: pa.Table) -> dict[str, Any]:
 
 
 def _decoder(kind: pa.DataType) -> _Decoder | None:
-    """None where Arrow's own value is right."""
+    """What turns a value of that type into JSON's, or None where Arrow's own value is right."""
     if isinstance(kind, pa.JsonType):  # what `datasets` makes of values that differ in type
         return parse_json
     if isinstance(kind, pa.BaseExtensionType):  # a tensor comes as an array

@@ -212,7 +212,7 @@ def why_nothing_fits(names: list[str], mapping: Columns, kind: ExampleKind) -> s
 
 
 def _likely_pair(names: list[str]) -> tuple[str, str]:
-    """Only where the names leave no doubt: a wrong guess would be trained on."""
+    """The prompt's and the answer's column, if their names leave no doubt. A wrong guess would be learned."""
     usable = [name for name in names if not _METADATA.fullmatch(folded(name))]
     answers = [name for name in usable if looks_like(name, "text") == "completion"]
     if len(usable) == 2 and len(answers) == 1 and all(re.fullmatch(r"[\w.-]{1,40}", name) for name in usable):

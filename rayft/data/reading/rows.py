@@ -58,7 +58,7 @@ def has_lost_null(value: Any) -> bool:
 
 
 def plain_data(value: Any) -> Any:
-    """With lists for tuples and arrays, Python's numbers for NumPy's, and a PIL image's bytes."""
+    """The value with lists for tuples and arrays, Python's numbers for NumPy's, and a PIL image's bytes."""
     if isinstance(value, PIL.Image.Image):
         try:
             return {"bytes": file_of(value)}

@@ -245,7 +245,7 @@ def _split_and_slice(source: Source, key: str) -> tuple[str | None, str | None]:
 
 
 def sliced(spelling: str, rows: int) -> range:
-    """As `datasets` rounds it."""
+    """The rows that a slice such as [:20%] takes, as `datasets` rounds it."""
     from datasets import ReadInstruction
 
     (chosen,) = ReadInstruction.from_spec(f"all{spelling}").to_absolute({"all": rows})
@@ -346,7 +346,7 @@ def hub_dataset(source: Source, key: str) -> Any:
 
 
 def _python_file(source: Source, given: FromPython, options: ReadOptions, key: str) -> SourceFile:
-    """It has no stamp, so it is read again at each start."""
+    """Data from Python as a file. It has no stamp, so it is read again at each start."""
     data, library, here = given.value, dataset_library(given.value), ImageFolder(str(Path.cwd()))
     if isinstance(data, Mapping):
         data = data[_choose_split([str(name) for name in data], source, key)]
@@ -372,7 +372,7 @@ def _dataset_batches(dataset: Any) -> Iterator[pa.RecordBatch]:
 
 
 def _ray_records(dataset: Any, key: str) -> Callable[[], Iterator[str | BadRow]]:
-    """It is executed once and in order, so that the rows that are hashed are those that are tokenized."""
+    """Reads a Ray dataset. It runs once and in order, so the rows that are hashed are those tokenized."""
 
     @functools.cache
     def materialized() -> Any:

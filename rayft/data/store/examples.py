@@ -38,7 +38,7 @@ def sizes(entries: np.ndarray) -> np.ndarray:
 
 
 def prompt_as_row(prompt: Prompt) -> tuple[list[int], list[int]]:
-    """Its ids after a mark. In the place of labels comes the rest, as JSON of four characters to a number."""
+    """A prompt as stored: a mark and its ids, and as labels the rest in JSON, four characters to a number."""
     text = json.dumps([prompt.content, prompt.answer, prompt.columns])
     return [_PROMPT_MARK, *prompt.ids], np.frombuffer(
         f"{text}   ".encode(), TOKEN, -(-len(text) // 4)
@@ -52,7 +52,7 @@ def images_as_row(images: Sequence[Image]) -> np.ndarray:
 
 
 def image_name(digest: str) -> str:
-    """Its file in `<storage>/.shards`, which all corpora share."""
+    """An image's file in `<storage>/.shards`, which all corpora share."""
     return f"images/{digest[:2]}/{digest}"
 
 
@@ -68,7 +68,7 @@ def with_images(example: Example, images: tuple[Image, ...]) -> Example:
 def as_example(
     stored: np.ndarray, inputs: int, place: str = "", set_name: str | None = None, root: str = ""
 ) -> Example:
-    """Its images come without their bytes, which are under `root`."""
+    """The example in those stored numbers. Its images come without their bytes, which are under `root`."""
     if stored[-1] == _IMAGES_MARK:
         end = len(stored) - 2 - _HASH_PIECES * int(stored[-2])
         hashes = stored[end:-2].astype(_HASH_PIECE).reshape(-1, _HASH_PIECES)

@@ -72,7 +72,7 @@ class PreparedData:
 
     @property
     def train_tokens(self) -> int:
-        """In an epoch; for a weighted mixture, in an average one."""
+        """The tokens in an epoch; for a weighted mixture, in an average one."""
         pairs = zip(self.train, self.quotas, strict=True)
         return sum(shards.tokens * quota // shards.examples for shards, quota in pairs)
 

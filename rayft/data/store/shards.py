@@ -116,7 +116,7 @@ def read_prompts(sets: Iterable[ShardSet]) -> Iterator[np.ndarray]:
 
 
 def written_set(cache: Folder, name: str, shards: Sequence[Shard]) -> Written:
-    """Its digest runs through the shards in order, so it is taken from their indexes once all are there."""
+    """Describes a set of shards once all are there, since its digest runs through their indexes in order."""
     examples, tokens = sum(shard.examples for shard in shards), sum(shard.tokens for shard in shards)
     digest = hashlib.sha256()
     for entries in ShardReader(ShardSet(cache.uri, name, examples, tokens, ())).indexes():

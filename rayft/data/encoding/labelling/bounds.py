@@ -146,7 +146,7 @@ class Bounds:
 def answer_by_prefix(
     template: ChatTemplate, dialect: Dialect, conversation: Conversation, index: int, text: str
 ) -> Answer:
-    """For a template that marks disturb, such as one that writes a message's length."""
+    """Finds an answer without marks, which disturb a template that writes a message's length, say."""
     messages, tools = conversation.messages, conversation.tools
     prompt = dialect.render(messages[:index], tools, prompt=True)
     through = dialect.render(messages[: index + 1], tools).rstrip()

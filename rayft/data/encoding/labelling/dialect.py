@@ -125,7 +125,7 @@ def _linked(messages: list[Message], *, short: bool) -> list[Message]:
 
 
 def _described(tool: Any) -> Any:
-    """With the fields that a schema may leave out and a template may count on."""
+    """The tool with the fields that a schema may leave out and a template may count on."""
     if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
         return tool
     parameters = function.get("parameters") or _NO_PARAMETERS

@@ -28,7 +28,7 @@ class Labelled:
     losses: Losses = field(default_factory=set)
 
     def lost(self) -> set[str]:
-        """As keys of the tally's wording. Of an answer that is only context, a prompt would lose the same."""
+        """The remarks on what the template left out. A prompt would also lose that of an unlearned answer."""
         kinds = {what for index, what in self.losses if what in ("name", "schema") or index in self.spans}
         return {f"lost_{what.removeprefix('inline_')}" for what in kinds}
 
@@ -118,7 +118,7 @@ class Labeller:
         return Labelled(whole, {index: answer.spans for index, answer in answers.items()}, losses)
 
     def _frame_of(self, roles: tuple[str, ...]) -> _Frame | None:
-        """None unless the template writes each of these messages once, in order."""
+        """The template's text around such messages. None unless it writes each of them once, in order."""
         messages = stand_ins(*roles)
         try:
             text = self.template.render(messages)
