@@ -4,6 +4,7 @@
 
 A two-layer Llama trains on random tokens, or SmolLM2-135M on the example tickets, on two one-CPU nodes. The
 four kinds of fault take turns. A lost or drained node is replaced at once, as an autoscaler would in time.
+A worker is frozen by SIGSTOP, which its node can see. A deadlock takes at least 5 s longer to notice.
 
 It reports two shares. Goodput, as in `rayft status`, is the time spent in steps that stand. Useful work also
 counts the missing node's work as lost, which here is half of the cluster's. One worker is faster than two for

@@ -13,7 +13,7 @@ from typing import Literal
 # The limit, the use, and how memory.stat begins its names, in versions 1 and 2.
 _FILES = (("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"), ("memory.max", "memory.current", ""))
 
-ProcessState = Literal["idle", "running", "starved"]
+ProcessState = Literal["idle", "running", "starved", "stopped"]
 _STATE_WINDOW_S = 2.0
 
 
@@ -68,12 +68,13 @@ def usable_cores() -> int:
 class SchedulerMeter:
     """What a process did lately, by the times that Linux has run its threads and made them wait for a core.
 
-    It is idle if it wanted a core for less than half of the time, as a stopped or deadlocked one does, and
-    starved if it waited for longer than it ran. On other systems every process is idle.
+    It is idle if it wanted a core for less than half of the time, as a deadlocked one does, and starved if
+    it waited for longer than it ran. It is stopped while a signal holds it, but not while a debugger or a
+    profiler does. On other systems every process is idle.
     """
 
     def __init__(self, pid: int) -> None:
-        self._threads = Path(f"/proc/{pid}/task")
+        self._threads, self._status = Path(f"/proc/{pid}/task"), Path(f"/proc/{pid}/status")
         self._state: ProcessState = "idle"
         self._read_at, self._times = time.monotonic(), self._read()
 
@@ -86,7 +87,13 @@ class SchedulerMeter:
             )
             wanted_a_core = ran_s + waited_s > elapsed_s / 2
             self._state = "idle" if not wanted_a_core else "starved" if waited_s > ran_s else "running"
-        return self._state
+        return "stopped" if self._is_stopped() else self._state
+
+    def _is_stopped(self) -> bool:
+        try:
+            return b"\nState:\tT" in self._status.read_bytes()
+        except OSError:
+            return False
 
     def _read(self) -> dict[str, tuple[int, int]]:
         times = {}

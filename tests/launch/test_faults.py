@@ -97,7 +97,7 @@ def test_each_failure_is_recorded_once_with_its_true_cause(story):
         ("killed", [0], story.killed),
         ("node was lost", [1, 2], story.removed),
         ("message relay", [], story.control),
-        ("A worker did not respond", [1], story.frozen),
+        ("a signal had stopped its process", [1], story.frozen),
     ]
     assert len(failures) == len(expected)
     for failure, (words, ranks, recovery) in zip(failures, expected, strict=True):

@@ -36,17 +36,21 @@ def test_full_temporary_folders_are_named(monkeypatch):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel keeps no such times")  # noqa: PTH110
-def test_a_process_that_waits_for_a_core_is_told_from_a_stopped_one(monkeypatch):
+def test_a_process_that_waits_for_a_core_is_told_from_a_stopped_and_a_sleeping_one(monkeypatch):
     monkeypatch.setattr("rayft.host._STATE_WINDOW_S", 0.3)
     spinners = [psutil.Popen([sys.executable, "-S", "-c", "while True: pass"]) for _ in range(4)]
+    sleeper = psutil.Popen(["sleep", "60"])
     try:
         for spinner in spinners:
             spinner.cpu_affinity([min(os.sched_getaffinity(0))])
-        meter = SchedulerMeter(spinners[0].pid)
+        meter, of_sleeper = SchedulerMeter(spinners[0].pid), SchedulerMeter(sleeper.pid)
         wait_until(lambda: meter.state() == "starved", "starvation", patience_s=10)
         spinners[0].suspend()
-        wait_until(lambda: meter.state() == "idle", "the stop to show", patience_s=10)
+        wait_until(lambda: meter.state() == "stopped", "the stop to show", patience_s=10)
+        spinners[0].resume()
+        wait_until(lambda: meter.state() == "starved", "it to go on", patience_s=10)
+        wait_until(lambda: of_sleeper.state() == "idle", "the sleep to show", patience_s=10)
     finally:
-        for spinner in spinners:
-            spinner.kill()
-            spinner.wait()
+        for process in (*spinners, sleeper):
+            process.kill()
+            process.wait()

@@ -70,7 +70,7 @@ class HangDetector:
         if slowest is not None:
             limit = min(max(_LEAST_SILENCE_S, 3 * slowest), LONGEST_SILENCE_S)
         frozen = [
-            Failure(rank, "frozen", f"A worker did not respond for {passed:.0f} s.", heartbeat.step)
+            Failure(rank, "frozen", _frozen_text(passed, self._silences[rank].state), heartbeat.step)
             for rank, heartbeat in heartbeats.items()
             if heartbeat.activity != "done" and (passed := self._silences[rank].passed_limit(limit))
         ]
@@ -194,6 +194,11 @@ class WorkerGroup:
                     if one.node_id == node.seen.id and one.pid in seen.dead and one.rank not in self.ended
                 ]
         return found
+
+
+def _frozen_text(limit_s: float, state: ProcessState) -> str:
+    why = ": a signal had stopped its process" if state == "stopped" else ""
+    return f"A worker did not respond for {limit_s:.0f} s{why}."
 
 
 def _report_age_s(node: Node) -> float:

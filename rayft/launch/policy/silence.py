@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from rayft.host import ProcessState
 
 LONGEST_SILENCE_S = 120.0
+# A stopped process cannot go on by itself. This outlasts the little that counts of a pause of the whole job.
+_STOPPED_S = 3.0
 
 
 @dataclass
@@ -23,21 +25,21 @@ class Silence:
     def __init__(self, patience: Patience) -> None:
         self._patience = patience
         self._silent_s = self._starved_s = 0.0
-        self._state: ProcessState = "idle"
+        self.state: ProcessState = "idle"
 
     def hear(self, silent_s: float, state: ProcessState) -> None:
         if silent_s < self._silent_s:  # it ended by itself, so the like of it is no fault
             self._patience.lengthen(self._silent_s - self._starved_s)
             self._starved_s = 0.0
-        self._silent_s, self._state = silent_s, state
+        self._silent_s, self.state = silent_s, state
         if state == "starved":
             self._starved_s = silent_s
 
     def passed_limit(self, usual_s: float) -> float | None:
         """Return the limit that the silence has passed, if any."""
-        limit = max(usual_s, self._patience.seconds)
+        limit = max(_STOPPED_S if self.state == "stopped" else usual_s, self._patience.seconds)
         if self._silent_s - self._starved_s > limit:
-            if self._state == "running":  # its work may only have needed longer, and will again
+            if self.state == "running":  # its work may only have needed longer, and will again
                 self._patience.lengthen(limit)
             return limit
         return LONGEST_SILENCE_S if self._silent_s > max(limit, LONGEST_SILENCE_S) else None

@@ -165,6 +165,13 @@ def test_silence_counts_only_from_when_a_worker_last_waited_for_a_core_but_not_f
     assert [starved_until(last) for last in (0, 40, 999)] == [9, 49, 121]
 
 
+def test_a_stopped_worker_is_given_up_sooner_however_slow_its_steps_unless_one_has_come_back_before():
+    assert seconds_until_frozen(watch_with_steps(20), lambda _: "idle") == 61
+    assert seconds_until_frozen(watch := watch_with_steps(20), lambda _: "stopped") == 4
+    assert not judged(watch, {0: LastHeartbeat(0.1, 0, 9, "step")})
+    assert seconds_until_frozen(watch, lambda _: "stopped") == 9
+
+
 def test_the_last_report_of_a_busy_node_that_has_hung_does_not_keep_excusing_its_workers():
     roster, report = Roster(lambda _: None), NodeReport(None, {}, states={77: "starved"})
     group = WorkerGroup(1, {"a": 1}, {"a": "a"}, 0, watch_with_steps(1), 0.0, [Worker(0, "a", 77)])

@@ -156,7 +156,10 @@ class SimulatedCluster:
                     if not process.is_alive:
                         dead[process.pid] = DeadWorker(process.error_output)
             starved = [one.pid for one in machine.processes if machine.is_overloaded and not one.is_frozen]
-            seen.report = NodeReport(watch, dead, states=dict.fromkeys(starved, "starved"))
+            # Every other frozen process was stopped by a signal, and the rest are deadlocked.
+            stopped = [one.pid for one in machine.processes if one.is_frozen and one.pid % 2]
+            states = dict.fromkeys(starved, "starved") | dict.fromkeys(stopped, "stopped")
+            seen.report = NodeReport(watch, dead, states=states)
             if seen.ready is None and now >= agent.ready_at:
                 unfit = SetupError(f"Node {machine.name}: storage: it does not see what the driver wrote.")
                 seen.ready = NodeReady(8, None, False, MEMORY_BYTES) if machine.is_mounted else unfit

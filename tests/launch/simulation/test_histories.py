@@ -100,9 +100,10 @@ def test_an_overloaded_node_neither_fails_nor_is_left_out():
 
 def test_a_recoverys_phases_add_up_and_show_what_was_slow():
     recoveries = [event for event in played_with(faults.worker_freezes) if isinstance(event, Recovered)]
-    assert recoveries
+    assert {"a signal" in event.cause for event in recoveries} == {True, False}
     for event in recoveries:
         assert sum(event.phases.values()) == pytest.approx(event.seconds)
         assert min(event.phases.values()) >= 0
-        assert event.phases["noticing"] > 7
+        noticing_s = event.phases["noticing"]
+        assert 2 < noticing_s < 7 if "a signal" in event.cause else noticing_s > 7
         assert event.phases["loading"] == pytest.approx(LOADING_S, abs=1)
