@@ -17,7 +17,7 @@ from rayft.engine import loop
 from rayft.engine.job import Job
 from rayft.engine.loading import load
 from rayft.engine.ranks import Ranks
-from rayft.engine.startup_check.kernels import kept as kept_check
+from rayft.engine.startup_check import kept as kept_check
 from rayft.errors import ModelError
 from rayft.models.forward.wrapper import ModelWrapper
 from tests.support.plain_loop import assert_same_steps
