@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 _WIDEST_CURVE = 80
 _CURVE_HEIGHT = 8
 _LONGEST_LIST = 8
-_LABEL_WIDTH = 13
 _WIDEST_SETTING = 32
 _BLANK = 0x2800  # the first braille character; each holds two dots by four
 _DOT_BITS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # by row, then column
@@ -55,13 +54,14 @@ def _report(run: str, as_json: bool) -> str:
 def summary_text(
     summary: "RunSummary", losses: Sequence[tuple[int, float]], *, now: float, width: int, ascii_only: bool
 ) -> str:
-    lines = [
-        f"{'' if index else label:<{_LABEL_WIDTH}}{line}"
+    rows = [
+        ("" if index else label, line)
         for label, texts in _rows(summary, now)
         for index, line in enumerate(texts)
     ]
+    table = aligned(rows, indent="")
     curve = draw_curve(losses, width, _CURVE_HEIGHT, ascii_only=ascii_only)
-    return "\n".join([*lines, "", *curve] if curve else lines)
+    return "\n".join([table, "", *curve]) if curve else table
 
 
 def _rows(summary: "RunSummary", now: float) -> Iterator[tuple[str, list[str]]]:

@@ -39,8 +39,8 @@ from rayft.storage.folder import Folder
 from rayft.tracking.console.quiet import quiet_libraries
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log import history
-from rayft.tracking.log.events import End, Event, Notice, Start
-from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.log.events import End, Event, LogLine, Notice, Start
+from rayft.tracking.log.runlog import RunLog
 
 
 def finish(run: Location) -> Result:

@@ -20,8 +20,8 @@ from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 from rayft.storage.tensors import Renamed, WeightSource
 from rayft.tracking.log import history
-from rayft.tracking.log.events import End
-from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.log.events import End, LogLine
+from rayft.tracking.log.runlog import RunLog
 
 _STEP_IN_CARD = re.compile(rb"^\| Step \| (\d+) of ", re.MULTILINE)
 StepChoice = int | Literal["best"] | None

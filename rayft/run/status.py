@@ -20,8 +20,8 @@ from rayft.storage.location import open_folder
 from rayft.tracking.backends.mlflow.address import read_link
 from rayft.tracking.log import history
 from rayft.tracking.log.digest import Digest, StepTotals
-from rayft.tracking.log.events import Event, Failed, Recovered, Start, Waiting, Workers
-from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.log.events import Event, Failed, LogLine, Recovered, Start, Waiting, Workers
+from rayft.tracking.log.runlog import RunLog
 
 _MOST_SUGGESTIONS = 10
 _NOT_COMPARED = ("name", "storage", "k8s", "mlflow", "wandb", "tensorboard", RECORD_KEY)
@@ -87,7 +87,7 @@ class RunSummary:
 
 
 def summarise(folder: Folder, digest: Digest, *, driver: str | None, now: float) -> RunSummary:
-    steps, events = digest.steps.recent, digest.standing.events
+    steps, events = digest.steps.recent, digest.current.events
     start, end = history.last_event(events, Start), history.ending(events)
     state, cause = _state(steps, events, live=driver is not None)
     total_steps = start.total_steps if start else None

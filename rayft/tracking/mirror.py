@@ -20,15 +20,13 @@ from typing import IO
 from rayft.config.sections import Config
 from rayft.errors import RayftError, SetupError
 from rayft.process import python_running
-from rayft.storage.checkpoint_paths import manifest_name
 from rayft.storage.folder import Folder
 from rayft.text import printable, without_secrets
-from rayft.tracking.backends.mlflow.address import MlflowLink, is_server, read_link, tracking_uri, write_link
+from rayft.tracking.backends.mlflow.address import MlflowLink, read_link, tracking_uri, write_link
 from rayft.tracking.backends.protocol import BACKENDS, DatasetUsed, ResultFiles, RunInfo
 from rayft.tracking.console.terminal import Console
-from rayft.tracking.log import history
-from rayft.tracking.log.events import End, Event, Saved, Start, Workers
-from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.log.events import End, Event, LogLine, Start
+from rayft.tracking.log.runlog import RunLog
 
 CLOSE_WAIT_S = 60.0
 INTERRUPTED_CLOSE_WAIT_S = 15.0
@@ -103,7 +101,7 @@ class Mirror:
         self._process: _Process | None = None
         self._problems: dict[str, str | None] = {}  # by backend
         self._link = MlflowLink(info.mlflow_uri) if info.mlflow_uri else None
-        self._link_shown: str | None = None
+        self._registered: str | None = None
         self._usage: dict[str, dict[str, float]] = {}
         self._attempt_began = self._was_interrupted = False
         if not info.mlflow_uri:
@@ -120,12 +118,7 @@ class Mirror:
     def event(self, event: Event) -> None:
         self._was_interrupted |= isinstance(event, End) and event.state == "interrupted"
         self._attempt_began |= isinstance(event, Start)
-        message: LogLine = {"events": [event.as_line()], "training": self._attempt_began}
-        if isinstance(event, Saved):  # now, because retention may remove it before MLflow is reachable
-            message["manifests"] = [(event.step, self._read_artifact(manifest_name(event.step)))]
-        if isinstance(event, Start | Workers):  # each follows a rewrite of the file
-            message["config_text"] = self._read_artifact("config.yaml")
-        self._send(message)
+        self._send({"events": [event.as_line()], "training": self._attempt_began})
 
     def cut_back(self, step: int) -> None:
         self._send({"cut_back": step})
@@ -136,11 +129,11 @@ class Mirror:
             self._usage[node] = usage
             self._send({"usage": {node: usage}})
 
-    def where_to_look(self) -> str | None:
-        """Where a person sees the run in MLflow."""
+    def places(self) -> list[tuple[str, str]]:
+        """Where a person finds the run in MLflow, and its result in the registry, each with a label."""
         self._take_replies()
-        self._link_shown = self._link.where_to_look() if self._link else None
-        return self._link_shown
+        places = {"MLflow": self._link and self._link.where_to_look(), "Registry": self._registered}
+        return [(label, place) for label, place in places.items() if place]
 
     def tick(self) -> None:
         self._take_replies()
@@ -171,30 +164,13 @@ class Mirror:
             for name in self._backends:
                 self._console.warn(f"{self._title(name)} is off, because its process did not start: {error}")
             return
-        events = self._log.events()
-        kept = [checkpoint.step for checkpoint in history.kept_checkpoints(events)]
         self._send({"backends": self._backends, "info": dataclasses.asdict(self._info)})
-        self._send(
-            {
-                "steps": self._log.steps(),
-                "events": [event.as_line() for event in events],
-                "training": self._attempt_began,
-                "manifests": [(step, self._read_artifact(manifest_name(step))) for step in kept],
-                "config_text": self._read_artifact("config.yaml"),
-            }
-        )
+        events = [event.as_line() for event in self._log.events()]
+        self._send({"steps": self._log.steps(), "events": events, "training": self._attempt_began})
 
     def _send(self, message: LogLine) -> None:
         if self._process:
             self._process.send(message)
-
-    def _read_artifact(self, name: str) -> str | None:
-        if "mlflow" not in self._backends:  # no other takes files
-            return None
-        try:
-            return without_secrets(self._folder.read(name).decode(errors="replace"))
-        except (OSError, RayftError):
-            return None
 
     def _take_replies(self) -> None:
         while self._process and (reply := self._process.reply(timeout_s=0)):
@@ -206,6 +182,7 @@ class Mirror:
             with contextlib.suppress(OSError, RayftError):
                 if read_link(self._folder) != self._link:
                     write_link(self._folder, self._link)
+        self._registered = reply.get("registered", self._registered)
         if "notice" in reply:
             self._console.say(reply["notice"])
         if "warning" in reply:
@@ -261,9 +238,6 @@ class Mirror:
                     f"{self._title(name)} does not have the whole run: {problem}. Nothing is lost: "
                     "run the same command again to deliver the rest."
                 )
-        is_on_server = is_server(self._info.mlflow_uri) and not self._problems.get("mlflow")
-        if is_on_server and self._link and self._link_shown != self._link.where_to_look():
-            self._console.say(f"MLflow: {self._link.where_to_look()}")
 
     def _title(self, name: str) -> str:
         return f"MLflow at {self._info.mlflow_uri}" if name == "mlflow" else BACKENDS[name].title

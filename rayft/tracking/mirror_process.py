@@ -16,7 +16,7 @@ import time
 from rayft.text import in_one_line
 from rayft.tracking.backends.protocol import BACKENDS, BackendEntry, Backlog, Reply, RunInfo, TrackingBackend
 from rayft.tracking.log import history
-from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.log.events import LogLine
 
 _DELIVERY_INTERVAL_S = 2.0
 _importing = threading.Lock()  # two threads that import one library may each see half of it
@@ -55,8 +55,7 @@ def follow(entry: BackendEntry, info: RunInfo, inbox: Inbox, reply: Reply) -> No
         _receive(inbox, backlog, wait_s)
         try:
             if backend is None:
-                backend = _open(entry, info, reply)
-                backlog.rewind()
+                backend, backlog.steps_taken = _open(entry, info, reply), 0
                 _receive(inbox, backlog, wait_s=0)  # opening takes seconds
             backend.deliver(backlog)
             problem, wait_s = None, _DELIVERY_INTERVAL_S
@@ -79,7 +78,7 @@ def _receive(inbox: Inbox, backlog: Backlog, wait_s: float) -> None:
         except queue.Empty:
             return
         backlog.add(message)
-        if "events" in message and history.stopping(backlog.standing.events):
+        if "events" in message and history.stopping(backlog.current.events):
             deadline = 0  # SIGKILL may follow within seconds
 
 

@@ -13,8 +13,8 @@ from rayft.tracking.backends.protocol import DatasetUsed, ResultFiles
 from rayft.tracking.console.display import TrainingDisplay
 from rayft.tracking.console.quiet import users_code
 from rayft.tracking.console.terminal import Console
-from rayft.tracking.log.events import End, Event
-from rayft.tracking.log.runlog import LogLine, RunLog
+from rayft.tracking.log.events import End, Event, LogLine
+from rayft.tracking.log.runlog import RunLog
 from rayft.tracking.mirror import Mirror, optional_backends, run_info
 
 Callback = Callable[[LogLine], object]
@@ -49,7 +49,7 @@ class Tracker:
         info = run_info(config, folder, run_id, parameters, datasets)
         self._mirror = Mirror(info, optional_backends(config), folder, self.log, console, results)
         self._first_step_began: float | None = None
-        self._standing_steps: list[tuple[int, float]] = []  # with the seconds that each took
+        self._kept_steps: list[tuple[int, float]] = []  # with the seconds that each took
 
     def step(self, metrics: LogLine) -> BaseException | None:
         """Returns what `on_step` raised at this step."""
@@ -57,7 +57,7 @@ class Tracker:
         if self._first_step_began is None:
             self._first_step_began = time.monotonic() - seconds
         self._forget_steps_after(step - 1)
-        self._standing_steps.append((step, seconds))
+        self._kept_steps.append((step, seconds))
         # `on_step` finds its line in the log, unless it adds to lines: replacing one rewrites the file.
         stored = None if self.on_step.own else self.log.add_step(metrics)
         had_raised = self.on_step.raised is not None
@@ -71,7 +71,9 @@ class Tracker:
         event = self.log.add_event(event)
         self._mirror.event(event)
         if isinstance(event, End):
-            self._display.end(event, self.log.steps(), self.log.events(), self._mirror.where_to_look())
+            self._display.end(event, self.log.steps(), self.log.events())
+            if event.state != "finished":  # else `close` is yet to register the result
+                self._display.summarise(self._mirror.places())
         else:
             self._display.event(event)
 
@@ -95,10 +97,10 @@ class Tracker:
         self._display.tick()
 
     def goodput(self) -> float | None:
-        """The share of the time since this driver's first step began that went into steps that stand."""
+        """The share of the time since this driver's first step began that went into steps that were kept."""
         if self._first_step_began is None or (elapsed := time.monotonic() - self._first_step_began) <= 0:
             return None
-        return min(sum(seconds for _, seconds in self._standing_steps) / elapsed, 1.0)
+        return min(sum(seconds for _, seconds in self._kept_steps) / elapsed, 1.0)
 
     def close(self) -> None:
         """Leave the logs whole, and wait a bounded time for the mirror. Warns of what it could not store."""
@@ -108,16 +110,20 @@ class Tracker:
         except (SetupError, StorageOutageError) as error:
             self._console.warn(str(error))
         finally:
-            self._mirror.close()
+            try:
+                self._mirror.close()
+            finally:
+                self._display.summarise(self._mirror.places())
 
     def abandon(self) -> None:
         """Stop without writing or waiting, in place of `close`: for a driver that has lost its lease."""
         self._console.close()
         self._mirror.abandon()
+        self._display.summarise([])
 
     def _forget_steps_after(self, step: int) -> None:
-        while self._standing_steps and self._standing_steps[-1][0] > step:
-            self._standing_steps.pop()
+        while self._kept_steps and self._kept_steps[-1][0] > step:
+            self._kept_steps.pop()
 
 
 class OnStep:

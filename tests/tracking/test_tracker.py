@@ -4,11 +4,13 @@ import io
 import json
 import os
 import shlex
+import sys
 import time
 
 import numpy as np
 import pytest
 
+from rayft.config.loading import config_from_arguments
 from rayft.errors import ConfigError, SetupError
 from rayft.storage.location import LocalFolder
 from rayft.tracking.backends.mlflow import address
@@ -126,9 +128,28 @@ def test_a_pause_shows_its_last_step_its_checkpoint_and_how_to_go_on(tracker, st
         assert part in output
 
 
+@pytest.mark.parametrize("extra", ["name=x", "mlflow.uri=https://me:sesame@host", "data.prefix=a\nb"])
+def test_a_pause_prints_the_command_that_goes_on_if_it_can_be_shown(
+    tracker, tmp_path, monkeypatch, capsys, extra
+):
+    (file := tmp_path / "my run.yaml").write_text(
+        "model: {name: a}\ndata: {train: b}\ntrain: {stop_after_step: 1}"
+    )
+    monkeypatch.setattr(sys, "argv", ["/bin/rayft", "train", str(file), "train.stop_after_step=2", extra])
+    end(tracker(), "paused", 2)
+    hint = capsys.readouterr().out.partition("Next")[2].splitlines()[0].strip()
+    if extra.startswith("name="):
+        program, command, *arguments = shlex.split(hint)
+        config = config_from_arguments(arguments)
+        assert (program, command, config.name, config.train.stop_after_step) == ("rayft", "train", "x", None)
+    else:
+        assert hint == "to continue, run the same training command with train.stop_after_step=null"
+
+
 def test_the_next_command_can_be_pasted_into_a_shell(tracker, tmp_path, capsys):
     folder = LocalFolder(tmp_path / "it's $HOME [red]")
-    end(tracker(folder=folder), "finished", 6, final=f"{folder}/final")
+    end(driver := tracker(folder=folder), "finished", 6, final=f"{folder}/final")
+    driver.close()
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "generate" in line)
     assert shlex.split(line)[1:5] == ["rayft", "generate", folder.uri, "--prompt"]
 

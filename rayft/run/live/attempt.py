@@ -28,8 +28,7 @@ from rayft.storage.folder import Folder
 from rayft.text import without_secrets
 from rayft.tracking.console.terminal import Console
 from rayft.tracking.log import history
-from rayft.tracking.log.events import End, EndState, Finishing, Notice, Start
-from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.log.events import End, EndState, Finishing, LogLine, Notice, Start
 from rayft.tracking.tracker import Callback, Tracker
 from rayft.user_code import UserFunction
 

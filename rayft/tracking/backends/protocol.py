@@ -5,13 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from rayft.tracking.log.digest import StandingEvents
-from rayft.tracking.log.events import Event, event_from
-from rayft.tracking.log.history import SavedCheckpoint, checkpoint_after
-from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.log.digest import CurrentEvents
+from rayft.tracking.log.events import Event, LogLine, event_from
 
 Reply = Callable[[LogLine], None]
-"""Sends the driver a `notice` or a `warning` to show, MLflow's `link`, or `upload_s` to wait longer."""
+"""Tells the driver a `notice`, a `warning`, MLflow's `link`, what is `registered`, or `upload_s` to wait."""
 _STEPS_OF_TRAINING_SAMPLES = 200
 
 
@@ -93,14 +91,9 @@ class Backlog:
     steps: list[tuple[int, str]] = field(default_factory=list)
     """Each with its line as text, which takes a fraction of a dict's memory."""
     steps_taken: int = 0
-    manifests: dict[int, str | None] = field(default_factory=dict)
-    checkpoints: dict[int, SavedCheckpoint] = field(default_factory=dict)
-    changes: dict[int, float] = field(default_factory=dict)
-    """By step, when a checkpoint was last saved, removed or found damaged, until that is delivered."""
     events: list[Event] = field(default_factory=list)
-    standing: StandingEvents = field(default_factory=StandingEvents)
+    current: CurrentEvents = field(default_factory=CurrentEvents)
     samples: list[LogLine] = field(default_factory=list)
-    config_text: str | None = None
     usage: dict[str, dict[str, float]] = field(default_factory=dict)
     """By node, its latest figures, until they are delivered."""
     results: list[ResultFiles] = field(default_factory=list)
@@ -112,7 +105,6 @@ class Backlog:
     def add(self, message: LogLine) -> None:
         if "cut_back" in message:
             self._cut_back(message["cut_back"])
-        self.manifests.update(message.get("manifests", []))
         for step in message.get("steps", []):
             self.steps.append((step["step"], json.dumps(step)))
             self.samples += [{"step": step["step"], **row} for row in step.get("samples", [])]
@@ -124,15 +116,8 @@ class Backlog:
                 if row["step"] > since or not str(row.get("set")).startswith("train/")
             ]
         events = [event_from(line) for line in message.get("events", [])]
-        for event in events:
-            if changed := checkpoint_after(event, self.checkpoints):
-                self.checkpoints[changed.step], self.changes[changed.step] = changed, event.time
-        for step in self.manifests.keys() & self.checkpoints.keys() if events else ():
-            if self.checkpoints[step].state == "deleted":
-                del self.manifests[step]
         self.events += events
-        self.standing.add(events)
-        self.config_text = message.get("config_text") or self.config_text
+        self.current.add(events)
         self.usage |= message.get("usage", {})
         self.results = [ResultFiles(*one) for one in message.get("results", [])]
         self.training = message.get("training", self.training)
@@ -142,13 +127,6 @@ class Backlog:
         """The steps that are new since the last call. A step that was redone comes again."""
         new, self.steps_taken = self.steps[self.steps_taken :], len(self.steps)
         return [json.loads(line) for _, line in new]
-
-    def rewind(self) -> None:
-        """Make the whole run new again."""
-        self.steps_taken = 0
-        for event in self.events:
-            if changed := checkpoint_after(event, self.checkpoints):
-                self.changes[changed.step] = event.time
 
     def _cut_back(self, step: int) -> None:
         while self.steps and self.steps[-1][0] > step:

@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rayft.storage.location import open_folder
 from rayft.tracking.backends.protocol import Backlog, Reply, RunInfo, scalars
-from rayft.tracking.log.runlog import LogLine
+from rayft.tracking.log.events import LogLine
 
 _FILE = re.compile(r"events\.out\.tfevents\.\d+\.rayft")
 _STEPS_PER_FILE = 2000  # an object store takes the whole file again with each change

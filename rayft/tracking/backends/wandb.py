@@ -44,7 +44,7 @@ class WandbBackend:
                 self._run.log({**scalars(line), "_timestamp": line["time"]}, step=line["step"], commit=True)
                 self._last_step = line["step"]
         if backlog.closing:
-            self._finish(history.ending(backlog.standing.events))
+            self._finish(history.ending(backlog.current.events))
 
     def _finish(self, end: End | None) -> None:
         if end:

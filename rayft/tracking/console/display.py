@@ -1,12 +1,15 @@
 """What the console shows of a run while it trains and when it ends."""
 
 import math
+import os
 import shlex
+import sys
 import time
 from pathlib import Path
 
 from rayft.best_metric import is_evaluated, is_rewarded
 from rayft.storage.folder import Folder
+from rayft.text import aligned, printable
 from rayft.tracking.console import wording
 from rayft.tracking.console.terminal import PLAIN_INTERVAL_S, Console
 from rayft.tracking.log import history
@@ -15,16 +18,18 @@ from rayft.tracking.log.events import (
     End,
     Event,
     Failed,
+    LogLine,
     MemoryBackoff,
     Saved,
     Waiting,
     Workers,
 )
-from rayft.tracking.log.runlog import LogLine
 
 _REDRAW_INTERVAL_S = 0.1
 _SAVE_LINE_INTERVAL_S = 60.0
 _WARNINGS = (Failed, CheckpointDamaged, MemoryBackoff)
+
+Rows = list[tuple[str, str]]
 
 
 class TrainingDisplay:
@@ -34,6 +39,8 @@ class TrainingDisplay:
         self._step_shown_at = self._save_shown_at = -math.inf
         self._step_unshown = False
         self._last_waiting: str | None = None
+        self._unsaid: tuple[str, Rows, Rows] | None = None  # the summary's headline, outcome and advice
+        self._places_said: Rows = []
 
     def step(self, metrics: LogLine) -> None:
         self._recent = history.recent_steps([*self._recent, metrics])
@@ -59,12 +66,26 @@ class TrainingDisplay:
             self._save_shown_at = time.monotonic()
         (self._console.warn if isinstance(event, _WARNINGS) else self._console.say)(line)
 
-    def end(self, end: End, steps: list[LogLine], events: list[Event], mlflow: str | None) -> None:
+    def end(self, end: End, steps: list[LogLine], events: list[Event]) -> None:
+        """Prepare the summary, which `summarise` prints."""
         if not self._console.is_terminal:
             self._show_step(always=True)
         self._step_unshown = False
         self._console.close()
-        self._console.say("\n".join(["", *self._closing_lines(end, steps, events, mlflow)]))
+        headline = f"{end.state.capitalize()} at step {end.step} of {self._total_steps}"
+        # The cause of a failure or an interruption follows in full, as the error.
+        cause = "" if end.state in ("failed", "interrupted") else wording.first_line(end.cause)
+        headline += f": {cause}." if cause else "."
+        self._unsaid = headline, _outcome(end, steps, events), _advice(end, self._folder)
+
+    def summarise(self, places: Rows) -> None:
+        """Print the summary with those places in MLflow. After that, print only places that are new."""
+        if self._unsaid:
+            headline, outcome, advice = self._unsaid
+            self._console.say(f"\n{headline}\n{aligned([*outcome, *places, *advice])}")
+        elif new := [place for place in places if place not in self._places_said]:
+            self._console.say("\n".join(f"{label}: {place}" for label, place in new))
+        self._unsaid, self._places_said = None, places
 
     def _show_step(self, *, always: bool) -> None:
         interval = _REDRAW_INTERVAL_S if self._console.is_terminal else PLAIN_INTERVAL_S
@@ -88,39 +109,46 @@ class TrainingDisplay:
             self._console.say("  ".join([label, *parts]))
         self._console.bar(label, metrics["step"] / max(self._total_steps, 1), "  ".join(parts))
 
-    def _closing_lines(
-        self, end: End, steps: list[LogLine], events: list[Event], mlflow: str | None
-    ) -> list[str]:
-        run = shlex.quote(_short_location(self._folder.uri))
-        headline = f"{end.state.capitalize()} at step {end.step} of {self._total_steps}"
-        # The cause of a failure or an interruption follows in full, as the error.
-        cause = "" if end.state in ("failed", "interrupted") else wording.first_line(end.cause)
-        rows = []
-        if sampled := list(filter(is_rewarded, steps)):
-            rows.append(("Sampled", f"reward {_from_first_to_last(sampled, 'reward')}"))
-        elif steps:
-            rows.append(("Loss", _loss_summary(steps)))
-        if rewarded := [step for step in steps if "eval_reward" in step]:
-            rows.append(("Reward", _from_first_to_last(rewarded, "eval_reward")))
-        if end.time_to_target_s is not None:
-            rows.append(("Target", f"reached in {wording.duration(end.time_to_target_s)}"))
-        if end.goodput is not None:
-            rows.append(("Goodput", f"{end.goodput:.0%} of the time was spent on useful training"))
-        kept = history.kept_checkpoints(events)
-        if end.final:
-            rows.append(("Result", _short_location(end.final)))
-        elif kept:
-            rows.append(("Saved", _short_location(kept[-1].uri)))
-        if mlflow:
-            rows.append(("MLflow", mlflow))
-        if end.state == "finished":
-            rows += [
-                ("Next", f"rayft generate {run} --prompt 'Your text'"),
-                ("", f"rayft export {run} merged-model --merge"),
-            ]
-        else:
-            rows += [("Next", wording.HOW_TO_CONTINUE[end.state]), ("", f"rayft status {run}")]
-        return [f"{headline}: {cause}." if cause else f"{headline}.", *(f"  {k:<9}{v}" for k, v in rows)]
+
+def _outcome(end: End, steps: list[LogLine], events: list[Event]) -> Rows:
+    rows = []
+    if sampled := list(filter(is_rewarded, steps)):
+        rows.append(("Sampled", f"reward {_from_first_to_last(sampled, 'reward')}"))
+    elif steps:
+        rows.append(("Loss", _loss_summary(steps)))
+    if rewarded := [step for step in steps if "eval_reward" in step]:
+        rows.append(("Reward", _from_first_to_last(rewarded, "eval_reward")))
+    if end.time_to_target_s is not None:
+        rows.append(("Target", f"reached in {wording.duration(end.time_to_target_s)}"))
+    if end.goodput is not None:
+        rows.append(("Goodput", f"{end.goodput:.0%} of the time was spent on useful training"))
+    kept = history.kept_checkpoints(events)
+    if end.final:
+        rows.append(("Result", _short_location(end.final)))
+    elif kept:
+        rows.append(("Saved", _short_location(kept[-1].uri)))
+    return rows
+
+
+def _advice(end: End, folder: Folder) -> Rows:
+    run = shlex.quote(_short_location(folder.uri))
+    if end.state == "finished":
+        return [
+            ("Next", f"rayft generate {run} --prompt 'Your text'"),
+            ("", f"rayft export {run} merged-model --merge"),
+        ]
+    command = end.state == "paused" and _command_without_the_pause()
+    return [("Next", command or wording.HOW_TO_CONTINUE[end.state]), ("", f"rayft status {run}")]
+
+
+def _command_without_the_pause() -> str | None:
+    """This process's `rayft train` command, if it has one that can be shown as it was typed."""
+    is_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ  # which has to be submitted again
+    if is_job or (Path(sys.argv[0]).name, *sys.argv[1:2]) != ("rayft", "train"):
+        return None
+    words = [word for word in sys.argv[1:] if not word.startswith("train.stop_after_step=")]
+    command = shlex.join(["rayft", *words, "train.stop_after_step=null"])
+    return command if command.isprintable() and printable(command) == command else None
 
 
 def _from_first_to_last(steps: list[LogLine], key: str) -> str:

@@ -12,14 +12,20 @@ from typing import Any
 
 from rayft.best_metric import USUAL_METRIC, cost_of, is_evaluated, is_rewarded, metric_of
 from rayft.storage.folder import Folder
-from rayft.tracking.log.events import CheckpointDamaged, CheckpointRemoved, Event, Saved, Start, event_from
+from rayft.tracking.log.events import (
+    CheckpointDamaged,
+    CheckpointRemoved,
+    Event,
+    LogLine,
+    Saved,
+    Start,
+    event_from,
+)
+from rayft.tracking.log.history import RECENT_STEPS, last_event
 
 DIGEST = "digest.json"
-RECENT_STEPS = 50
 _FORMAT = 3
 _MOST_POINTS = 1024
-
-LogLine = dict[str, Any]
 
 
 @dataclass
@@ -101,7 +107,7 @@ class StepTotals:
 
 
 @dataclass
-class StandingEvents:
+class CurrentEvents:
     """The events, without those about checkpoints that are gone. The latest event is always among them."""
 
     position: Position = field(default_factory=Position)
@@ -120,14 +126,18 @@ class StandingEvents:
 @dataclass
 class Digest:
     steps: StepTotals = field(default_factory=StepTotals)
-    standing: StandingEvents = field(default_factory=StandingEvents)
+    current: CurrentEvents = field(default_factory=CurrentEvents)
+
+    @property
+    def start(self) -> Start | None:
+        return last_event(self.current.events, Start)
 
     def write(self, folder: Folder) -> None:
         content = {
             "format": _FORMAT,
             "steps": dataclasses.asdict(self.steps),
-            "events": [event.as_line() for event in self.standing.events],
-            "events_position": dataclasses.asdict(self.standing.position),
+            "events": [event.as_line() for event in self.current.events],
+            "events_position": dataclasses.asdict(self.current.position),
         }
         folder.write(DIGEST, json.dumps(content).encode() + b"\n")
 
@@ -139,7 +149,7 @@ def stored_digest(folder: Folder) -> Digest:
         if content["format"] == _FORMAT:
             steps = StepTotals(**{**content["steps"], "position": Position(**content["steps"]["position"])})
             events = [event_from(line) for line in content["events"]]
-            return Digest(steps, StandingEvents(Position(**content["events_position"]), events))
+            return Digest(steps, CurrentEvents(Position(**content["events_position"]), events))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         pass
     return Digest()

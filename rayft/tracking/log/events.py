@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+LogLine = dict[str, Any]
 EndState = Literal["finished", "paused", "interrupted", "failed"]
 
 
@@ -14,7 +15,7 @@ class Event:
     time: float = field(default_factory=time.time)
     cause: str = ""
 
-    def as_line(self) -> dict[str, Any]:
+    def as_line(self) -> LogLine:
         return {"event": self.kind, **dataclasses.asdict(self)}
 
 
@@ -151,7 +152,7 @@ class End(Event):
     time_to_target_s: float | None = None
     declared: bool = False  # finished by `rayft.Stop` or `rayft finish`, and not by the config
 
-    def as_line(self) -> dict[str, Any]:
+    def as_line(self) -> LogLine:
         line = super().as_line()
         if self.time_to_target_s is None:
             del line["time_to_target_s"]
@@ -165,7 +166,7 @@ class End(Event):
 _KINDS = {kind.kind: kind for kind in Event.__subclasses__()}
 
 
-def event_from(line: dict[str, Any]) -> Event:
+def event_from(line: LogLine) -> Event:
     """A later release may add kinds and fields. Its kinds come back as a bare Event."""
     kind = _KINDS.get(line["event"], Event)
     return kind(**{item.name: line[item.name] for item in dataclasses.fields(kind) if item.name in line})

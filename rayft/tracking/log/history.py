@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from rayft.tracking.log.digest import RECENT_STEPS
 from rayft.tracking.log.events import (
     CheckpointDamaged,
     CheckpointRemoved,
     End,
     Event,
     Finishing,
+    LogLine,
     Saved,
     Start,
     Stopping,
 )
-from rayft.tracking.log.runlog import LogLine
 
+RECENT_STEPS = 50
 _Kind = TypeVar("_Kind", bound=Event)
 
 

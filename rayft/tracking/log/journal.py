@@ -15,6 +15,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from rayft.storage.folder import Folder
+from rayft.tracking.log.events import LogLine
 
 MOST_SEGMENTS = 32
 FEW_LINES = 2000  # about a megabyte
@@ -24,14 +25,40 @@ _SEGMENT_NAME = re.compile(r"(\d{9})-(\d+)")
 _READ_ATTEMPTS = 8
 
 
-def read_lines(folder: Folder, name: str) -> list[bytes]:
-    """The whole lines, each with its newline. Safe beside a live writer."""
-    return [line for line in _stored_lines(folder, name) if _is_whole(line)]
+def read_lines(folder: Folder, name: str, index: int = 0, offset: int = 0, line: bytes = b"") -> list[bytes]:
+    """The lines from `index` on, which was `line` and began at byte `offset`. Safe beside a live writer.
+
+    Each has its newline. They are not checked, so one may be torn.
+    """
+    lines: list[bytes] = []
+    segments = _segment_names(folder, name)
+    contents: dict[str, list[bytes]] = {}  # kept between attempts, so that a slow reader catches up
+    for _ in range(_READ_ATTEMPTS):
+        covering = (at for at, segment in enumerate(segments) if _first_line(segment) <= index)
+        needed = segments[max(covering, default=0) :]
+        for segment in needed:
+            with contextlib.suppress(FileNotFoundError):  # replaced meanwhile, which the next listing shows
+                if segment not in contents:
+                    contents[segment] = _segment_lines(_segment_folder(folder, name), segment, index, line)
+        try:
+            lines = _read_from(folder, name, offset).splitlines(keepends=True)
+        except FileNotFoundError:
+            lines = []
+        for segment in filter(contents.__contains__, needed):
+            lines[max(_first_line(segment) - index, 0) :] = contents[segment]
+        listed_before, segments = segments, _segment_names(folder, name)
+        if segments == listed_before:
+            break
+    return lines
 
 
-def lines_from(folder: Folder, name: str, index: int, offset: int, line: bytes = b"") -> list[bytes]:
-    """The lines from `index` on, which was `line` and began at byte `offset`. Unchecked: one may be torn."""
-    return _stored_lines(folder, name, index, offset, line)
+def parsed(line: bytes) -> LogLine | None:
+    """None for a line that a kill has torn."""
+    try:
+        values = json.loads(line)
+    except ValueError:
+        return None
+    return values if isinstance(values, dict) and line.endswith(b"\n") else None
 
 
 def open_journal(folder: Folder, name: str) -> "Journal":
@@ -44,8 +71,8 @@ class Journal(ABC):
 
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder, self._name = folder, name
-        stored = _stored_lines(folder, name)
-        self.lines = [line for line in stored if _is_whole(line)]
+        stored = read_lines(folder, name)
+        self.lines = [line for line in stored if parsed(line) is not None]
         self._first_unwritten: int | None = None if self.lines == stored else 0
         self._segments = _segment_names(folder, name)
 
@@ -152,31 +179,6 @@ def _segment_names(folder: Folder, name: str) -> list[str]:
     return [child for child in _segment_folder(folder, name).children() if _SEGMENT_NAME.fullmatch(child)]
 
 
-def _stored_lines(
-    folder: Folder, name: str, index: int = 0, offset: int = 0, line: bytes = b""
-) -> list[bytes]:
-    lines: list[bytes] = []
-    segments = _segment_names(folder, name)
-    contents: dict[str, list[bytes]] = {}  # kept between attempts, so that a slow reader catches up
-    for _ in range(_READ_ATTEMPTS):
-        covering = (at for at, segment in enumerate(segments) if _first_line(segment) <= index)
-        needed = segments[max(covering, default=0) :]
-        for segment in needed:
-            with contextlib.suppress(FileNotFoundError):  # replaced meanwhile, which the next listing shows
-                if segment not in contents:
-                    contents[segment] = _segment_lines(_segment_folder(folder, name), segment, index, line)
-        try:
-            lines = _read_from(folder, name, offset).splitlines(keepends=True)
-        except FileNotFoundError:
-            lines = []
-        for segment in filter(contents.__contains__, needed):
-            lines[max(_first_line(segment) - index, 0) :] = contents[segment]
-        listed_before, segments = segments, _segment_names(folder, name)
-        if segments == listed_before:
-            break
-    return lines
-
-
 def _segment_lines(folder: Folder, segment: str, index: int, line: bytes) -> list[bytes]:
     """Those from `index` on. A merged segment may be long, so `line` is looked for from its end."""
     skipped = max(index - _first_line(segment), 0)
@@ -198,10 +200,3 @@ def _read_from(folder: Folder, name: str, offset: int) -> bytes:
     with folder.open_read(name) as file:
         file.seek(offset)
         return file.read()
-
-
-def _is_whole(line: bytes) -> bool:
-    try:
-        return line.endswith(b"\n") and isinstance(json.loads(line), dict)
-    except ValueError:
-        return False

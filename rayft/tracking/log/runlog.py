@@ -10,16 +10,14 @@ from typing import Any
 from rayft.errors import InputError, RayftError, SetupError, StorageOutageError
 from rayft.storage.folder import Folder
 from rayft.text import without_secrets
-from rayft.tracking.log.digest import Digest, Position, StandingEvents, StepTotals, stored_digest
-from rayft.tracking.log.events import Event, Saved, Start, event_from
-from rayft.tracking.log.journal import Journal, lines_from, open_journal, read_lines
+from rayft.tracking.log.digest import CurrentEvents, Digest, Position, StepTotals, stored_digest
+from rayft.tracking.log.events import Event, LogLine, Saved, event_from
+from rayft.tracking.log.journal import Journal, open_journal, parsed, read_lines
 
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 SEGMENT_INTERVAL_S = 5.0
 LINES_PER_DIGEST = 1000
-
-LogLine = dict[str, Any]
 
 
 class RunLog:
@@ -81,17 +79,17 @@ class RunLog:
     def digest(self) -> Digest:
         """Of all that is stored. It reads only what the stored digest does not cover."""
         digest = stored_digest(self._folder)
-        if (lines := self._stored_after(EVENTS, digest.standing.position)) is None:
-            digest.standing, lines = StandingEvents(), lines_from(self._folder, EVENTS, 0, 0)
-        digest.standing.add(map(event_from, _parsed(lines)))
+        if (lines := self._stored_after(EVENTS, digest.current.position)) is None:
+            digest.current, lines = CurrentEvents(), read_lines(self._folder, EVENTS)
+        digest.current.add(map(event_from, _parsed(lines)))
         if (lines := self._stored_after(METRICS, digest.steps.position)) is None:
-            digest.steps, lines = StepTotals(), lines_from(self._folder, METRICS, 0, 0)
-        digest.steps.add(_parsed(lines), _latest_start(digest))
+            digest.steps, lines = StepTotals(), read_lines(self._folder, METRICS)
+        digest.steps.add(_parsed(lines), digest.start)
         return digest
 
     def _stored_after(self, name: str, position: Position) -> list[bytes] | None:
         line = position.line.encode()
-        lines = lines_from(self._folder, name, position.index, position.offset, line) if line else []
+        lines = read_lines(self._folder, name, position.index, position.offset, line) if line else []
         return lines[1:] if lines[:1] == [line] else None
 
     def _store_digest(self) -> None:
@@ -103,13 +101,13 @@ class RunLog:
             return
         with contextlib.suppress(OSError, RayftError):  # readers do without
             digest = self._digest = self._digest or stored_digest(self._folder)
-            if not _holds(events, digest.standing.position):
-                digest.standing = StandingEvents()
+            if not _holds(events, digest.current.position):
+                digest.current = CurrentEvents()
             if not _holds(steps, digest.steps.position):
                 digest.steps = StepTotals()
-            digest.standing.add(map(event_from, self._covering(events, digest.standing.position, math.inf)))
-            saved = max((one.step for one in digest.standing.events if isinstance(one, Saved)), default=0)
-            digest.steps.add(self._covering(steps, digest.steps.position, saved), _latest_start(digest))
+            digest.current.add(map(event_from, self._covering(events, digest.current.position, math.inf)))
+            saved = max((one.step for one in digest.current.events if isinstance(one, Saved)), default=0)
+            digest.steps.add(self._covering(steps, digest.steps.position, saved), digest.start)
             if self._undigested >= LINES_PER_DIGEST:
                 digest.write(self._folder)
                 self._undigested = 0
@@ -124,7 +122,7 @@ class RunLog:
 
     def _lines(self, name: str) -> list[LogLine]:
         lines = self._journals[name].lines if name in self._journals else read_lines(self._folder, name)
-        return [json.loads(line) for line in lines]
+        return list(_parsed(lines))
 
     def _journal(self, name: str) -> Journal:
         if name not in self._journals:
@@ -164,18 +162,8 @@ def _holds(lines: list[bytes], position: Position) -> bool:
     return lines[position.index : position.index + 1] == [position.line.encode()]
 
 
-def _latest_start(digest: Digest) -> Start | None:
-    return next((event for event in reversed(digest.standing.events) if isinstance(event, Start)), None)
-
-
 def _parsed(lines: list[bytes]) -> Iterator[LogLine]:
-    for line in lines:
-        try:
-            values = json.loads(line)
-        except ValueError:  # torn by a kill
-            continue
-        if isinstance(values, dict) and line.endswith(b"\n"):
-            yield values
+    return filter(None, map(parsed, lines))
 
 
 def _storable(value: Any) -> Any:

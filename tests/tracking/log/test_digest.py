@@ -26,10 +26,10 @@ def assert_adds_up(folder):
     groups = [list(group) for _, group in itertools.groupby(steps, lambda step: step["workers"])]
     assert totals.spans == [[one[0]["step"], one[-1]["step"], one[0]["workers"]] for one in groups]
     assert totals.busy_s == sum(step["step_s"] for step in steps if start and step["time"] >= start.time)
-    standing = digest.standing.events
-    assert history.kept_checkpoints(standing) == history.kept_checkpoints(events)
-    assert [one for one in standing if type(one) is Failed] == [one for one in events if type(one) is Failed]
-    assert standing[-1:] == events[-1:]
+    current = digest.current.events
+    assert history.kept_checkpoints(current) == history.kept_checkpoints(events)
+    assert [one for one in current if type(one) is Failed] == [one for one in events if type(one) is Failed]
+    assert current[-1:] == events[-1:]
 
 
 @pytest.mark.parametrize("seed", range(6))

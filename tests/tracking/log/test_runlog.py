@@ -218,7 +218,7 @@ def test_a_long_log_costs_little_to_write_and_to_follow(monkeypatch):
     assert journal.read_lines(store.folder(), "log") == log.lines
     for index in range(0, 4000, 37):
         offset = sum(map(len, log.lines[:index]))
-        assert journal.lines_from(store.folder(), "log", index, offset, log.lines[index]) == log.lines[index:]
+        assert journal.read_lines(store.folder(), "log", index, offset, log.lines[index]) == log.lines[index:]
 
 
 @pytest.mark.parametrize("error", [StorageOutageError("no answer"), Interrupted("Stopped by SIGINT.")])

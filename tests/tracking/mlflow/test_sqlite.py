@@ -1,5 +1,6 @@
 """Against real sqlite stores, read back with MLflow's own client."""
 
+import io
 import json
 import os
 import shutil
@@ -19,6 +20,7 @@ from rayft.storage.location import LocalFolder
 from rayft.tracking.backends.mlflow.address import read_link
 from rayft.tracking.backends.mlflow.run import MlflowBackend
 from rayft.tracking.backends.protocol import Backlog, DatasetUsed, RunInfo
+from rayft.tracking.console.terminal import Console
 from rayft.tracking.log.events import (
     CheckpointDamaged,
     CheckpointRemoved,
@@ -94,6 +96,7 @@ def resumed(tmp_path_factory):
             tags={"team": "a", "notes": "https://me:sesame@host"},
             datasets=DATA,
             results=lambda: [result_in(folder, 6)],
+            console=Console(said := io.StringIO()),
         )
         start(tracker, 2)
         folder.write("config.yaml", b"precision: bf16")
@@ -112,7 +115,13 @@ def resumed(tmp_path_factory):
         tracker.close()
     client = client_of(storage)
     return SimpleNamespace(
-        storage=storage, work=work, folder=folder, children=children, client=client, run=only_run(client)
+        storage=storage,
+        work=work,
+        folder=folder,
+        children=children,
+        client=client,
+        run=only_run(client),
+        said=said.getvalue(),
     )
 
 
@@ -122,6 +131,11 @@ def test_a_killed_and_resumed_run_is_one_finished_run_with_each_steps_first_valu
     assert history(resumed.client, resumed.run, "loss") == losses
     assert history(resumed.client, resumed.run, "eval_loss") == [(3, 0.5), (6, 0.25)]
     assert read_link(resumed.folder).run_id == resumed.run.info.run_id
+
+
+def test_the_summary_names_the_registered_version(resumed):
+    summary = resumed.said.partition("Finished at step 6")[2].partition("Next")[0]
+    assert "Registry  models:/tickets/1, from step 6" in summary
 
 
 def test_a_killed_driver_leaves_no_process(resumed):
@@ -177,7 +191,8 @@ def test_the_same_command_again_adds_nothing(resumed, capsys):
     (description,) = artifacts.rglob("MLmodel")
     before, results = description.read_text(), [result_in(resumed.folder, 6)]
     new_tracker(resumed.storage, datasets=DATA, results=lambda: results, register_as="tickets").close()
-    assert capsys.readouterr().err == ""
+    output = capsys.readouterr()
+    assert (output.err, output.out.splitlines()[-1]) == ("", "Registry: models:/tickets/1, from step 6")
     (version,) = resumed.client.search_model_versions("name = 'tickets'")
     (model,) = resumed.client.search_logged_models([resumed.run.info.experiment_id])
     assert version.source == f"models:/{model.model_id}"

@@ -3,7 +3,6 @@
 import json
 import platform
 import posixpath
-import shutil
 import tempfile
 from importlib import metadata, resources
 from pathlib import Path
@@ -84,7 +83,10 @@ class ModelWriter:
                 if not self._is_bound(version) and result.uri != f"{self._info.folder}/final":
                     self._hand_over(version, result, versions[result.step])
             if position > max(have, default=-1):
-                self._create_version(name, result)
+                versions[result.step].append(self._create_version(name, result))
+        for last in results[-1:]:
+            number = max(int(one.version) for one in versions[last.step] if one.name == name)
+            self._reply({"registered": f"models:/{name}/{number}, from step {last.step}"})
 
     def _find_or_create(self, result: ResultFiles) -> LoggedModel:
         experiment_id = self._run.info.experiment_id
@@ -121,11 +123,9 @@ class ModelWriter:
         MLFLOW_HTTP_REQUEST_TIMEOUT.set(int(self._timeout_s + seconds))
         self._reply({"upload_s": seconds})
         with tempfile.TemporaryDirectory(prefix="rayft-mlflow-") as staging:
-            path = folder.local_path / name if folder.local_path else Path(staging, posixpath.basename(name))
-            if not folder.local_path:
-                with folder.open_read(name) as original, path.open("wb") as copy:
-                    shutil.copyfileobj(original, copy, 16 << 20)
-            store.log_artifact(str(path), posixpath.dirname(name) or None)
+            if (root := folder.local_path) is None:
+                LocalFolder(root := Path(staging)).copy_from(folder, name)
+            store.log_artifact(str(root / name), posixpath.dirname(name) or None)
 
     def _add_metrics(self, model: LoggedModel, step: int) -> None:
         """They go to the run as well, which skips only a value that it has with the very same time."""

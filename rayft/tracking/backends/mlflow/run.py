@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
@@ -15,15 +15,20 @@ from mlflow.system_metrics.metrics.cpu_monitor import CPUMonitor
 from mlflow.system_metrics.metrics.disk_monitor import DiskMonitor
 from mlflow.system_metrics.metrics.network_monitor import NetworkMonitor
 
+from rayft.config.loading import RECORD
+from rayft.errors import RayftError
 from rayft.storage.checkpoint_paths import CHECKPOINTS, checkpoint_name, manifest_name, steps_named
+from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
+from rayft.text import without_secrets
 from rayft.tracking.backends.mlflow.model import ModelWriter
 from rayft.tracking.backends.mlflow.store import find_or_create_run, open_client
 from rayft.tracking.backends.protocol import Backlog, Reply, ResultFiles, RunInfo, scalars
 from rayft.tracking.console import wording
 from rayft.tracking.log import history
-from rayft.tracking.log.events import CheckpointRemoved, End, Event, Failed, Saved, Workers
+from rayft.tracking.log.events import CheckpointRemoved, End, Event, Failed, LogLine, Saved, Start, Workers
 from rayft.tracking.log.history import SavedCheckpoint
-from rayft.tracking.log.runlog import EVENTS, LogLine
+from rayft.tracking.log.runlog import EVENTS
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "paused": "KILLED"}
 _EVENTS_TAG = "rayft.events_until"
@@ -50,15 +55,16 @@ class MlflowBackend:
         self._status: tuple[str, int | None] = (self._run.info.status, self._run.info.end_time)
         self._metrics = MetricWriter(self._client, self._run)
         self._described = False
-        self._config_text: str | None = None
-        self._folders: CheckpointFolders | None = None
+        self._folder = open_folder(info.folder)
+        self._checkpoints = CheckpointFolders(self._client, self._run, self._folder)
+        self._config_sent_after: list[Event] | None = None
         self._events_sent = 0
         self._samples: list[LogLine] = []
         self._refused: set[str] = set()
 
     def deliver(self, backlog: Backlog) -> None:
         """Metrics and state go first, so that trouble with the artifact store does not hold them up."""
-        end = history.ending(backlog.standing.events)
+        end = history.ending(backlog.current.events)
         if not self._described:
             self._write_parameters()
         self._metrics.write_steps(backlog.take_steps())
@@ -69,12 +75,10 @@ class MlflowBackend:
             self._metrics.sample_system()
         self._metrics.write_nodes(backlog.usage)
         backlog.usage.clear()
-        self._write_state(backlog.standing.events, end)
+        self._write_state(backlog.current.events, end)
         with self._unless_refused("the run's files"):
-            if backlog.config_text != self._config_text:
-                self._client.log_text(self.run_id, backlog.config_text, "config.yaml")
-                self._config_text = backlog.config_text
-            self._write_checkpoints(backlog)
+            self._write_config(backlog.current.events)
+            self._checkpoints.write(backlog.events)
             self._write_events(backlog)
             self._write_samples(backlog.samples)
         if not self._described and self._info.datasets:
@@ -85,11 +89,8 @@ class MlflowBackend:
 
     def _write_parameters(self) -> None:
         """A parameter cannot change, so one that differs in a later attempt is shown in a tag."""
-        logged, new, tags = (
-            self._run.data.params,
-            [],
-            {**self._info.tags, "rayft.folder": self._info.folder},
-        )
+        logged, new = self._run.data.params, []
+        tags = {**self._info.tags, "rayft.folder": self._info.folder}
         for name, text in self._info.parameters.items():
             key, value = re.sub(r"[^\w. -]|\.(?=\.)", "_", name)[:_LONGEST_KEY], text[:_LONGEST_VALUE]
             if key not in logged:
@@ -122,26 +123,20 @@ class MlflowBackend:
                 self._client.update_run(self.run_id, "RUNNING")
             self._status = state
 
-    def _write_checkpoints(self, backlog: Backlog) -> None:
-        if backlog.changes:
-            self._folders = self._folders or CheckpointFolders(
-                self._client,
-                self._run,
-                self._tags,
-                self._write_tags,
-                self._info.folder,
-                events_until=self._run.data.tags.get(_EVENTS_TAG, "0"),
-            )
-            self._folders.write(backlog)
+    def _write_config(self, events: list[Event]) -> None:
+        rewrites = [one for one in events if isinstance(one, Start | Workers)]  # each may follow one
+        if rewrites != self._config_sent_after and (text := _text_of(self._folder, RECORD)):
+            self._client.log_text(self.run_id, text, RECORD)
+            self._config_sent_after = rewrites
 
     def _write_events(self, backlog: Backlog) -> None:
         """An artifact cannot be added to. So a mere save is no reason to send the whole file again, and a
         long one waits until it has grown by a good part, or the attempt ends."""
-        standing, count = backlog.standing.events, len(backlog.events)
-        news = (one for one in reversed(standing) if not isinstance(one, Saved | CheckpointRemoved))
+        current, count = backlog.current.events, len(backlog.events)
+        news = (one for one in reversed(current) if not isinstance(one, Saved | CheckpointRemoved))
         if not (latest := next(news, None)) or repr(latest.time) == self._tags.get(_EVENTS_TAG):
             return
-        is_ending = backlog.closing or history.ending(standing) or history.stopping(standing)
+        is_ending = backlog.closing or history.ending(current) or history.stopping(current)
         if is_ending or count <= _FEW_EVENTS or count >= _GROWTH * self._events_sent:
             text = "".join(json.dumps(event.as_line()) + "\n" for event in backlog.events)
             self._client.log_text(self.run_id, text, EVENTS)
@@ -253,43 +248,59 @@ class MetricWriter:
 class CheckpointFolders:
     """A folder among the run's artifacts for each checkpoint that exists: its manifest and its location."""
 
-    def __init__(
-        self,
-        client: MlflowClient,
-        run: Run,
-        tags: Mapping[str, str],
-        write_tags: Callable[[dict[str, str]], None],
-        folder: str,
-        events_until: str,
-    ) -> None:
-        """`events_until` is as far as version 0.1 has delivered, if it began the run."""
-        self._client, self._run, self._write_tags = client, run.info, write_tags
-        self._folder = folder
-        listed = client.list_artifacts(run.info.run_id, CHECKPOINTS)
-        self._present = set(steps_named(one.path.rpartition("/")[2] for one in listed))
-        self._permanent = int(tags.get(_PERMANENT_TAG, max(self._present, default=0)))
-        self._delivered = float(tags.get(_CHECKPOINTS_TAG, events_until))
-        write_tags({_PERMANENT_TAG: str(self._permanent), _CHECKPOINTS_TAG: repr(self._delivered)})
+    def __init__(self, client: MlflowClient, run: Run, folder: Folder) -> None:
+        self._client, self._run_id, self._folder = client, run.info.run_id, folder
+        self._artifact_uri, self._tags = run.info.artifact_uri, run.data.tags
+        self._checkpoints: dict[int, SavedCheckpoint] = {}
+        self._changes: dict[int, float] = {}  # by step, the time of its latest event, until that is delivered
+        self._events_seen = 0
+        # Version 0.1 noted how far it had delivered only for the events.
+        self._delivered = float(self._tags.get(_CHECKPOINTS_TAG, self._tags.get(_EVENTS_TAG, 0)))
+        self._present: set[int] | None = None  # the steps that have a folder
+        self._permanent = 0
 
-    def write(self, backlog: Backlog) -> None:
-        for step, when in backlog.changes.items():
-            checkpoint = backlog.checkpoints[step]
+    def write(self, events: list[Event]) -> None:
+        for event in events[self._events_seen :]:
+            if changed := history.checkpoint_after(event, self._checkpoints):
+                self._checkpoints[changed.step], self._changes[changed.step] = changed, event.time
+        self._events_seen = len(events)
+        if not self._changes:
+            return
+        if self._present is None:
+            self._present = self._take_stock()
+        for step, when in self._changes.items():
+            checkpoint = self._checkpoints[step]
             is_stale = when > self._delivered and (step in self._present or checkpoint.state == "damaged")
             if checkpoint.state == "kept" or is_stale:
-                self._write_folder(checkpoint, backlog.manifests.get(step))
-        self._delivered = max([self._delivered, *backlog.changes.values()])
-        self._write_tags({_CHECKPOINTS_TAG: repr(self._delivered)})
-        backlog.changes.clear()
+                self._present.add(step)
+                self._write_folder(checkpoint)
+        self._delivered = max([self._delivered, *self._changes.values()])
+        self._client.set_tag(self._run_id, _CHECKPOINTS_TAG, repr(self._delivered))
+        self._changes.clear()
 
-    def _write_folder(self, checkpoint: SavedCheckpoint, manifest: str | None) -> None:
-        step, folder = checkpoint.step, checkpoint_name(checkpoint.step)
-        self._present.add(step)
-        if manifest:
-            self._client.log_text(self._run.run_id, manifest, manifest_name(step))
+    def _take_stock(self) -> set[int]:
+        """Returns the steps that have a folder, and notes which of them are to stay."""
+        listed = self._client.list_artifacts(self._run_id, CHECKPOINTS)
+        present = set(steps_named(one.path.rpartition("/")[2] for one in listed))
+        self._permanent = int(self._tags.get(_PERMANENT_TAG, max(present, default=0)))
+        self._client.set_tag(self._run_id, _PERMANENT_TAG, str(self._permanent))
+        self._client.set_tag(self._run_id, _CHECKPOINTS_TAG, repr(self._delivered))
+        return present
+
+    def _write_folder(self, checkpoint: SavedCheckpoint) -> None:
+        step, name = checkpoint.step, checkpoint_name(checkpoint.step)
+        if checkpoint.state == "kept" and (manifest := _text_of(self._folder, manifest_name(step))):
+            self._client.log_text(self._run_id, manifest, manifest_name(step))
         # Also before a deletion, which some stores refuse without saying so.
-        uri = f"{self._folder}/{folder}"  # the run may be a copy
-        location = dataclasses.asdict(checkpoint) | {"uri": uri}
-        self._client.log_dict(self._run.run_id, location, f"{folder}/location.json")
+        location = dataclasses.asdict(checkpoint) | {"uri": f"{self._folder}/{name}"}  # the run may be a copy
+        self._client.log_dict(self._run_id, location, f"{name}/location.json")
         if checkpoint.state == "deleted" and step > self._permanent:
             with contextlib.suppress(Exception):  # each kind of store has errors of its own
-                get_artifact_repository(self._run.artifact_uri).delete_artifacts(folder)
+                get_artifact_repository(self._artifact_uri).delete_artifacts(name)
+
+
+def _text_of(folder: Folder, name: str) -> str | None:
+    try:
+        return without_secrets(folder.read(name).decode(errors="replace"))
+    except (OSError, RayftError):
+        return None
