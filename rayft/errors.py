@@ -89,6 +89,13 @@ class Stop(Exception):
     """Raise it in `on_step` to finish the run at that step. Its text, if any, is recorded as the cause."""
 
 
+def refuse_a_later_format(place: object, kind: str, version: int, known: int) -> None:
+    if version > known:
+        raise SetupError(
+            f"{place} has {kind} format {version}, and this rayft reads up to {known}. Upgrade rayft."
+        )
+
+
 @contextlib.contextmanager
 def storage_errors(action: str) -> Iterator[None]:
     try:

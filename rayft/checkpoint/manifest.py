@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from rayft.errors import DamagedCheckpointError, SetupError
+from rayft.errors import DamagedCheckpointError, refuse_a_later_format
 
 FORMAT_VERSION = 3
 _ROUNDING = 1e-5  # of an evaluation loss: layouts differ by less in fp32
@@ -98,11 +98,8 @@ class CheckpointManifest:
     def decode(content: bytes, place: str) -> "CheckpointManifest":
         try:
             body = json.loads(content)
-            if body["format_version"] > FORMAT_VERSION and not _has_a_flipped_version(body):
-                raise SetupError(
-                    f"{place} has checkpoint format {body['format_version']}, and this rayft reads up to "
-                    f"{FORMAT_VERSION}. Upgrade rayft."
-                )
+            if not _has_a_flipped_version(body):
+                refuse_a_later_format(place, "checkpoint", body["format_version"], FORMAT_VERSION)
             whole = body.pop("sha256") == _checksum(body)
         except (ValueError, KeyError, TypeError):
             whole = False
@@ -122,7 +119,7 @@ class CheckpointManifest:
 
 
 def _has_a_flipped_version(body: dict[str, Any]) -> bool:
-    """Say whether one wrong bit has made this version look like a later one."""
+    """Say whether one wrong bit has made this version look like another."""
     mended = {**body, "format_version": FORMAT_VERSION}
     is_near = (body["format_version"] ^ FORMAT_VERSION).bit_count() == 1
     return bool(is_near and mended.pop("sha256", None) == _checksum(mended))

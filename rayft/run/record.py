@@ -10,7 +10,7 @@ import yaml
 from rayft.config.loading import RECORD, RECORD_KEY
 from rayft.config.sections import Config, total_steps
 from rayft.config.validation import flattened, plain, validated
-from rayft.errors import ConfigError, SetupError
+from rayft.errors import ConfigError, SetupError, refuse_a_later_format
 from rayft.run.migration import migrate
 from rayft.storage.folder import Folder
 from rayft.text import without_secrets
@@ -92,11 +92,7 @@ def read_record(run: Folder) -> RunRecord | None:
     try:
         values = yaml.safe_load(run.read(RECORD))
         resolved = values.pop(RECORD_KEY)
-        if resolved["format_version"] > FORMAT_VERSION:
-            raise SetupError(
-                f"{place} has run format {resolved['format_version']}, and this rayft reads up to "
-                f"{FORMAT_VERSION}. Upgrade rayft."
-            )
+        refuse_a_later_format(place, "run", resolved["format_version"], FORMAT_VERSION)
         migrate(values, resolved)
         known = {
             item.name: resolved[item.name] for item in dataclasses.fields(Resolved) if item.name in resolved

@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rayft.errors import SetupError
-from rayft.storage.checkpoint_paths import RESULTS, result_name, steps_named
+from rayft.errors import refuse_a_later_format
+from rayft.storage.checkpoint_paths import RESULTS, result_name, steps_named, storage_of
 from rayft.storage.folder import Folder
-from rayft.storage.hashing import FileHash, sha256_of
+from rayft.storage.hashing import FileHash, hash_notes, sha256_of
 from rayft.storage.location import open_folder
 
 FINAL = "final"
@@ -75,11 +75,7 @@ def read_result(folder: Folder) -> StoredResult | None:
     """The result in that folder, if it holds one and every file is there at its size."""
     try:
         content = json.loads(folder.read(RESULT_MANIFEST))
-        if (version := content.pop("format_version")) > FORMAT_VERSION:
-            raise SetupError(
-                f"{folder} has result format {version}, and this rayft reads up to {FORMAT_VERSION}. "
-                "Upgrade rayft."
-            )
+        refuse_a_later_format(folder, "result", content.pop("format_version"), FORMAT_VERSION)
         files = {name: FileHash(**file) for name, file in content.pop("files").items()}
         result = StoredResult(uri=folder.uri, files=files, **content)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
@@ -108,7 +104,7 @@ def resolve_final(location: str) -> str:
         run, _, name = uri.rpartition("/")
         listed = read_file_list(given) if name == FINAL else None
         if listed and (result := result_at(open_folder(run), listed.step)):
-            notes = open_folder(run.rpartition("/")[0] or "/") / ".hashes"
+            notes = hash_notes(storage_of(open_folder(run)))
             return result.uri if _is_copy(given, result, notes) else location
     return location
 
@@ -141,8 +137,7 @@ def read_file_list(folder: Folder) -> FileList | None:
     """The folder's list of files, or None if that is missing or unreadable."""
     try:
         content = json.loads(folder.read(FILE_LIST))
-        if content["format_version"] > _FILE_LIST_VERSION:
-            raise SetupError(f"{folder} was written by a later rayft. Upgrade rayft.")
+        refuse_a_later_format(folder, "file list", content["format_version"], _FILE_LIST_VERSION)
         return FileList(content["step"], content["files"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None

@@ -13,8 +13,9 @@ from rayft.models.opened import OpenedModel
 from rayft.run.inputs.content import Inputs, run_that_holds
 from rayft.run.lease import live_driver
 from rayft.run.record import RunRecord, read_record
+from rayft.run.results import FINAL
 from rayft.run.snapshot import Snapshot, StepChoice, choose_snapshot
-from rayft.storage.checkpoint_paths import manifest_name
+from rayft.storage.checkpoint_paths import manifest_name, storage_of
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 
@@ -37,7 +38,7 @@ class StoredRun:
 
     @property
     def final(self) -> Folder:
-        return self.folder / "final"
+        return self.folder / FINAL
 
     def snapshot(self, step: StepChoice, notice: Callable[[str], None]) -> Snapshot:
         with storage_errors(f"read {self.folder}"):
@@ -82,4 +83,4 @@ def _as_found(record: RunRecord, folder: Folder) -> Config:
                 model, name=Inputs(folder, record).model(model.name, with_tokenizer=False)
             )
     lora = config.lora and dataclasses.replace(config.lora, init_from=None)
-    return dataclasses.replace(config, storage=folder.uri.rpartition("/")[0] or "/", model=model, lora=lora)
+    return dataclasses.replace(config, storage=storage_of(folder), model=model, lora=lora)

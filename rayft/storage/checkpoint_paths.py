@@ -12,6 +12,11 @@ SAMPLES = "samples"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
 
+def storage_of(run: Folder) -> str:
+    """Return the storage in which the run's folder is now, whatever its record says."""
+    return run.uri.rpartition("/")[0] or "/"
+
+
 def checkpoint_name(step: int) -> str:
     """Return the step's folder, relative to the run's."""
     return f"{CHECKPOINTS}/step-{step:06d}"

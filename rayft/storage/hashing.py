@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 
 from rayft.errors import RayftError
 from rayft.storage.folder import Folder
+from rayft.storage.location import open_folder
 
 if TYPE_CHECKING:
     from rayft.storage.s3 import S3Folder
@@ -43,6 +44,11 @@ class _HashingStream:
     def write(self, content: bytes) -> int:
         self.digest.update(content)
         return self._file.write(content)
+
+
+def hash_notes(storage: str) -> Folder:
+    """Return where that storage remembers the hashes of large files."""
+    return open_folder(storage) / ".hashes"
 
 
 def sha256_of(folder: Folder, name: str, notes: Folder) -> str:

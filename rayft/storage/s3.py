@@ -115,7 +115,7 @@ class Bucket:
         return result
 
     def _repeated(self, path: str, action: Callable[[], T], patience_s: float, doubt_refusals: bool) -> T:
-        # Not tenacity, whose limit would count a long upload's first try, and whose jitter ranks would share.
+        # The patience counts from the first failure, which may come late in a long upload.
         deadline, pause_s = None, 0.25
         while True:
             try:

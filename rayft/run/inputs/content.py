@@ -28,9 +28,9 @@ from rayft.models.opened import OpenedModel
 from rayft.models.tensor_files import prior_files
 from rayft.run.record import RECORD, RunRecord
 from rayft.run.results import results_of
-from rayft.storage.checkpoint_paths import RESULTS
+from rayft.storage.checkpoint_paths import RESULTS, storage_of
 from rayft.storage.folder import Folder
-from rayft.storage.hashing import sha256_of, stamp_of
+from rayft.storage.hashing import hash_notes, sha256_of, stamp_of
 from rayft.storage.location import LocalFolder, open_folder
 
 MODEL, ADAPTER = "model.name", "lora.init_from"
@@ -91,15 +91,13 @@ def adapter_places(source: str) -> dict[str, Place]:
 
 
 def folder_and_name(place: Place) -> tuple[Folder, str]:
-    return (
-        (LocalFolder(place.parent), place.name)
-        if isinstance(place, Path)
-        else (cast(Folder, place[0]), place[1])
-    )
+    if isinstance(place, Path):
+        return LocalFolder(place.parent), place.name
+    return cast(Folder, place[0]), place[1]
 
 
 def _hashes(places: dict[str, Place], storage: str) -> Hashes:
-    notes = open_folder(storage) / ".hashes"
+    notes = hash_notes(storage)
     with ThreadPoolExecutor(_HASHED_AT_ONCE) as threads, storage_errors("read a model's files"):
         hashes = threads.map(lambda place: sha256_of(*folder_and_name(place), notes), places.values())
         return dict(zip(places, hashes, strict=True))
@@ -134,7 +132,7 @@ class Inputs:
 
     def __init__(self, run: Folder, record: RunRecord) -> None:
         self._run, self._config, self._resolved = run, record.config, record.resolved
-        self._storage = run.uri.rpartition("/")[0] or "/"
+        self._storage = storage_of(run)
 
     @property
     def _own_adapter(self) -> str | None:
@@ -205,9 +203,8 @@ class Inputs:
         for name in sorted({*recorded, *now}):
             counts = with_tokenizer or name.endswith(".safetensors") or name in (CONFIG, ADAPTER_CONFIG)
             if counts and recorded.get(name) != now.get(name):
-                return (
-                    f"{name} {'is gone' if name not in now else 'differs' if name in recorded else 'is new'}"
-                )
+                change = "is gone" if name not in now else "differs" if name in recorded else "is new"
+                return f"{name} {change}"
         return None
 
     def _located(self, key: str, given: str, began_with: str, with_tokenizer: bool) -> str:
@@ -226,11 +223,8 @@ class Inputs:
 
     def _copy(self, key: str) -> Folder:
         """The folder of a copy. It is named for its content, since inputs may change before step 1."""
-        return (
-            self._run
-            / INPUTS
-            / f"{'model' if key == MODEL else 'adapter'}-{json_digest(self._copied(key))[:8]}"
-        )
+        kind = "model" if key == MODEL else "adapter"
+        return self._run / INPUTS / f"{kind}-{json_digest(self._copied(key))[:8]}"
 
     def _copied(self, key: str) -> Hashes:
         hashes = self._resolved.files[key].items()

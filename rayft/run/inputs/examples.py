@@ -6,7 +6,6 @@ So neither a newer rayft, nor an edited or random transform, changes a run that 
 import contextlib
 import dataclasses
 import posixpath
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 
 from rayft.config.data import Source, listed, storable
@@ -33,6 +32,7 @@ from rayft.models.tokenizer import chat_template_text
 from rayft.run.inputs import unnamed_shards
 from rayft.run.inputs.vocabulary import end_ids_of
 from rayft.run.record import RunRecord
+from rayft.storage.checkpoint_paths import storage_of
 from rayft.storage.folder import Folder
 
 Say = Callable[[str], None]
@@ -173,7 +173,7 @@ class RunExamples:
         """This storage's, and those of where the run is and where it was, if they can be reached."""
         assert self._record
         yield self._root
-        storages = [self._run.uri.rpartition("/")[0] or "/", self._record.config.storage]
+        storages = [storage_of(self._run), self._record.config.storage]
         for storage in dict.fromkeys(storages):
             with contextlib.suppress(OSError, RayftError):
                 if storage != self._config.storage and cache_in(storage).children():
@@ -226,8 +226,7 @@ class RunExamples:
         if target.uri != one.folder.uri:
             copy_images(one, self._root)
             for name in sorted(one.folder.files(), key=lambda name: name == MANIFEST):
-                with one.folder.open_read(name) as source, target.open_write(name) as copy:
-                    shutil.copyfileobj(source, copy)
+                target.copy_from(one.folder, name)
         return dataclasses.replace(one, folder=target)
 
     def _own_notices(self, own: list[CachedCorpus]) -> list[str]:

@@ -50,9 +50,7 @@ def with_adapter_settings(config: Config) -> Config:
     if record and inherited.chat_template is None:
         inherited = dataclasses.replace(inherited, chat_template=_template_unlike_bases(source, inherited))
     _check_tokens_and_template(inherited, model, source, record)
-    if (
-        lora and lora.experts == "peft"
-    ):  # what PEFT chose shows in the adapter's tensors, which `auto` follows
+    if lora and lora.experts == "peft":  # what PEFT chose shows in the tensors, which `auto` follows
         lora = dataclasses.replace(lora, experts="auto")
     return dataclasses.replace(config, model=inherited, lora=_inheriting(config.lora, lora, _LORA_KEYS))
 
@@ -154,10 +152,8 @@ def _as_saved(source: str, base: ModelConfig) -> tuple[ModelConfig, LoraConfig]:
     rows = saved.get("trainable_token_indices") or {}
     ids = sorted({one for some in (rows.values() if isinstance(rows, dict) else [rows]) for one in some})
     whole = tuple(saved.get("modules_to_save") or ())
-    model, tokens = (
-        ModelConfig(name=str(saved.get("base_model_name_or_path")), revision=saved.get("revision")),
-        (),
-    )
+    model = ModelConfig(name=str(saved.get("base_model_name_or_path")), revision=saved.get("revision"))
+    tokens = ()
     if ids or _tokenizer_in(source):
         bases = load_tokenizer(plain)
         theirs = _tokenizer_in(source) or bases

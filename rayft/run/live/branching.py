@@ -26,7 +26,7 @@ _FREE = [*EXECUTION, "data", "train", "optimizer", "objective", "lora.dropout", 
 _FREE += ["rewards", "sampling"]
 _FREE += ["model.own_dropout", "model.precision", "model.chat_template", "model.template_arguments"]
 _FUSED_EXPERTS = re.compile(r"experts(\.base_layer)*\.lora_")
-_SMALL_SHARE = 0.25  # of `optimizer.lr`
+_LOW_RATE = 0.25  # of `optimizer.lr`
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,9 @@ class ParentRun:
             differences.append(f'objective.name: "{earlier.objective.name}" -> "{config.objective.name}"')
         if bool(adapter_of(config)) != bool(adapter_of(earlier)):
             differences.append(f"lora.init_from: {adapter_of(earlier)} -> {adapter_of(config)}")
-        if config.lora and earlier.lora and config.lora.dropout and not earlier.lora.dropout:
-            on_fused_experts = (_FUSED_EXPERTS.search(name) for name in self.manifest.parameters)
-            differences += ["lora.dropout: the adapters on its routed experts take none"] * any(
-                on_fused_experts
-            )
+        adds_dropout = config.lora and earlier.lora and config.lora.dropout and not earlier.lora.dropout
+        if adds_dropout and any(map(_FUSED_EXPERTS.search, self.manifest.parameters)):
+            differences.append("lora.dropout: the adapters on its routed experts take none")
         self._refuse(differences)
 
     def check_trains_the_same(self, skeleton: Skeleton) -> None:
@@ -101,7 +99,7 @@ class ParentRun:
         )
         is_parents = has_same_order and share == _share_of_rate(self.record, step + 1)
         is_warming_up = _share_of_rate(record, step + 2) > share and step + 1 < record.total_steps
-        if share >= _SMALL_SHARE or is_parents or is_warming_up:
+        if share >= _LOW_RATE or is_parents or is_warming_up:
             return notice
         others = "optimizer.warmup_fraction=null " * bool(optimizer.warmup_fraction)
         others += "optimizer.schedule=linear " * (optimizer.schedule == "step")

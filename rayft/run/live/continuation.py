@@ -30,7 +30,7 @@ _JUDGED_BY_TOTAL = ("train.epochs", "train.max_steps")
 _JUDGED_BY_CONTENT = (*LOCATION_KEYS, "lora.init_from", "objective.loss", "objective.teacher", "rewards")
 
 
-def carried_on(resolved: Resolved, stored: Resolved) -> Resolved:
+def with_history(resolved: Resolved, stored: Resolved) -> Resolved:
     """Adds to `resolved` what only the run's past can tell."""
     has_changed = stored.contents.get("data.eval") != resolved.contents.get("data.eval")
     is_comparable = stored.evaluation == resolved.evaluation
@@ -91,13 +91,11 @@ def check_contents(record: RunRecord, stored: RunRecord, place: str, mends_rewar
     before, now = stored.resolved.contents, record.resolved.contents
     free = {"data.eval", BEST_METRIC, *[REWARDS] * mends_rewards}
     changed = [key for key in before | now if before.get(key) != now.get(key) and key not in free]
-    _refuse(
-        place,
-        [
-            f"{key}: its content has changed, from {before.get(key) or 'none'} to {now.get(key) or 'none'}"
-            for key in changed
-        ],
-    )
+    lines = [
+        f"{key}: its content has changed, from {before.get(key) or 'none'} to {now.get(key) or 'none'}"
+        for key in changed
+    ]
+    _refuse(place, lines)
 
 
 def growth_notice(record: RunRecord, stored: RunRecord) -> str | None:

@@ -35,11 +35,11 @@ from rayft.run.inputs.teacher import (
 from rayft.run.inputs.vocabulary import vocabulary_for, with_data_defaults, with_lengths
 from rayft.run.live.branching import ParentRun, check_same_parent, open_parent
 from rayft.run.live.continuation import (
-    carried_on,
     check_contents,
     check_settings,
     evaluation_notice,
     growth_notice,
+    with_history,
 )
 from rayft.run.record import Resolved, RunRecord, read_record
 from rayft.storage.checkpoint_paths import begun_steps, committed_steps, sampled_steps
@@ -69,35 +69,23 @@ class Opening:
             config = _with_template_text(config)
         self.folder = folder = open_folder(config.storage) / config.name
         self.parent: ParentRun | None = None  # until its checkpoint is this run's
-        given, stored, home = config, earlier_record(folder), folder
+        stored, home = earlier_record(folder), folder
         self.loss, self._loss_digest = checked_loss(config)
         self.rewards = checked_rewards(config)
-        if stored:
-            given = with_absolute_paths(config, input_paths(stored))
-            config = _with_template_text(inheriting(given, stored))
-            check_settings(config, stored, folder.uri)
-            check_same_parent(config, stored, folder)
-        elif config.train.branch_from:
+        if stored is None and config.train.branch_from:
             self.parent = open_parent(config.train.branch_from, folder)
             if until_copied is not None:  # now, since the checks below may download a model
                 until_copied.enter_context(self.parent.held())
             stored, home = self.parent.record, self.parent.run
-            given = with_absolute_paths(config, input_paths(stored))
-            config = with_teacher_pinned(inheriting(given, stored))
-            self.parent.check_settings(config)
-        else:
-            config = with_defaults(config)
-        if stored:  # first, since the base may have moved with the run that holds it
-            base = Inputs(home, stored).model(config.model.name, with_tokenizer=True)
-            config = with_inputs(config, base, adapter_of(config))
-        # Pinned to a commit and to the template's text, the record outlives a moved branch or file.
-        model = dataclasses.replace(config.model, revision=hub_commit(config.model))
-        config = _with_template_text(dataclasses.replace(config, model=model))
-        adapter = adapter_of(config)
+        given = with_absolute_paths(config, input_paths(stored)) if stored else config
         if stored:
-            config = with_inputs(config, base, adapter and Inputs(home, stored).adapter(adapter))
+            config = self._following(stored, given)
+            adapter = adapter_of(config)
+            config = _pinned(_with_inputs_found(config, Inputs(home, stored)))
             config = with_lengths(config, OpenedModel(config.model)) if self.parent else config
         else:
+            config = _pinned(with_defaults(config))
+            adapter = adapter_of(config)
             config = with_data_defaults(config, OpenedModel(config.model))
         self.model = OpenedModel(config.model)
         _check_evaluation(config)
@@ -123,6 +111,18 @@ class Opening:
             config, data=storable(config.data), objective=objective, rewards=rewards
         )
         self._samples, self._hashes = samples_of(self._as_given), hashes_of(self._as_given)
+
+    def _following(self, stored: RunRecord, given: Config) -> Config:
+        """The config with what it inherits from its own record or its parent's, if it may differ so."""
+        config = inheriting(given, stored)
+        if self.parent:
+            config = with_teacher_pinned(config)
+            self.parent.check_settings(config)
+        else:
+            config = _with_template_text(config)
+            check_settings(config, stored, self.folder.uri)
+            check_same_parent(config, stored, self.folder)
+        return config
 
     def needs_cluster(self) -> bool:
         return self.examples.needs_cluster()
@@ -189,7 +189,7 @@ class Opening:
         self.parent = None
         if stored is None:
             return RunRecord(self.config, resolved), self._skeleton.notices + self._notices
-        record = RunRecord(inheriting(self.config, stored), carried_on(resolved, stored.resolved))
+        record = RunRecord(inheriting(self.config, stored), with_history(resolved, stored.resolved))
         check_settings(record.config, stored, self.folder.uri)
         is_mended = record.resolved.contents.get(REWARDS) != stored.resolved.contents.get(REWARDS)
         check_contents(record, stored, self.folder.uri, is_mended and _was_ended_by_a_reward(self.folder))
@@ -218,6 +218,18 @@ class Opening:
 def _was_ended_by_a_reward(folder: Folder) -> bool:
     end = history.ending(RunLog(folder).events())
     return end is not None and end.state == "failed" and end.cause.startswith(RewardError.start)
+
+
+def _with_inputs_found(config: Config, inputs: Inputs) -> Config:
+    """The base and the adapter may have moved with the runs that hold them."""
+    base, adapter = inputs.model(config.model.name, with_tokenizer=True), adapter_of(config)
+    return with_inputs(config, base, adapter and inputs.adapter(adapter))
+
+
+def _pinned(config: Config) -> Config:
+    """Pinned to a commit and to the template's text, the record outlives a moved branch or file."""
+    model = dataclasses.replace(config.model, revision=hub_commit(config.model))
+    return _with_template_text(dataclasses.replace(config, model=model))
 
 
 def _with_template_text(config: Config) -> Config:
