@@ -28,7 +28,7 @@ from rayft.export import full_model
 from rayft.export.exporting import export_run
 from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
-from rayft.run.inputs.content import samples_of
+from rayft.run.inputs.content import fingerprints_of
 from rayft.run.record import Resolved, RunRecord
 from rayft.storage.location import open_folder
 from tests.support.tiny import SIZES, byte_tokenizer, tiny_config
@@ -52,7 +52,7 @@ def make_run(folder, sizes):
     (model / "model.safetensors.index.json").write_text(json.dumps(index))
 
     run = open_folder(config.storage) / config.name
-    resolved = Resolved("generated", {}, samples_of(config), 1, 1, "pre-tokenized", [])
+    resolved = Resolved("generated", {}, fingerprints_of(config), 1, 1, "pre-tokenized", [])
     RunRecord(config, resolved).write(run)
     store, shapes = CheckpointStore(run), {name: skeleton.shapes[name] for name in skeleton.trainable}
     values = {f"{name}/value": torch.randn(math.prod(shape)) * 0.01 for name, shape in shapes.items()}

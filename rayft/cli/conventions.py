@@ -28,7 +28,7 @@ StepOption = Annotated[
     typer.Option(
         "--step",
         metavar="N|best",
-        help="A kept step, or that of the lowest evaluation loss. By default the result, else the latest.",
+        help="A kept step, or the best by train.best_metric. By default the result, else the latest.",
     ),
 ]
 

@@ -73,8 +73,8 @@ def _rows(summary: "RunSummary", now: float) -> Iterator[tuple[str, list[str]]]:
     yield "Progress", [_progress(summary, now)]
     rewards = {"": summary.reward, "eval_reward ": summary.eval_reward}
     if summary.step and summary.reward is None:
-        evaluation = "" if summary.eval_loss is None else f", eval_loss {wording.loss(summary.eval_loss)}"
-        yield "Loss", [wording.loss(summary.loss) + evaluation]
+        evaluation = "" if summary.eval_loss is None else f", eval_loss {wording.metric(summary.eval_loss)}"
+        yield "Loss", [wording.metric(summary.loss) + evaluation]
     if known := [f"{name}{value:.3f}" for name, value in rewards.items() if value is not None]:
         yield "Reward", [", ".join(known)]
     if summary.tokens_per_s:
@@ -177,8 +177,8 @@ def runs_table(runs: list[dict[str, Any]]) -> str:
                 run["name"],
                 run["state"],
                 f"{run['step']}/{run['total_steps'] or '?'}",
-                "-" if run["loss"] is None else wording.loss(run["loss"]),
-                "-" if best is None else f"{metric}{wording.loss(best)} at {run['best_step']}",
+                "-" if run["loss"] is None else wording.metric(run["loss"]),
+                "-" if best is None else f"{metric}{wording.metric(best)} at {run['best_step']}",
                 *(_setting(run["settings"][key]) if key in run["settings"] else "-" for key in keys),
             ]
         )

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from rayft.errors import refuse_a_later_format
 from rayft.storage.checkpoint_paths import RESULTS, result_name, steps_named, storage_of
 from rayft.storage.folder import Folder
-from rayft.storage.hashing import FileHash, hash_notes, sha256_of
+from rayft.storage.hashing import FileHash, hash_cache, sha256_of
 from rayft.storage.location import open_folder
 
 FINAL = "final"
@@ -104,19 +104,19 @@ def resolve_final(location: str) -> str:
         run, _, name = uri.rpartition("/")
         listed = read_file_list(given) if name == FINAL else None
         if listed and (result := result_at(open_folder(run), listed.step)):
-            notes = hash_notes(storage_of(open_folder(run)))
-            return result.uri if _is_copy(given, result, notes) else location
+            cache = hash_cache(storage_of(open_folder(run)))
+            return result.uri if _is_copy(given, result, cache) else location
     return location
 
 
-def _is_copy(folder: Folder, result: StoredResult, notes: Folder) -> bool:
+def _is_copy(folder: Folder, result: StoredResult, cache: Folder) -> bool:
     """Whether the folder has the result's files, and no other that a loader would read."""
     sizes = folder.files()
     templates = (name for name in sizes if name.startswith("additional_chat_templates/"))
     if {*standard_files(sizes, folder.read), *templates} - {*result.files, "README.md"}:
         return False
     return all(
-        sizes.get(name) == file.size and sha256_of(folder, name, notes) == file.sha256
+        sizes.get(name) == file.size and sha256_of(folder, name, cache) == file.sha256
         for name, file in result.files.items()
     )
 

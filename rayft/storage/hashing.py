@@ -46,24 +46,24 @@ class _HashingStream:
         return self._file.write(content)
 
 
-def hash_notes(storage: str) -> Folder:
+def hash_cache(storage: str) -> Folder:
     """Return where that storage remembers the hashes of large files."""
     return open_folder(storage) / ".hashes"
 
 
-def sha256_of(folder: Folder, name: str, notes: Folder) -> str:
+def sha256_of(folder: Folder, name: str, cache: Folder) -> str:
     """Hash a file. A large one is read once, and then known by its size and times or its version."""
     size, stamp = stamp_of(folder, name)
     if size < _REMEMBERED_FROM_BYTES or stamp is None:
         return _read_through(folder, name)
-    note = hashlib.sha256(stamp.encode(errors="surrogateescape")).hexdigest()[:32]
+    entry = hashlib.sha256(stamp.encode(errors="surrogateescape")).hexdigest()[:32]
     with contextlib.suppress(OSError):
-        if len(known := notes.read(note)) == hashlib.sha256().digest_size:
+        if len(known := cache.read(entry)) == hashlib.sha256().digest_size:
             return known.hex()
     digest = _read_through(folder, name)
     if stamp_of(folder, name) == (size, stamp):
         with contextlib.suppress(OSError, RayftError):  # a storage that is only read still serves
-            notes.write(note, bytes.fromhex(digest))
+            cache.write(entry, bytes.fromhex(digest))
     return digest
 
 

@@ -65,6 +65,15 @@ def test_numbers_that_on_step_returns_are_logged_and_the_rest_gets_one_warning(t
     assert capsys.readouterr().err.count("from on_step is not logged") == len(unusable)
 
 
+def test_a_number_from_on_step_that_is_not_finite_does_not_end_the_run(tracker, capsys):
+    driver = tracker(on_step=lambda _: dict.fromkeys(("eval_reward", "own/rewards/accuracies"), np.nan))
+    driver.step(metrics(1))
+    end(driver, "paused", 1)
+    output = capsys.readouterr().out
+    assert "own/rewards/accuracies not finite  eval_reward not finite" in output
+    assert "not finite at step 1" in output
+
+
 @pytest.mark.parametrize("uri", ["mlruns", "file:///mlruns", "localhost:5000"])
 def test_an_address_that_mlflow_can_never_use_is_refused_at_once(tracker, uri):
     with pytest.raises(ConfigError, match=r"mlflow\.uri is .* Give a server"):

@@ -30,7 +30,7 @@ from rayft.run.record import RECORD, RunRecord
 from rayft.run.results import results_of
 from rayft.storage.checkpoint_paths import RESULTS, storage_of
 from rayft.storage.folder import Folder
-from rayft.storage.hashing import hash_notes, sha256_of, stamp_of
+from rayft.storage.hashing import hash_cache, sha256_of, stamp_of
 from rayft.storage.location import LocalFolder, open_folder
 
 MODEL, ADAPTER = "model.name", "lora.init_from"
@@ -47,16 +47,16 @@ def adapter_of(config: Config) -> str | None:
     return config.lora.init_from if config.lora else None
 
 
-def samples_of(config: Config) -> dict[str, str | None]:
+def fingerprints_of(config: Config) -> dict[str, str | None]:
     """Digests that read only the ends of each tensor. A hub model needs none: its commit identifies it."""
     adapter = adapter_of(config)
     return {
-        MODEL: model_sample(config.model) if is_folder(config.model) else None,
+        MODEL: model_fingerprint(config.model) if is_folder(config.model) else None,
         ADAPTER: prior_files(adapter).fingerprint() if adapter else None,
     }
 
 
-def model_sample(model: ModelConfig) -> str:
+def model_fingerprint(model: ModelConfig) -> str:
     files = OpenedModel(model, download=False).files
     return json_digest(
         [_architecture(small_files(model)[CONFIG].read_bytes()), files and files.fingerprint()]
@@ -97,9 +97,9 @@ def folder_and_name(place: Place) -> tuple[Folder, str]:
 
 
 def _hashes(places: dict[str, Place], storage: str) -> Hashes:
-    notes = hash_notes(storage)
+    cache = hash_cache(storage)
     with ThreadPoolExecutor(_HASHED_AT_ONCE) as threads, storage_errors("read a model's files"):
-        hashes = threads.map(lambda place: sha256_of(*folder_and_name(place), notes), places.values())
+        hashes = threads.map(lambda place: sha256_of(*folder_and_name(place), cache), places.values())
         return dict(zip(places, hashes, strict=True))
 
 
@@ -192,8 +192,12 @@ class Inputs:
         try:
             if not recorded or not all(mark.startswith(f"{open_folder(source)}/") for mark in versions):
                 # The record has no hashes, or the model has left the objects whose ETags it has.
-                sample = model_sample(model) if key == MODEL else prior_files(source).fingerprint()
-                return None if sample == self._resolved.contents.get(key) else "its config or weights differ"
+                fingerprint = model_fingerprint(model) if key == MODEL else prior_files(source).fingerprint()
+                return (
+                    None
+                    if fingerprint == self._resolved.contents.get(key)
+                    else "its config or weights differ"
+                )
             if key == MODEL:
                 now = model_hashes(model, self._storage, read_s3=not versions)
             else:

@@ -123,7 +123,7 @@ class RunExamples:
             return
         resolved = self._record.resolved
         if self._has_lost_shards and data.train_digest != resolved.contents["data.train"]:
-            raise DataError(f"data.train does not give the examples that it gave.\n{self._way_on()}")
+            raise DataError(f"data.train does not give the examples that it gave.\n{self._remedy()}")
         is_other = data.eval_digest != resolved.contents["data.eval"]
         if (
             self._is_branch
@@ -252,9 +252,9 @@ class RunExamples:
         except DataError as error:
             if not self._has_lost_shards:
                 raise
-            raise DataError(f"{error}\n{self._way_on()}") from None
+            raise DataError(f"{error}\n{self._remedy()}") from None
 
-    def _way_on(self) -> str:
+    def _remedy(self) -> str:
         return (
             f"The tokenized data that the run began with is gone from {self._root}, or damaged. Put it back. "
             "Only the same files, transforms and release of rayft are sure to make it again.\n"

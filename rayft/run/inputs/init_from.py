@@ -19,7 +19,7 @@ from rayft.models.prior_adapter import prior_config, prior_settings, spellings
 from rayft.models.skeleton import build_skeleton
 from rayft.models.tensor_files import prior_files
 from rayft.models.tokenizer import chat_template_text, load_tokenizer
-from rayft.run.inputs.content import INPUTS, MODEL, Inputs, model_sample, run_that_holds, with_inputs
+from rayft.run.inputs.content import INPUTS, MODEL, Inputs, model_fingerprint, run_that_holds, with_inputs
 from rayft.run.record import RunRecord, has_record, read_record
 from rayft.storage.folder import Folder
 
@@ -71,13 +71,13 @@ def check_same_base(config: Config) -> list[str]:
         notice = f"lora.init_from names {named} as its base. It is taken to fit {model.name}."
         return [] if named in (model.name, "") else [notice]
     first = record.config.model
-    if (sample := record.resolved.contents.get(MODEL)) is None:
+    if (fingerprint := record.resolved.contents.get(MODEL)) is None:
         is_same = (first.name, first.revision) == (model.name, model.revision)
-        is_same = is_same or model_sample(first) == model_sample(model)
+        is_same = is_same or model_fingerprint(first) == model_fingerprint(model)
     elif is_folder(model):
         is_same = not Inputs(run, record).difference(MODEL, model.name)
     else:
-        is_same = sample == model_sample(model)
+        is_same = fingerprint == model_fingerprint(model)
     if not is_same:
         revision = f" model.revision={first.revision}" * bool(first.revision)
         raise ModelError(

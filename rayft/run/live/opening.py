@@ -19,7 +19,7 @@ from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import check_may_begin
 from rayft.models.tokenizer import chat_template_text, names_a_file
 from rayft.objectives.choice import check_objective, objective_of, with_samples
-from rayft.run.inputs.content import Inputs, adapter_of, hashes_of, samples_of, with_inputs
+from rayft.run.inputs.content import Inputs, adapter_of, fingerprints_of, hashes_of, with_inputs
 from rayft.run.inputs.examples import RunExamples
 from rayft.run.inputs.functions import LOSS, REWARDS, checked_loss, checked_rewards, reward_contents
 from rayft.run.inputs.init_from import check_same_base
@@ -110,7 +110,7 @@ class Opening:
         self.config = dataclasses.replace(
             config, data=storable(config.data), objective=objective, rewards=rewards
         )
-        self._samples, self._hashes = samples_of(self._as_given), hashes_of(self._as_given)
+        self._fingerprints, self._hashes = fingerprints_of(self._as_given), hashes_of(self._as_given)
 
     def _following(self, stored: RunRecord, given: Config) -> Config:
         """The config with what it inherits from its own record or its parent's, if it may differ so."""
@@ -168,7 +168,7 @@ class Opening:
             run_id=secrets.token_hex(16),
             requested=self._requested,
             contents={
-                **self._samples,
+                **self._fingerprints,
                 **({LOSS: self._loss_digest} if self.loss else {}),
                 **reward_contents(self.config, self.rewards),
                 **(teacher_contents(self.teacher) if self.teacher else {}),

@@ -13,7 +13,7 @@ from rayft.run.inputs.content import MODEL, Inputs, config_hash, model_hashes
 from rayft.run.record import RunRecord
 from rayft.run.results import FINAL, is_whole, results_of, standard_files
 from rayft.storage.folder import Folder
-from rayft.storage.hashing import FileHash, hash_notes, sha256_of
+from rayft.storage.hashing import FileHash, hash_cache, sha256_of
 from rayft.storage.location import open_folder
 from rayft.text import without_secrets
 from rayft.tracking.backends.protocol import DatasetUsed, ResultFiles
@@ -46,9 +46,9 @@ def _with_hashes(
     """Adds what identifies the weights that a loader may have to find by their path."""
     model, storage = record.config.model, record.config.storage
     if not result.is_adapter:
-        folder, notes = open_folder(result.uri), hash_notes(storage)
+        folder, cache = open_folder(result.uri), hash_cache(storage)
         hashes = {
-            name: known[name].sha256 if name in known else sha256_of(folder, name, notes)
+            name: known[name].sha256 if name in known else sha256_of(folder, name, cache)
             for name in result.files
             if name.endswith(".safetensors")
         }

@@ -94,13 +94,15 @@ class TrainingDisplay:
         self._step_unshown, self._step_shown_at = False, time.monotonic()
         metrics = self._recent[-1]
         label = f"step {metrics['step']}/{self._total_steps}"
-        losses = [key for key in metrics if key == "loss" or key.partition("/")[0] == "eval_loss"]
-        parts = [f"{key} {wording.loss(metrics[key])}" for key in losses]
-        parts += [f"{key} {metrics[key]:.2f}" for key in metrics if key.endswith("rewards/accuracies")]
+        places = {key: 4 for key in metrics if key == "loss" or key.partition("/")[0] == "eval_loss"}
+        places |= {key: 2 for key in metrics if key.endswith("rewards/accuracies")}
+        parts = [f"{key} {wording.metric(metrics[key], places[key])}" for key in places]
         if is_rewarded(metrics):
             parts = [f"reward {metrics['reward']:.3f}", f"length {metrics['completions/mean_length']:.1f}"]
         rewards = [key for key in metrics if key.partition("/")[0] == "eval_reward"]
-        parts += [f"{key} {metrics[key]:.3f}" for key in rewards[len(rewards) == 2 :]]  # a lone one by name
+        if len(rewards) == 2:  # the sum of a lone reward would only repeat it
+            del rewards[0]
+        parts += [f"{key} {wording.metric(metrics[key], 3)}" for key in rewards]
         if speed := history.tokens_per_s(self._recent):
             parts.append(f"{speed:,.0f} tokens/s")
         if left := history.seconds_left(self._recent, self._total_steps):
@@ -153,15 +155,15 @@ def _command_without_the_pause() -> str | None:
 
 def _from_first_to_last(steps: list[LogLine], key: str) -> str:
     ends = {step["step"]: step[key] for step in (steps[-1], steps[0])}
-    return ", from ".join(f"{one:.3f} at step {at}" for at, one in ends.items())
+    return ", from ".join(f"{wording.metric(one, 3)} at step {at}" for at, one in ends.items())
 
 
 def _loss_summary(steps: list[LogLine]) -> str:
-    text = wording.loss(steps[-1].get("loss"))
+    text = wording.metric(steps[-1].get("loss"))
     if len(steps) > 1:
-        text += f", from {wording.loss(steps[0].get('loss'))} at step {steps[0]['step']}"
+        text += f", from {wording.metric(steps[0].get('loss'))} at step {steps[0]['step']}"
     if evaluated := [step for step in steps if "eval_loss" in step]:
-        text += f"; eval_loss {wording.loss(evaluated[-1]['eval_loss'])} at step {evaluated[-1]['step']}"
+        text += f"; eval_loss {wording.metric(evaluated[-1]['eval_loss'])} at step {evaluated[-1]['step']}"
     return text
 
 

@@ -28,8 +28,9 @@ def size(byte_count: float) -> str:
     return f"{byte_count / 1e3:.0f} kB"
 
 
-def loss(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4f}"
+def metric(value: float | None, places: int = 4) -> str:
+    """The log holds null for a number that is not finite."""
+    return "not finite" if value is None else f"{value:.{places}f}"
 
 
 def first_line(text: object) -> str:

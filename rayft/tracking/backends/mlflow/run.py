@@ -57,7 +57,7 @@ class MlflowBackend:
         self._described = False
         self._folder = open_folder(info.folder)
         self._checkpoints = CheckpointFolders(self._client, self._run, self._folder)
-        self._config_sent_after: list[Event] | None = None
+        self._config_sent_after: list[Start | Workers] | None = None
         self._events_sent = 0
         self._samples: list[LogLine] = []
         self._refused: set[str] = set()
@@ -224,13 +224,13 @@ class MetricWriter:
             monitor.collect_metrics()
             sample |= monitor.aggregate_metrics()
             monitor.clear_metrics()
-        self._write_samples({"system": sample})
+        self._write_system({"system": sample})
 
     def write_nodes(self, usage: dict[str, dict[str, float]]) -> None:
         """Under the names that MLflow gives the figures of a node."""
-        self._write_samples({"system/" + re.sub(r"[^\w.-]", "-", node): usage[node] for node in usage})
+        self._write_system({"system/" + re.sub(r"[^\w.-]", "-", node): usage[node] for node in usage})
 
-    def _write_samples(self, samples: dict[str, dict[str, float]]) -> None:
+    def _write_system(self, samples: dict[str, dict[str, float]]) -> None:
         named = [{f"{prefix}/{key}": value for key, value in samples[prefix].items()} for prefix in samples]
         self.write_steps(
             [{"step": max(self._latest.get(key, -1) for key in one) + 1, **one} for one in named]
