@@ -106,7 +106,8 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
 
     server.start()
     tick_until(tracker, lambda: "MLflow has caught up." in console.said)
-    (events,) = server.log.parent.glob("mlartifacts/**/events.jsonl")
+    (artifacts,) = server.log.parent.glob(f"mlartifacts/*/{only_run(client).info.run_id}")
+    (events,) = artifacts.rglob("events.jsonl")
     assert b'"save"' not in events.read_bytes()  # a save alone does not send the log again
     for step in (5, 6):
         tracker.step(metrics(step))
@@ -120,7 +121,7 @@ def test_an_outage_for_steps_2_to_4_costs_one_warning_and_no_metric(server, tmp_
     run = only_run(client)
     assert run.info.status == "FINISHED"
     assert history(client, run, "loss") == [(step, 1 / step) for step in range(1, 7)]
-    manifests = server.log.parent.glob("mlartifacts/**/manifest.json")
+    manifests = artifacts.rglob("manifest.json")
     assert [path.parent.name for path in manifests] == ["step-000006"]
     (version,) = client.search_model_versions("name = 'tickets'")
     assert version.tags["rayft.uri"] == f"{folder}/results/step-000006"
