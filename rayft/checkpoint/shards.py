@@ -50,7 +50,7 @@ def _checksums(tensor: torch.Tensor) -> str:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ShardRange:
     """The elements of one file's tensor that belong in `target`."""
 
     index: int
@@ -102,20 +102,20 @@ class CheckpointReader(WeightSource, contextlib.ExitStack):
         return target
 
     def verify(self, index: int, key: str, offset: int, count: int) -> None:
-        self._read_together([_Part(index, key, offset, torch.empty(count, dtype=torch.float32))])
+        self._read_together([_ShardRange(index, key, offset, torch.empty(count, dtype=torch.float32))])
 
-    def _parts(self, name: str, kind: str, start: int, target: torch.Tensor) -> Iterator[_Part]:
+    def _parts(self, name: str, kind: str, start: int, target: torch.Tensor) -> Iterator[_ShardRange]:
         stride, at = self._manifest.parameters[name].stride, 0
         while at < len(target):
             index, offset = divmod(start + at, stride)
-            yield _Part(index, f"{name}/{kind}", offset, target[at : at + stride - offset])
+            yield _ShardRange(index, f"{name}/{kind}", offset, target[at : at + stride - offset])
             at += stride - offset
 
-    def _neighbours(self, parts: list[_Part]) -> list[list[_Part]]:
+    def _neighbours(self, parts: list[_ShardRange]) -> list[list[_ShardRange]]:
         """Group one file's parts into reads. Adapters have thousands, and in S3 each read is a round trip."""
         with self._blaming(parts[0]):
             header = self._file(parts[0].index)[1]
-        runs: list[list[_Part]] = []
+        runs: list[list[_ShardRange]] = []
         begin = end = 0
         for span, part in sorted(((part.span(header), part) for part in parts), key=lambda one: one[0].start):
             if not runs or span.start - end > _CHUNK_ELEMENTS or span.stop - begin > _ELEMENTS_IN_ONE_READ:
@@ -125,7 +125,7 @@ class CheckpointReader(WeightSource, contextlib.ExitStack):
             end = span.stop
         return runs
 
-    def _read_together(self, parts: list[_Part]) -> None:
+    def _read_together(self, parts: list[_ShardRange]) -> None:
         with self._blaming(parts[-1]):
             file, header = self._file(parts[0].index)
             spans = [part.span(header) for part in parts]
@@ -139,7 +139,7 @@ class CheckpointReader(WeightSource, contextlib.ExitStack):
             part.target.copy_(chunks[skipped : skipped + len(part.target)])
 
     @contextlib.contextmanager
-    def _blaming(self, part: _Part) -> Iterator[None]:
+    def _blaming(self, part: _ShardRange) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
@@ -147,7 +147,7 @@ class CheckpointReader(WeightSource, contextlib.ExitStack):
         except ValueError:
             raise self._damage(part, "is truncated or altered") from None
 
-    def _damage(self, part: _Part, fault: str) -> DamagedCheckpointError:
+    def _damage(self, part: _ShardRange, fault: str) -> DamagedCheckpointError:
         piece = part.index, part.key, part.offset, len(part.target)
         return DamagedCheckpointError(
             f"{self._folder}/{self._manifest.files[part.index].name} {fault}", piece

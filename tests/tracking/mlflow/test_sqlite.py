@@ -135,7 +135,7 @@ def test_a_killed_and_resumed_run_is_one_finished_run_with_each_steps_first_valu
 
 def test_the_summary_names_the_registered_version(resumed):
     summary = resumed.said.partition("Finished at step 6")[2].partition("Next")[0]
-    assert "Registry  models:/tickets/1, from step 6" in summary
+    assert "Registry  models:/tickets/1 (step 6)" in summary
 
 
 def test_a_killed_driver_leaves_no_process(resumed):
@@ -192,7 +192,7 @@ def test_the_same_command_again_adds_nothing(resumed, capsys):
     before, results = description.read_text(), [result_in(resumed.folder, 6)]
     new_tracker(resumed.storage, datasets=DATA, results=lambda: results, register_as="tickets").close()
     output = capsys.readouterr()
-    assert (output.err, output.out.splitlines()[-1]) == ("", "Registry: models:/tickets/1, from step 6")
+    assert (output.err, output.out.splitlines()[-1]) == ("", "Registry: models:/tickets/1 (step 6)")
     (version,) = resumed.client.search_model_versions("name = 'tickets'")
     (model,) = resumed.client.search_logged_models([resumed.run.info.experiment_id])
     assert version.source == f"models:/{model.model_id}"

@@ -86,7 +86,7 @@ class ModelWriter:
                 versions[result.step].append(self._create_version(name, result))
         for last in results[-1:]:
             number = max(int(one.version) for one in versions[last.step] if one.name == name)
-            self._reply({"registered": f"models:/{name}/{number}, from step {last.step}"})
+            self._reply({"registered": f"models:/{name}/{number} (step {last.step})"})
 
     def _find_or_create(self, result: ResultFiles) -> LoggedModel:
         experiment_id = self._run.info.experiment_id
