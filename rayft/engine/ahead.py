@@ -25,7 +25,7 @@ _CONVERTED_AT_ONCE = 1 << 24  # elements: a rank reads whole each cached piece t
 _built: tuple[tuple[Any, ...], Skeleton] | None = None
 
 
-def build_ahead(config: Config, attempt: str, on_cpu: bool, small_folder: str) -> None:
+def build_ahead(config: Config, attempt: str, on_cpu: bool, small_folder: str, with_tower: bool) -> None:
     """`attempt` names the node's cache."""
     global _built
     software_at_import()
@@ -34,11 +34,12 @@ def build_ahead(config: Config, attempt: str, on_cpu: bool, small_folder: str) -
         quantizer()
     if config.model.name.startswith("s3://") or (lora and (lora.init_from or "").startswith("s3://")):
         # A connection to S3 would not survive a fork, so only the imports are had, from the node's copy.
-        build_skeleton(OpenedModel(config.model, small=small_folder), None, dtype)
+        build_skeleton(OpenedModel(config.model, small=small_folder), None, dtype, with_tower=with_tower)
         return
-    key = _key(config, attempt, dtype)  # first, since the files may change while they are read
+    key = _key(config, attempt, dtype, with_tower)  # first, since the files may change while they are read
     if _built is None or _built[0] != key:
-        _built = key, build_skeleton(OpenedModel(config.model), lora, dtype, with_files=True)
+        opened = OpenedModel(config.model)
+        _built = key, build_skeleton(opened, lora, dtype, with_files=True, with_tower=with_tower)
 
 
 def skeleton_for(
@@ -47,16 +48,16 @@ def skeleton_for(
     """The one that was built ahead if it fits, or else a new one. Loading changes it, so it is given once."""
     global _built
     built, _built = _built, None
-    if built and built[0] == _key(config, attempt, dtype) and (built[1].tower or not with_tower):
+    if built and built[0] == _key(config, attempt, dtype, with_tower):
         return built[1]
     return build_skeleton(opened, config.lora, dtype, with_files=True, with_tower=with_tower)
 
 
-def convert_ahead(config: Config, attempt: str, on_cpu: bool) -> None:
+def convert_ahead(config: Config, attempt: str, on_cpu: bool, with_tower: bool) -> None:
     """Fill the node's cache with the frozen weights that have to be quantized or dequantized."""
     opened = OpenedModel(config.model)
     if config.lora and (config.lora.quantize_base or opened.quantization):
-        skeleton = skeleton_for(config, attempt, opened, _likely_dtype(config, on_cpu))
+        skeleton = skeleton_for(config, attempt, opened, _likely_dtype(config, on_cpu), with_tower)
         weights = cached(InitialWeights(config, skeleton), config.model, attempt, 1)
         trainable = set(skeleton.trainable)
         for name, shape in skeleton.shapes.items():
@@ -70,7 +71,7 @@ def _likely_dtype(config: Config, on_cpu: bool) -> torch.dtype:
     return DTYPES[resolved_precision(config.model.precision, bf16)]
 
 
-def _key(config: Config, attempt: str | None, dtype: torch.dtype) -> tuple[Any, ...]:
+def _key(config: Config, attempt: str | None, dtype: torch.dtype, with_tower: bool) -> tuple[Any, ...]:
     """The setting for precision is left out, since the first group's choice replaces `auto`."""
     model = dataclasses.replace(config.model, precision="auto")
-    return attempt, model, files_stamp(model), config.lora, dtype
+    return attempt, model, files_stamp(model), config.lora, dtype, with_tower

@@ -114,7 +114,9 @@ def _supervise(attempt: "Attempt", model: "OpenedModel", signals: Signals, is_on
     shared_file = attempt.folder.uri, attempt.lease.file
     with (
         signals.deferred(),
-        RayCluster(config.name, config, supply, task, shared_file, lambda: signals.impatient) as cluster,
+        RayCluster(
+            config.name, config, supply, task, attempt.data.has_images, shared_file, lambda: signals.impatient
+        ) as cluster,
     ):
         Supervisor(attempt, signals, cluster, supply, fitting).run()
 

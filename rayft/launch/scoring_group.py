@@ -44,7 +44,7 @@ def score_on_workers(
     )
     supply = supply_for(config, is_one_machine=is_one_machine)
     supervision, answers = Supervision(config, supply, lambda *_: 1, last_step=0), list[object]()
-    with RayCluster(f"{config.name}-eval", config, supply, task) as cluster:
+    with RayCluster(f"{config.name}-eval", config, supply, task, job.has_images) as cluster:
         while not (supervision.group and supervision.group.outcome):
             time.sleep(_POLL_S)
             run, answers = RunSeen(Progress(), answers=answers), []

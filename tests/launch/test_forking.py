@@ -18,6 +18,7 @@ from rayft.models.opened import OpenedModel
 from rayft.models.skeleton import build_skeleton
 from tests.support.clusters import is_alive, wait_until
 from tests.support.tiny import SIZES, save_model, tiny_config
+from tests.support.tiny_vision import save_vision_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
 SCRIPT = """
@@ -31,10 +32,10 @@ LOADING = """
 import pickle, sys, torch
 from rayft.engine import ahead
 from rayft.models.opened import OpenedModel
-config, attempt, dtype = pickle.loads(bytes.fromhex(sys.argv[1]))
+config, attempt, dtype, *with_tower = pickle.loads(bytes.fromhex(sys.argv[1]))
 ahead.build_skeleton = lambda *_, **__: "built anew"
 opened, dtype = OpenedModel(config.model), getattr(torch, dtype)
-found = [ahead.skeleton_for(config, attempt, opened, dtype) for _ in range(2)]
+found = [ahead.skeleton_for(config, attempt, opened, dtype, *with_tower) for _ in range(2)]
 print([one if one == "built anew" else "inherited" for one in found], flush=True)
 """
 ATTEMPT = "a" * 16
@@ -144,6 +145,13 @@ def test_a_model_that_was_built_from_a_wrong_copy_is_not_inherited_once_that_is_
     assert "inherited" in skeletons_of_a_worker(server, tmp_path, (config, ATTEMPT, "float32"))
     save_model(model)
     assert "inherited" not in skeletons_of_a_worker(server, tmp_path, (config, ATTEMPT, "float32"))
+
+
+def test_a_run_with_images_inherits_its_model_with_the_frozen_tower_and_no_other_run_does(server, tmp_path):
+    config = tiny_config(model := save_vision_model(tmp_path / "model"), tmp_path)
+    warm_up(server.address, WarmUp(config, ATTEMPT, True, model, False, has_images=True))
+    assert "inherited" in skeletons_of_a_worker(server, tmp_path, (config, ATTEMPT, "float32", True))
+    assert "inherited" not in skeletons_of_a_worker(server, tmp_path, (config, ATTEMPT, "float32", False))
 
 
 def test_a_warm_up_that_fails_leaves_the_server_working(server, start, tmp_path):

@@ -29,7 +29,7 @@ def test_each_gpus_use_and_memory_reach_the_tracker_under_the_nodes_name(llama, 
     monkeypatch.setattr(node_agent, "_USAGE_INTERVAL_S", 0.05)
     config, agent = tiny_config(llama, tmp_path), node_agent.NodeAgent(None, "fsdp", "id", "usage-test")
     try:
-        agent.prepare(config, "10.0.0.1", "GPU", environment(), None, joins=False)
+        agent.prepare(config, "10.0.0.1", "GPU", environment(), None, has_images=False, joins=False)
         wait_until(lambda: "gpu_0_utilization_percentage" in agent.report(None).usage, "a sample")
     finally:
         agent.leave()

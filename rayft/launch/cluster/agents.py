@@ -28,11 +28,13 @@ _LONGEST_LOOK_AWAY_S = 1.0
 
 
 class Agents:
-    def __init__(self, config: Config, resource: str, shared_file: tuple[str, str] | None) -> None:
+    def __init__(
+        self, config: Config, resource: str, shared_file: tuple[str, str] | None, has_images: bool
+    ) -> None:
         """`shared_file` is a folder and a file in it. A node that does not see it is unfit."""
         self.weight_cache = secrets.token_hex(8)
         self._config, self._resource = config, resource
-        self._preparation = (environment(), shared_file)
+        self._preparation = (environment(), shared_file, has_images)
         job_environment = ray.get_runtime_context().runtime_env
         forks = resource != "HPU" and not any(map(job_environment.get, _OWN_WAYS_TO_START))
         self._server_name = new_server_name() if forks else None

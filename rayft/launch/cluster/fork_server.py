@@ -57,6 +57,7 @@ class WarmUp:
     on_cpu: bool
     small_folder: str  # on this node, with the model's config and tokenizer
     converts: bool  # a child of the server is then to fill the node's cache of weights
+    has_images: bool = False
 
 
 def new_server_name() -> str:
@@ -217,7 +218,9 @@ def _warmed_up(connection: socket.socket) -> WarmUp | None:
         with connection.makefile("rb") as stream:
             order: WarmUp = pickle.load(stream)  # from this user's own agent
         connection.settimeout(None)
-        build = functools.partial(build_ahead, order.config, order.attempt, order.on_cpu, order.small_folder)
+        build = functools.partial(
+            build_ahead, order.config, order.attempt, order.on_cpu, order.small_folder, order.has_images
+        )
         # A model's module may import a library that opens the GPU, after which no worker could be forked.
         if not torch.accelerator.is_available() or leaves_cuda_alone(build):
             build()
@@ -249,7 +252,7 @@ def _convert(connection: socket.socket, order: WarmUp) -> NoReturn:
     try:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # workers are about to measure what is free there
         threading.Thread(target=_end_with_client, args=(connection,), daemon=True).start()
-        convert_ahead(order.config, order.attempt, order.on_cpu)
+        convert_ahead(order.config, order.attempt, order.on_cpu, order.has_images)
     finally:
         os._exit(0)
 

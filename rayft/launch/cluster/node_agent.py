@@ -129,6 +129,7 @@ class NodeAgent(WatchedWorkers):
         resource: str,
         driver_environment: dict[str, str],
         shared_file: tuple[str, str] | None,
+        has_images: bool,
         joins: bool,
     ) -> NodeReady | RayftError:
         """Check the node and fetch the model, once for all its ranks. A fault is returned, not raised.
@@ -157,7 +158,7 @@ class NodeAgent(WatchedWorkers):
         forking_failed = bool(self._server and not self._python)
         # The rest of the config may hold the user's own objects, which the server must not load.
         of_model = Config(seed=config.seed, model=config.model, lora=config.lora, data=DataConfig(train=""))
-        self._warm_up(WarmUp(of_model, self._cache_name, resource == "CPU", small_folder, converts=joins))
+        self._warm_up(WarmUp(of_model, self._cache_name, resource == "CPU", small_folder, joins, has_images))
         return NodeReady(usable_cores(), self._python, forking_failed, _memory_bytes(resource))
 
     def report(self, watch: Watch | None) -> NodeReport:

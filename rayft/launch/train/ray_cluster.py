@@ -76,12 +76,13 @@ class RayCluster:
         config: Config,
         supply: Supply,
         task: Callable[..., object],
+        has_images: bool,
         shared_file: tuple[str, str] | None = None,
         is_impatient: Callable[[], bool] = lambda: False,
     ) -> None:
         self._task, self._is_impatient = task, is_impatient
         keep_ray_datas_statistics_here()
-        self._agents = Agents(config, supply.resource, shared_file)
+        self._agents = Agents(config, supply.resource, shared_file, has_images)
         self.weight_cache = self._agents.weight_cache
         self._request = NodeRequest(
             supply.resource, worker_range(config).least, listens=supply.limit is not None
