@@ -51,8 +51,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
+def first_line(text: str | Exception) -> str:
+    return str(text).strip().partition("\n")[0].rstrip(".")
 
 
 def in_one_line(error: BaseException, *secrets: str) -> str:

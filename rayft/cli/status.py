@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rayft.cli.conventions import JsonFlag, RunArgument, errors_as_exit_codes
-from rayft.text import aligned, counted, printable, printable_on
+from rayft.text import aligned, counted, first_line, printable, printable_on
 from rayft.tracking.console import wording
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def summary_text(
 
 def _rows(summary: "RunSummary", now: float) -> Iterator[tuple[str, list[str]]]:
     yield "Run", [summary.run]
-    cause = wording.first_line(summary.cause)
+    cause = first_line(summary.cause or "")
     yield "State", [f"{summary.state}: {cause}" if cause else summary.state]
     if summary.driver:
         yield "Driver", [summary.driver]
@@ -115,7 +115,7 @@ def _failure(failure: "PastFailure", now: float) -> str:
         notes.append(f"recovered in {wording.duration(failure.seconds)}")
     if failure.steps_redone:
         notes.append(f"{counted(failure.steps_redone, 'step')} redone")
-    text = f"step {failure.step}: {wording.first_line(failure.cause)} ({', '.join(notes)})"
+    text = f"step {failure.step}: {first_line(failure.cause)} ({', '.join(notes)})"
     phases = [
         f"{name.replace('_', ' ')} {wording.duration(seconds)}" for name, seconds in failure.phases.items()
     ]

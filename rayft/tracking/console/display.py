@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rayft.best_metric import is_evaluated, is_rewarded
 from rayft.storage.folder import Folder
-from rayft.text import aligned, printable
+from rayft.text import aligned, first_line, printable
 from rayft.tracking.console import wording
 from rayft.tracking.console.terminal import PLAIN_INTERVAL_S, Console
 from rayft.tracking.log import history
@@ -74,7 +74,7 @@ class TrainingDisplay:
         self._console.close()
         headline = f"{end.state.capitalize()} at step {end.step} of {self._total_steps}"
         # The cause of a failure or an interruption follows in full, as the error.
-        cause = "" if end.state in ("failed", "interrupted") else wording.first_line(end.cause)
+        cause = "" if end.state in ("failed", "interrupted") else first_line(end.cause)
         headline += f": {cause}." if cause else "."
         self._unsaid = headline, _outcome(end, steps, events), _advice(end, self._folder)
 

@@ -1,6 +1,6 @@
 """Numbers and events in words, for the console and for `rayft status`."""
 
-from rayft.text import counted
+from rayft.text import counted, first_line
 from rayft.tracking.log import events
 
 HOW_TO_CONTINUE = {
@@ -31,10 +31,6 @@ def size(byte_count: float) -> str:
 def metric(value: float | None, places: int = 4) -> str:
     """The log holds null for a number that is not finite."""
     return "not finite" if value is None else f"{value:.{places}f}"
-
-
-def first_line(text: object) -> str:
-    return str(text or "").strip().partition("\n")[0].rstrip(".")
 
 
 def describe_event(event: events.Event) -> str | None:

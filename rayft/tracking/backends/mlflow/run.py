@@ -20,7 +20,7 @@ from rayft.errors import RayftError
 from rayft.storage.checkpoint_paths import CHECKPOINTS, checkpoint_name, manifest_name, steps_named
 from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
-from rayft.text import without_secrets
+from rayft.text import first_line, without_secrets
 from rayft.tracking.backends.mlflow.model import ModelWriter
 from rayft.tracking.backends.mlflow.store import find_or_create_run, open_client
 from rayft.tracking.backends.protocol import Backlog, Reply, ResultFiles, RunInfo, scalars
@@ -186,7 +186,7 @@ class MlflowBackend:
                 raise
             if what not in self._refused:
                 self._refused.add(what)
-                cause = wording.first_line(error).partition(". Response body")[0]  # which is a page of HTML
+                cause = first_line(error).partition(". Response body")[0]  # which is a page of HTML
                 self._reply({"warning": f"MLflow did not take {what}: {cause}."})
 
 
