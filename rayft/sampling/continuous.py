@@ -47,6 +47,7 @@ def write(model: Any, groups: Sequence[list[Draft]], drawing: Drawing, cache_tok
             )
             names = [str(number), *(f"{number}__child#{child}" for child in range(len(group) - 1))]
             drafts.update(zip(names, group, strict=True))
+        place = {name: at for at, name in enumerate(drafts)}.__getitem__
         manager.logit_processor = _Choice(drafts, drawing)
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):  # it reseeds torch
             engine = manager._get_batch_processor()
@@ -56,6 +57,9 @@ def write(model: Any, groups: Sequence[list[Draft]], drawing: Drawing, cache_tok
             engine._generation_step(model)
             engine.update_batch()
             _check_results(manager)
+            # It puts forks last. Beside their parent they attend with it, and wait behind no later prompt.
+            active = engine.scheduler.active_requests
+            engine.scheduler.active_requests = {name: active[name] for name in sorted(active, key=place)}
             yield
         _check_results(manager)
 
@@ -166,11 +170,11 @@ def _attend(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     if query.is_cpu and not softcap and s_aux is None:
-        return _attend_on_a_cpu(query, key, value, documents[kind], scale, window)[None], None
+        return _attend_by_prompt(query, key, value, documents[kind], scale, window)[None], None
     return attend(query, key, value, documents[kind], scale, window, 0.0, softcap, s_aux)[None], None
 
 
-def _attend_on_a_cpu(
+def _attend_by_prompt(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
