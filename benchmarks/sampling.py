@@ -4,7 +4,9 @@
   python -m benchmarks.sampling memory [--rows 1000 10000]
 
 Speed: both draw 8 samples for each question at temperature 1, from the same loaded model. `generate` gets the
-prompts sorted by length, at each batch size, and its best counts. Padding does not count as tokens.
+prompts sorted by length. It runs with a static cache at each batch size, and with a dynamic one at the best
+of those, and its best counts. Padding does not count as tokens. Neither is compiled. Each is warmed up on a
+short prompt, which is when the sampler makes its one trial of the model.
 
 Memory (Linux only): a tiny model answers generated rows, each with 10 kB in another column, on a local
 cluster. The figures are peaks of proportional set size.
@@ -17,6 +19,7 @@ import json
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -33,16 +36,15 @@ from tests.support.tiny import SIZES
 SAMPLES = 8
 
 
-def by_the_sampler(model, tokenizer, prompts, max_tokens):
+def by_the_sampler(sampler, prompts, max_tokens):
     requests = [
         Request(prompt, tuple(range(at * SAMPLES, (at + 1) * SAMPLES)), max_tokens)
         for at, prompt in enumerate(prompts)
     ]
-    groups = Sampler(model, [tokenizer.eos_token_id], temperature=1.0).sample(requests)
-    return sum(len(one.token_ids) for _, samples in groups for one in samples)
+    return sum(len(one.token_ids) for _, samples in sampler.sample(requests) for one in samples)
 
 
-def by_generate(model, tokenizer, prompts, max_tokens, batch):
+def by_generate(model, tokenizer, batch, cache, prompts, max_tokens):
     prompts, tokens, end = sorted(prompts, key=len), 0, tokenizer.eos_token_id
     torch.manual_seed(0)
     for start in range(0, len(prompts), batch):
@@ -54,6 +56,8 @@ def by_generate(model, tokenizer, prompts, max_tokens, batch):
             num_return_sequences=SAMPLES,
             max_new_tokens=max_tokens,
             eos_token_id=end,
+            cache_implementation=cache,
+            disable_compile=True,
         )
         for row in output[:, inputs["input_ids"].shape[1] :].tolist():
             tokens += row.index(end) + 1 if end in row else len(row)
@@ -69,18 +73,25 @@ def speed(arguments):
         questions = [json.loads(line)["question"] for line in itertools.islice(file, arguments.prompts)]
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    contenders = {"rayft's sampler": (by_the_sampler,)}
-    contenders |= {f"`generate`, {size * SAMPLES} at once": (by_generate, size) for size in arguments.batches}
     print(f"{machine['name']}, {machine['precision']}\n| | Tokens | Seconds | Tokens/s |\n{'| --- ' * 4}|")
-    rates = []
-    for name, (function, *settings) in contenders.items():
-        function(model, tokenizer, [prompts[0][-8:]], 2, *settings)  # to warm up
+
+    def rate(name, function):
+        function([prompts[0][-8:]], 2)  # to warm up
         began = now()
-        tokens = function(model, tokenizer, prompts, arguments.max_tokens, *settings)
+        tokens = function(prompts, arguments.max_tokens)
         seconds = now() - began
-        rates.append(tokens / seconds)
-        print(f"| {name} | {tokens:,} | {seconds:.1f} | {rates[-1]:.0f} |", flush=True)
-    print(f"The sampler is {rates[0] / max(rates[1:]):.2f} times as fast as the best `generate`.")
+        print(f"| {name} | {tokens:,} | {seconds:.1f} | {tokens / seconds:.0f} |", flush=True)
+        return tokens / seconds
+
+    def rate_of_generate(batch, cache):
+        name = f"`generate`, {batch * SAMPLES} at once, {cache} cache"
+        return rate(name, partial(by_generate, model, tokenizer, batch, cache))
+
+    sampler = Sampler(model, [tokenizer.eos_token_id], temperature=1.0)
+    own = rate("rayft's sampler", partial(by_the_sampler, sampler))
+    best, batch = max((rate_of_generate(batch, "static"), batch) for batch in arguments.batches)
+    best = max(best, rate_of_generate(batch, "dynamic"))
+    print(f"The sampler is {own / best:.2f} times as fast as the best `generate`.")
 
 
 def peaks_of(command):
