@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from rayft.errors import TrainingError
 from rayft.models.forward.attention import Documents, attend
+from rayft.models.forward.gpu import flash
 from rayft.sampling.draws import Draft, Drawing
 
 # The engine builds no mask for a "flash" attention. With one, it would compare each query with all samples.
@@ -169,7 +170,7 @@ def _attend(
     window = module.config.sliding_window if kind == _SLIDING else 0
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    if query.is_cpu and not softcap and s_aux is None:
+    if not softcap and s_aux is None and not flash.suits(query, value):
         return _attend_by_prompt(query, key, value, documents[kind], scale, window)[None], None
     return attend(query, key, value, documents[kind], scale, window, 0.0, softcap, s_aux)[None], None
 
@@ -182,8 +183,9 @@ def _attend_by_prompt(
     scale: float,
     window: int,
 ) -> torch.Tensor:
-    """Neighbours that add one token to as many keys, as a prompt's samples do, go in one call.
+    """For a device with no kernel that takes all lengths at once, such as a CPU or a T4.
 
+    Neighbours that add one token to as many keys, as a prompt's samples do, go in one call.
     Such a token sees all the keys that it is given, so heads that share keys can go as the rows of one.
     """
     assert documents.key_lengths is not None
