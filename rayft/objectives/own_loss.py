@@ -111,7 +111,7 @@ class OwnLoss:
             result = self._function.function(*sequences)
         except (bdb.BdbQuit, torch.OutOfMemoryError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._failure(error, sequences[0]) from error
         sums = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if "loss" not in sums:
@@ -125,7 +125,7 @@ class OwnLoss:
                 )
         return {name: torch.as_tensor(value).reshape(()) for name, value in sums.items()}
 
-    def _failure(self, error: Exception, sequence: SimpleNamespace) -> ConfigError:
+    def _failure(self, error: BaseException, sequence: SimpleNamespace) -> ConfigError:
         frames = traceback.extract_tb(error.__traceback__)[1:]
         own = [frame for frame in frames if "site-packages" not in Path(frame.filename).parts] or frames
         takes = "(chosen, rejected)" if self._arguments == 2 else "(sequence)"

@@ -142,6 +142,7 @@ def test_a_targets_weight_multiplies_its_loss(shop, tmp_path):
         ("-sequence.logprobs", r"losses\.py:2\) returns a `loss` of shape \[5\]"),
         ("-sequence.logprobs.sum().item()", "without a gradient"),
         ("None", "returns NoneType"),
+        ("__import__('sys').exit()", r"raised SystemExit.*\n.*losses\.py:3"),
         ("{'sum': sequence.logprobs.sum()}", "without `loss`"),
         ("{'loss': sequence.logprobs.sum(), 'lr': 1}", "named 'lr'"),
         ("sequence.logprobs.log().sum()", "not finite"),

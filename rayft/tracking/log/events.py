@@ -44,7 +44,7 @@ class Start(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Workers(Event):
-    """A group is ready, with the choices that `auto` and the probe made."""
+    """A group is ready, with the choices that `auto` and the start-up check made."""
 
     kind = "workers"
     step: int
