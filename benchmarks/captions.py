@@ -1,7 +1,8 @@
 """The throughput benchmark's case `images`: examples per second on generated pictures and their captions.
 
-Each picture is another, and is one tile for both trainers. Both tune LoRA on the language model alone, with
-the loss on the answers. TRL can neither pack images nor leave out their padding, so it sorts them by length.
+Each picture is another, and is one tile for both trainers. Both tune the same adapter, on the language
+model alone, with the same targets. So their losses must agree, or the benchmark fails. TRL can neither pack
+images nor leave out their padding, so it sorts them by length.
 """
 
 import dataclasses
@@ -23,6 +24,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIDE = 512
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
 _SHAPES = {"triangle": 3, "square": 4, "hexagon": 6}
+_TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # of a step's loss, relative
 
 
 def captioned(path: Path, draw: random.Random) -> Row:
@@ -49,8 +51,17 @@ def compare(model: str, precision: str, sizes: Sizes, overrides: list[str]) -> s
         rows = [captioned(Path(folder, f"{at}.jpg"), draw) for at in range(sizes.batch_size * count)]
         own = f"model.max_image_pixels={SIDE**2}", *overrides
         steps = batches(rows, sizes.batch_size, count)
-        trial = Trial(model, precision, True, steps, sizes.warmup_steps, overrides=own)
-        return _table(_rounds(trial, sizes), trial)
+        trial = Trial(
+            model, precision, True, steps, sizes.warmup_steps, init_from=f"{folder}/adapter", overrides=own
+        )
+        all_or_exit("benchmarks.contenders.images:save_adapter", trial)
+        results = _rounds(trial, sizes)
+    theirs, ours = (rounds[-1].losses for rounds in results.values())
+    apart = max(abs(one / other - 1) for one, other in zip(ours, theirs, strict=True))
+    table = f"{_table(results, trial)}\n\nThe steps' losses differ by at most {apart:.1e}, relative."
+    if apart > _TOLERANCES[precision]:
+        sys.exit(f"{table} So the two did other work: {theirs} against {ours}.")
+    return table
 
 
 def _rounds(trial: Trial, sizes: Sizes) -> dict[str, list[Result]]:

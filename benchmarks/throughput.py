@@ -2,8 +2,8 @@
 
     python -m benchmarks.throughput --data gsm8k.jsonl [--case long] [--json results.jsonl]
 
-Each contender trains on the same tokens in the same steps, in a process of its own. A short sweep picks
-each peer's setting, and then the contenders take turns. Only real tokens count, over the wall time after
+Each contender trains the same weights on the same tokens in the same steps, in a process of its own. A short
+sweep picks each peer's setting, and then they take turns. Only real tokens count, over the wall time after
 the warm-up. rayft saves checkpoints as it does by default, and the peers save none.
 
 TRL is no dependency of rayft. To include it:
@@ -103,6 +103,9 @@ def main() -> None:
         trial = Trial(
             model, machine["precision"], case.lora, steps, sizes.warmup_steps, overrides=tuple(options.set)
         )
+        if case.lora:
+            trial = dataclasses.replace(trial, init_from=f"{scratch}/adapter")
+            all_or_exit("benchmarks.contenders.peers:save_adapter", trial)
         journal.add(
             {
                 "kind": "run",

@@ -82,6 +82,13 @@ def _train(peer: str, setting: Setting, trial: Trial) -> Result:
     )
 
 
+def save_adapter(trial: Trial) -> Iterator[str | None]:
+    """Where all contenders begin. Each would draw other first weights, and their losses would drift apart."""
+    torch.manual_seed(0)
+    model_for(dataclasses.replace(trial, init_from=None)).save_pretrained(trial.init_from)
+    yield trial.init_from
+
+
 def model_for(trial: Trial) -> Any:
     # Trained weights stay in fp32, under autocast: in bf16 they would lose small updates.
     dtype = machine.DTYPES[trial.precision] if trial.lora else torch.float32
