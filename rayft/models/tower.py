@@ -6,9 +6,11 @@ So an image's features do not depend on what else is in a micro-batch, and no ti
 import copy
 import functools
 import inspect
+import itertools
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ from rayft.batch import Image
 from rayft.images import Processor, as_png
 
 CACHE_BYTES = 256 << 20
+_THREADS = 4
 _MOST_SIZES = 8  # numbers in an input that describes an image's shape
 
 
@@ -42,11 +45,15 @@ class Tower:
         """`parts` names its modules in the model."""
         self._model, self._parts, self.processor = model, parts, processor
         self.module: Any = tower_of(model, parts).eval()  # it never has dropout
+        for layer in self.module.modules():
+            if isinstance(layer, nn.Conv2d) and layer.in_channels == 3 and layer.kernel_size == layer.stride:
+                layer.register_forward_hook(_with_channels_last)
         self.image_token_id: int = model.config.image_token_id
         # For each image of a pass: its tables, and the copies of them that gather the gradients.
         self.awaiting_backward: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []
         self._recent: OrderedDict[str, Features] = OrderedDict()
         self._recent_bytes, self._lock = 0, threading.Lock()
+        self._threads = ThreadPoolExecutor(_THREADS, "images")  # they start when they are first used
 
     @property
     def is_trained(self) -> bool:
@@ -61,20 +68,16 @@ class Tower:
             delattr(owner, leaf)
             vars(owner)[leaf] = part
 
-    def features(self, image: Image) -> Features:
-        """A frozen tower remembers the most recent ones."""
+    def features(self, images: Iterable[Image]) -> dict[Image, Features]:
+        """Of each distinct one. A frozen tower remembers the most recent."""
+        distinct = dict.fromkeys(images)
         with self._lock:
-            if image.digest in self._recent:
-                self._recent.move_to_end(image.digest)
-                return self._recent[image.digest]
-            inputs = self.processor.inputs([image])
-        features = self._encoded(inputs)
-        with self._lock:
-            if not self.is_trained and self._recent.setdefault(image.digest, features) is features:
-                self._recent_bytes += features.nbytes
-            while self._recent_bytes > CACHE_BYTES:
-                self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
-        return features
+            found = {one: self._recent[one.digest] for one in distinct if one.digest in self._recent}
+        for image, inputs in self._processed(one for one in distinct if one not in found):
+            found[image] = self._encoded(inputs)
+        if not self.is_trained:
+            self._remember(found)
+        return found
 
     def model_inputs(self, images: Sequence[Features]) -> dict[str, Any]:
         """For those images, in the order of their tokens."""
@@ -98,6 +101,25 @@ class Tower:
         layers = (nn.Conv2d, nn.Conv3d), nn.Linear
         first = next(one for kind in layers for one in self.module.modules() if isinstance(one, kind))
         return float(values / first.weight[0].numel() / self.processor.ids(image).count(self.image_token_id))
+
+    def _processed(self, images: Iterable[Image]) -> Iterator[tuple[Image, dict[str, Any]]]:
+        """Threads decode and scale the next few meanwhile. One alone would keep a GPU waiting."""
+        waiting = deque[tuple[Image, Future[dict[str, Any]]]]()
+        coming = ((one, self._threads.submit(self.processor.inputs, [one])) for one in images)
+        waiting.extend(itertools.islice(coming, _THREADS))
+        while waiting:
+            image, inputs = waiting.popleft()
+            waiting.extend(itertools.islice(coming, 1))
+            yield image, inputs.result()
+
+    def _remember(self, found: Mapping[Image, Features]) -> None:
+        with self._lock:
+            for image, features in found.items():
+                self._recent_bytes += 0 if image.digest in self._recent else features.nbytes
+                self._recent[image.digest] = features
+                self._recent.move_to_end(image.digest)
+            while self._recent_bytes > CACHE_BYTES:
+                self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
 
     def _encoded(self, inputs: Mapping[str, Any]) -> Features:
         encode = self.module.base_model.get_image_features
@@ -127,6 +149,11 @@ def trial_image() -> Image:
 
     noise = np.random.default_rng(0).integers(256, size=(4, 16, 3), dtype=np.uint8)
     return as_png(PIL.Image.fromarray(noise).resize((256, 64), PIL.Image.Resampling.BICUBIC))
+
+
+def _with_channels_last(_: nn.Module, __: Any, patches: torch.Tensor) -> torch.Tensor:
+    """SigLIP transposes its patches into rows. Left in that layout, they are copied for every layer norm."""
+    return patches.contiguous(memory_format=torch.channels_last)
 
 
 def _as_table(parts: Any) -> torch.Tensor:

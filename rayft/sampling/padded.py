@@ -23,7 +23,8 @@ class ImageInputs:
             return {}
         tower = self._tower
         assert tower, "the model was loaded without its vision tower"
-        self._last = {one: self._last.get(one) or tower.features(one) for one in dict.fromkeys(images)}
+        known = {one: self._last[one] for one in images if one in self._last}
+        self._last = known | tower.features(one for one in images if one not in known)
         types = {
             name: torch.from_numpy(one) for name, one in tower.processor.token_types(ids.numpy()).items()
         }

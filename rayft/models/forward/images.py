@@ -19,8 +19,8 @@ def with_images(batch: MicroBatch, tower: Tower, plan: ExecutionPlan) -> dict[st
     """The batch's inputs. It runs the tower, once on each distinct image."""
     assert batch.images is not None
     sequences, sources, device = batch.images.sequences, batch.images.sources, batch.targets.device
-    distinct = dict.fromkeys(image for one in sequences for image in one.images)
-    features = {image: _for_a_pass(tower, image) for image in distinct}
+    encoded = tower.features(image for one in sequences for image in one.images)
+    features = {image: _for_a_pass(tower, one) for image, one in encoded.items()}
     ids = np.concatenate([*(one.input_ids for one in sequences), [0]])  # the last is for padding
     # An image is fed whole, or not at all: it may lie in a reused prefix, or after the last target.
     before = np.cumsum([0, *_counts(sequences, tower, features)])[:-1]
@@ -45,9 +45,8 @@ def with_images(batch: MicroBatch, tower: Tower, plan: ExecutionPlan) -> dict[st
     return inputs
 
 
-def _for_a_pass(tower: Tower, image: Image) -> Features:
+def _for_a_pass(tower: Tower, features: Features) -> Features:
     """The language model's backward pass ends at the features, and a trained tower's begins there."""
-    features = tower.features(image)
     if not (tower.is_trained and torch.is_grad_enabled()):
         return features
     ends = [table.detach().requires_grad_(table.requires_grad) for table in features.tables]
