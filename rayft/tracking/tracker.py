@@ -40,12 +40,13 @@ class Tracker:
         on_step: Callback | None = None,
         datasets: Sequence[DatasetUsed] = (),
         results: Callable[[], list[ResultFiles]] = list,
+        has_images: bool = False,
     ) -> None:
         """`results` is asked when the tracker closes."""
         self.log = RunLog(folder)
         self.log.take_over()
         self._console, self.on_step = console, OnStep(on_step, console.warn)
-        self._display = TrainingDisplay(console, folder, total_steps)
+        self._display = TrainingDisplay(console, folder, total_steps, has_images)
         info = run_info(config, folder, run_id, parameters, datasets)
         self._mirror = Mirror(info, optional_backends(config), folder, self.log, console, results)
         self._first_step_began: float | None = None

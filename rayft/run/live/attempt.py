@@ -70,6 +70,7 @@ class Attempt:
             on_step=on_step,
             datasets=tracked_datasets(record.config.data, data) if data else [],
             results=lambda: tracked_results(folder, self.record, self.tracker.log),
+            has_images=bool(data and data.has_images),
         )
         retention = dataclasses.replace(record.config.checkpoint, keep_best=keeps_best(record.config))
         self.ledger = Ledger(folder, retention, self.tracker, lease.check)

@@ -33,8 +33,9 @@ Rows = list[tuple[str, str]]
 
 
 class TrainingDisplay:
-    def __init__(self, console: Console, folder: Folder, total_steps: int) -> None:
+    def __init__(self, console: Console, folder: Folder, total_steps: int, has_images: bool = False) -> None:
         self._console, self._folder, self._total_steps = console, folder, total_steps
+        self._has_images = has_images
         self._recent: list[LogLine] = []
         self._step_shown_at = self._save_shown_at = -math.inf
         self._step_unshown = False
@@ -76,7 +77,7 @@ class TrainingDisplay:
         # The cause of a failure or an interruption follows in full, as the error.
         cause = "" if end.state in ("failed", "interrupted") else first_line(end.cause)
         headline += f": {cause}." if cause else "."
-        self._unsaid = headline, _outcome(end, steps, events), _advice(end, self._folder)
+        self._unsaid = headline, _outcome(end, steps, events), _advice(end, self._folder, self._has_images)
 
     def summarise(self, places: Rows) -> None:
         """Print the summary with those places in MLflow. After that, print only places that are new."""
@@ -132,11 +133,11 @@ def _outcome(end: End, steps: list[LogLine], events: list[Event]) -> Rows:
     return rows
 
 
-def _advice(end: End, folder: Folder) -> Rows:
+def _advice(end: End, folder: Folder, has_images: bool) -> Rows:
     run = shlex.quote(_short_location(folder.uri))
     if end.state == "finished":
         return [
-            ("Next", f"rayft generate {run} --prompt 'Your text'"),
+            ("Next", f"rayft generate {run}{' --image FILE' * has_images} --prompt 'Your text'"),
             ("", f"rayft export {run} merged-model --merge"),
         ]
     command = end.state == "paused" and _command_without_the_pause()

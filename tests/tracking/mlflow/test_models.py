@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import jinja2
 import mlflow
 import peft
 import pytest
@@ -30,6 +31,7 @@ from rayft.tracking.mirror import run_info
 from tests.support.bare_driver import train_without_ray
 from tests.support.runs import T5, load_stock
 from tests.support.tiny import SIZES, byte_tokenizer, save_model, tiny_settings, write_rows
+from tests.support.tiny_vision import save_vision_model
 from tests.tracking.drivers import history, result_in
 
 QUESTION = [{"role": "user", "content": "a"}]
@@ -177,6 +179,27 @@ def kinds(tmp_path_factory, store, s3_server):
 def test_both_loaders_give_the_result_as_it_was_trained_to_be_prompted(kinds, name):
     prompt = {"t5": "say.a", "whole-t5": "say.a", "text": "a"}.get(name, QUESTION)
     assert_is(kinds.answers[name], kinds.places[name], prompt, mood="it's fine")
+
+
+@pytest.mark.slow
+def test_neither_loader_answers_about_an_image_that_it_has_not_seen(store, tmp_path):
+    base = save_vision_model(tmp_path / "base", "llava")
+    settings = tiny_settings(base, tmp_path / "runs", write_rows(tmp_path / "rows.jsonl", CHATS))
+    result, _ = train_without_ray(*settings, "lora=null", "train.max_steps=1", "parallel.in_process=true")
+    final, client = open_folder(f"{result.run}/final"), MlflowClient(store)
+    run_id = deliver(store, open_folder(str(result.run)), [ResultFiles(1, final.uri, final.files())])
+    (output,) = client.get_run(run_id).outputs.model_outputs
+    uri = client.get_logged_model(output.model_id).artifact_location
+    pipeline, served = mlflow.transformers.load_model(uri), mlflow.pyfunc.load_model(uri)
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
+    for messages in (QUESTION, in_parts):
+        assert pipeline.tokenizer.apply_chat_template(messages, tokenize=False) == "<|start|>user\na<|end|>\n"
+    for part in ({"type": "image"}, {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}):
+        messages = [{"role": "user", "content": [part, *in_parts[0]["content"]]}]
+        with pytest.raises(jinja2.TemplateError, match="takes text only"):
+            pipeline(messages)
+        with pytest.raises(mlflow.MlflowException, match="Failed to enforce schema"):
+            served.predict({"messages": messages})
 
 
 def test_only_what_is_small_is_uploaded_and_nothing_is_pickled(kinds, store):

@@ -18,6 +18,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.types import ColSpec, Schema, llm
 
+from rayft.images import PROCESSOR_FILES
 from rayft.storage.checkpoint_paths import result_name
 from rayft.storage.folder import Folder
 from rayft.storage.location import LocalFolder, open_folder
@@ -35,6 +36,13 @@ _SIGNATURES = {
     _COMPLETIONS: ModelSignature(llm.COMPLETIONS_MODEL_INPUT_SCHEMA, llm.COMPLETIONS_MODEL_OUTPUT_SCHEMA),
     None: ModelSignature(Schema([ColSpec("string")]), Schema([ColSpec("string")])),
 }
+# The pipeline is one for text. It would write an image's placeholder, and answer without having seen it.
+_REFUSING_IMAGES = (
+    "{% for one in messages if one.content is iterable and one.content is not string %}"
+    "{% for part in one.content if part.type != 'text' %}"
+    "{{ raise_exception('This pipeline takes text only. For images, open the model with AutoProcessor.') }}"
+    "{% endfor %}{% endfor %}"
+)
 _AUTO_CLASSES = {"CAUSAL_LM": "AutoModelForCausalLM", "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM"}
 _PACKAGES = ("mlflow", "torch", "transformers", "tokenizers", "sentencepiece", "accelerate")
 
@@ -272,6 +280,7 @@ def _keep_template(tokenizer: LocalFolder, arguments: dict[str, Any]) -> bool:
             f"{{% set {name} = {name} if {name} is defined else {value!r} %}}"
             for name, value in arguments.items()
         )
+        defaults += _REFUSING_IMAGES * any(map(tokenizer.exists, PROCESSOR_FILES))
         # transformers drops one newline after a tag, which must not be the template's own.
         defaults = defaults and without_secrets(defaults) + "\n"
         tokenizer.write("chat_template.jinja", (defaults + template).encode())
