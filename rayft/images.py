@@ -9,15 +9,16 @@ import json
 import math
 import sys
 import tempfile
+import threading
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rayft.batch import Image
-from rayft.errors import DataError, ModelError
+from rayft.errors import ConfigError, DataError, ModelError
 from rayft.storage.location import open_folder
 
 if TYPE_CHECKING:  # the engine runs on text without Pillow
@@ -27,6 +28,11 @@ MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _KEPT_SPELLINGS = 1024
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the only budgets that Gemma 4's processor takes
+_LARGE_EDGE = 2048  # of an image that shows how many pixels a processor keeps at most
+_FILTERS_LOCK = threading.Lock()
+_PNG_BITS_AT = 24
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 _ORIENTATION = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -62,13 +68,16 @@ def decode(content: bytes) -> "Picture":
 
     too_large = BadImage(f"has more than {MAX_PIXELS:,} pixels. Scale it down")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of odd metadata, and of sizes that are refused here
+        with _without_warnings():
             image = PIL.Image.open(io.BytesIO(content), formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise too_large
-            image.load()
-            turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
-            rgb = _as_rgb(image)
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        image.load()
+        turn = _TURNS.get(_orientation(image))
+        if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+            # Pillow widens greys of 2 or 4 bits, but not the one that is transparent.
+            image.info["transparency"] *= 255 // (2 ** content[_PNG_BITS_AT] - 1)
+        rgb = _as_rgb(image)
     except (BadImage, MemoryError):  # the second says nothing of the image
         raise
     except PIL.Image.DecompressionBombError:
@@ -81,14 +90,31 @@ def decode(content: bytes) -> "Picture":
     return rgb if turn is None else rgb.transpose(PIL.Image.Transpose[turn])
 
 
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Of odd metadata, and of sizes that are refused. Threads take turns, since they share the filters."""
+    with _FILTERS_LOCK, warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _orientation(image: "Picture") -> int:
+    try:
+        with _without_warnings():
+            return int(image.getexif().get(_ORIENTATION, 1))
+    except Exception:  # a viewer ignores metadata that it cannot read
+        return 1
+
+
 def _as_rgb(image: "Picture") -> "Picture":
     import PIL.Image
 
     if image.mode in ("I", "F"):
         raise BadImage("has signed or 32-bit values, whose range is unknown. Save it with 8 or 16 bits")
     if image.mode.startswith("I;16"):  # Pillow would clip it to white
-        values = np.asarray(image)
-        grey = np.where(values == image.info.get("transparency", -1), 255, values >> 8)
+        values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+        grey = values >> (tags.get(_TIFF_BITS, [16])[0] - 8)  # 12 bits come in this mode too
+        grey = 255 - grey if tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO else grey
+        grey = np.where(values == image.info.get("transparency", -1), 255, grey)
         image = PIL.Image.fromarray(grey.astype(np.uint8))
     if image.has_transparency_data:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -96,13 +122,15 @@ def _as_rgb(image: "Picture") -> "Picture":
 
 
 def as_png(picture: "Picture") -> Image:
-    """Without loss, and with its rotation. What PNG cannot hold becomes a TIFF."""
+    """A file that decodes to the same picture. What PNG cannot hold becomes a TIFF."""
     import PIL.Image
 
     file, exif = io.BytesIO(), PIL.Image.Exif()
     picture.load()
-    exif[_ORIENTATION] = picture.getexif().get(_ORIENTATION, 1)
-    is_plain = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    exif[_ORIENTATION] = _orientation(picture)
+    if picture.mode.startswith("I;16"):  # what its values mean may be in tags that would be lost
+        picture = _as_rgb(picture)
+    is_plain = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
     picture.save(file, "PNG" if is_plain else "TIFF", exif=exif, compress_level=1)
     return Image.of(file.getvalue())
 
@@ -115,14 +143,17 @@ def file_of(picture: "Picture") -> bytes:
     return content_of(as_png(picture))
 
 
-def _blank() -> "Picture":
+def _blank(width: int = 64, height: int = 64) -> "Picture":
     import PIL.Image
 
-    return PIL.Image.new("RGB", (64, 64))
+    return PIL.Image.new("RGB", (width, height))
 
 
 class Processor:
     """A model's own processor, under `model.max_image_pixels`.
+
+    That limit goes into the processor's own settings, and rayft scales no image itself. So an export, which
+    has those settings, sees an image as training did.
 
     It holds the model's small files and opens them when it is first used, so it can be sent to any node.
     """
@@ -133,8 +164,8 @@ class Processor:
         limited = {
             file: one for file in stored if max_pixels and (one := _with_limit(stored[file], max_pixels))
         }
-        self.settings_files = stored | limited  # what an export needs, to treat images as training did
-        self._scaled_to = None if limited else max_pixels
+        self.settings_files = stored | limited
+        self._unstated_limit = None if limited else max_pixels
         self._files = {**files, **self.settings_files}
         self._spellings: dict[tuple[int, int], str] = {}  # by the size of an image
 
@@ -161,6 +192,12 @@ class Processor:
                 raise self._unusable(" ".join(str(error).replace(folder, self.name).split())) from error
         if not getattr(processor, "image_token", None):
             raise self._unusable(f"{type(processor).__name__} has no token that stands for an image.")
+        if self._unstated_limit and not _stays_within(processor, self._unstated_limit):
+            raise ConfigError(
+                f"model.max_image_pixels: rayft knows no such setting for the processor of {self.name}, so "
+                "an export would see larger images than training did. Set it to null. For fewer tokens, "
+                "scale the image files down, both to train and to serve."
+            )
         return processor
 
     @property
@@ -173,24 +210,13 @@ class Processor:
         """The ids that the model takes for parts of an image. No text may hold one."""
         return [number for number in self.own.image_token_ids if number is not None]
 
-    def picture(self, image: Image) -> "Picture":
-        """What the processor is given."""
-        return self._scaled(decode(content_of(image)))
-
-    def _scaled(self, picture: "Picture") -> "Picture":
-        if not self._scaled_to or picture.width * picture.height <= self._scaled_to:
-            return picture
-        scale = math.sqrt(self._scaled_to / (picture.width * picture.height))
-        width, height = (max(1, int(side * scale)) for side in picture.size)
-        return picture.resize((width, height))
-
     def spelling(self, image: Image) -> str:
         """The text that takes the placeholder's place. Its ends may form tokens with the text around it."""
         picture = decode(content_of(image))
         if picture.size not in self._spellings:  # a processor is far slower than the decoder
             if len(self._spellings) >= _KEPT_SPELLINGS:
                 self._spellings.clear()
-            made = self._run([self._scaled(picture)], return_text_replacement_offsets=True)
+            made = self._run([picture], return_text_replacement_offsets=True)
             replaced, tokenizer = made.get("text_replacement_offsets"), self.own.tokenizer
             self._spellings[picture.size] = (
                 replaced[0][0]["replacement"] if replaced else tokenizer.decode(made["input_ids"][0])
@@ -209,7 +235,7 @@ class Processor:
 
     def inputs(self, images: Iterable[Image]) -> dict[str, Any]:
         """The model's tensors for those images of one sequence: `pixel_values`, and grids, sizes or masks."""
-        made = self._run(list(map(self.picture, images)))
+        made = self._run([decode(content_of(image)) for image in images])
         of_text = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
         return {name: value for name, value in made.items() if name not in of_text}
 
@@ -277,7 +303,11 @@ def processor_class(name: str) -> Any:
 
 
 def _pixtral_processor() -> Any:
-    """Its module imports one function from torchvision's image processor. Pillow's has the same one."""
+    """Without torchvision, transformers cannot import this class. It is rayft's only patch to a library.
+
+    Its module takes one function, which only counts tokens for vLLM, from torchvision's image processor.
+    Pillow's has the same function, and stands in for the length of that import.
+    """
     package = "transformers.models.pixtral"
     absent = f"{package}.image_processing_pixtral"
     sys.modules[absent] = importlib.import_module(f"{package}.image_processing_pil_pixtral")
@@ -291,18 +321,35 @@ def _with_limit(settings_file: bytes, max_pixels: int) -> bytes | None:
     """The file with the limit among the processor's own settings, or None if it has no place for one."""
     whole = json.loads(settings_file)
     settings = whole.get("image_processor", whole)
-    size = settings.get("size")
-    if not isinstance(size, dict):
-        return None
-    if settings.get("do_image_splitting") and isinstance(settings.get("max_image_size"), dict):
+    size = settings["size"] if isinstance(settings.get("size"), dict) else {}
+    edge, is_by_edge = math.isqrt(max_pixels), size.keys() == {"longest_edge"}
+    if is_by_edge and settings.get("do_image_splitting") and isinstance(settings.get("max_image_size"), dict):
         # As SmolVLM's, it enlarges every image to that edge and cuts it into tiles.
         tile = settings["max_image_size"]["longest_edge"]
-        size["longest_edge"] = min(size["longest_edge"], max(1, math.isqrt(max_pixels) // tile) * tile)
-    elif {"merge_size", "temporal_patch_size"} <= settings.keys():
+        size["longest_edge"] = min(size["longest_edge"], max(1, edge // tile) * tile)
+    elif is_by_edge and "patch_size" in settings:  # as Pixtral's
+        size["longest_edge"] = min(size["longest_edge"], edge)
+    elif {"merge_size", "temporal_patch_size"} <= settings.keys() and (size or settings.get("max_pixels")):
         # As Qwen's, it counts pixels, under either pair of names.
         for limits in (settings, size):
             names = filter(limits.get, ("min_pixels", "max_pixels", "shortest_edge", "longest_edge"))
             limits |= {name: min(limits[name], max_pixels) for name in names}
+    elif {"max_soft_tokens", "patch_size", "pooling_kernel_size"} <= settings.keys():
+        # As Gemma 4's, it scales every image to fill that many tokens.
+        tokens = max_pixels // (settings["patch_size"] * settings["pooling_kernel_size"]) ** 2
+        budget = max((one for one in _SOFT_TOKENS if one <= tokens), default=_SOFT_TOKENS[0])
+        settings["max_soft_tokens"] = min(settings["max_soft_tokens"], budget)
     else:
         return None
     return json.dumps(whole, indent=2).encode()
+
+
+def _stays_within(processor: Any, max_pixels: int) -> bool:
+    """Whether it keeps no more pixels of a large image, or has one size for all images, as Gemma 3's has."""
+
+    def kept(width: int, height: int) -> int:
+        made = processor(text=[processor.image_token], images=[[_blank(width, height)]], return_tensors="pt")
+        return max(int(one.numel()) for name, one in made.items() if name.startswith("pixel_values")) // 3
+
+    edge = max(math.isqrt(min(max_pixels, MAX_PIXELS)), _LARGE_EDGE)
+    return kept(4 * edge // 3, edge) <= max(max_pixels, kept(64, 64))

@@ -134,8 +134,11 @@ def _on_images(opened: OpenedModel) -> str:
     if not opened.processor:
         return ""
     limit = opened.settings.max_image_pixels
-    scaling = f" Training scaled them down to at most {limit:,} pixels." if limit else ""
-    return f"For images, use `AutoProcessor.from_pretrained(place)` in the tokenizer's place.{scaling}\n\n"
+    scaling = f" It is set as in training, where `model.max_image_pixels` was {limit:,}." if limit else ""
+    return (
+        f"For images, use `AutoProcessor.from_pretrained(place)` in the tokenizer's place.{scaling} "
+        "Training saw each image upright, and with transparent parts on white.\n\n"
+    )
 
 
 def _facts(record: RunRecord, snapshot: Snapshot) -> dict[str, str | None]:

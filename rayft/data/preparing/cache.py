@@ -50,7 +50,7 @@ from rayft.text import without_secrets
 
 # Raise it when the stored form changes, and also when the same rows would get other tokens or labels.
 CACHE_VERSION = 4
-IMAGES_VERSION = 1  # likewise, for what only a corpus with images has
+IMAGES_VERSION = 2  # likewise, for what only a corpus with images has
 KEPT, HELD_OUT = "examples", "held-out"
 REPORT, _PARTS = "skipped.jsonl", "parts"
 
