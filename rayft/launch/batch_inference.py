@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -81,8 +80,8 @@ def generate_file(
         cluster = stack.enter_context(connection(stored.config, signals))
         stored.check_base()
         with storage_errors("keep the prompts in a temporary file"):
-            prompts = PromptFile(stored, system, stack.enter_context(tempfile.TemporaryFile()))
-            prompts.read(sources, on_notice)
+            prompts = PromptFile(stored, system, stack)
+            prompts.read(sources, on_notice, cluster.open if cluster else None)
         is_done = output.begin(_command(stored, snapshot, prompts), prompts.rows)
         total, done = prompts.rows - prompts.skipped, int(is_done.sum())
         if done:

@@ -62,7 +62,7 @@ def train(config: Config, *, on_step: Callable[[dict[str, Any]], object] | None 
         if cluster and opening.needs_cluster():
             cluster.open()
         data = opening.prepare_data(console)
-        prompts = opening.prompts(data)
+        prompts = opening.prompts(data, cluster.open if cluster else None)
         claim(opening.folder, lease)  # only now: the record may have led to shards in its old storage
         record, notices = opening.record(data, environment())
 

@@ -14,6 +14,7 @@ from rayft.config.data import STORED_PREFIX
 from rayft.config.rules import check_combinations
 from rayft.config.sections import Config, as_rewards
 from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.executors import JoinCluster
 from rayft.data.preparing.prompts import eval_prompts
 from rayft.data.store.prepared import PreparedData
 from rayft.engine.job import Job
@@ -115,7 +116,9 @@ def evaluate(
                 check_takes_images(config, stored.model)
                 if teacher:
                     check_teacher_sees(teacher, stored.model)
-            prompts = _prompts(config, stored, data, rows if answers_place else 0)
+            prompts = _prompts(
+                config, stored, data, rows if answers_place else 0, cluster.open if cluster else None
+            )
             if functions:
                 functions.check(prompts)
             if (most := config.train.eval_prompts) and most <= len(prompts) < data.eval_examples:
@@ -182,12 +185,14 @@ def _check_named(config: Config) -> None:
             )
 
 
-def _prompts(config: Config, run: StoredRun, data: PreparedData, shown: int) -> list[Prompt]:
+def _prompts(
+    config: Config, run: StoredRun, data: PreparedData, shown: int, join: JoinCluster
+) -> list[Prompt]:
     """Rewards score as many as in training. Without them, only those that are `shown` are answered."""
     if not (config.rewards or shown):
         return []
     most = config.train.eval_prompts if config.rewards else shown
-    prompts = eval_prompts(with_lengths(config, run.model), vocabulary_for(run.model), data, most)
+    prompts = eval_prompts(with_lengths(config, run.model), vocabulary_for(run.model), data, most, join)
     return prompts if config.rewards else prompts[:shown]
 
 

@@ -1,16 +1,18 @@
 """`rayft generate` and `rayft eval` on images give what stock transformers gives with the run's result."""
 
 import base64
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import rayft
-from rayft.images import open_processor
+from rayft import images
+from rayft.images import decode, open_processor
 from tests.support.bare_driver import train_without_ray
 from tests.support.clusters import read_lines
 from tests.support.plain_loop import load_model
-from tests.support.runs import command, load_stock
+from tests.support.runs import command, contents, load_stock
 from tests.support.stock_vision import asked
 from tests.support.tiny import tiny_settings, write_rows
 from tests.support.tiny_vision import exchange, picture, save_vision_model, write_image_rows
@@ -18,6 +20,10 @@ from tests.support.tiny_vision import exchange, picture, save_vision_model, writ
 pytestmark = pytest.mark.slow
 
 HERE, QUESTION, SEEDS = "parallel.in_process=true", "What is it?", [[6], [9], [], [7, 8]]
+
+
+def as_url(path):
+    return "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +50,8 @@ def run(tmp_path_factory):
 
 
 def test_one_prompt_is_answered_with_its_images_in_order(run):
-    images = [run.folder / f"{seed}.png" for seed in SEEDS[3]]
-    found = rayft.generate(run.path, QUESTION, images=images, base=True, max_new_tokens=6)
+    files = [run.folder / f"{seed}.png" for seed in SEEDS[3]]
+    found = rayft.generate(run.path, QUESTION, images=files, base=True, max_new_tokens=6)
     assert (found.base_answer, found.answer) == (run.before[3], run.after[3])
     result = command("generate", run.path, "--prompt", QUESTION, "--image", run.folder / "eval.jsonl")
     assert result.exit_code == 2 and "eval.jsonl' is not an image" in result.stderr
@@ -53,9 +59,7 @@ def test_one_prompt_is_answered_with_its_images_in_order(run):
 
 def test_a_files_rows_name_or_hold_their_images_and_a_changed_one_is_not_continued(run, tmp_path):
     rows = [exchange(tmp_path, own, QUESTION) for own in SEEDS]
-    rows[1]["images"] = [
-        "data:image/png;base64," + base64.b64encode((tmp_path / "9.png").read_bytes()).decode()
-    ]
+    rows[1]["images"] = [as_url(tmp_path / "9.png")]
     data, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
 
     def stop(done, *_):
@@ -71,6 +75,21 @@ def test_a_files_rows_name_or_hold_their_images_and_a_changed_one_is_not_continu
     lines = read_lines(rayft.generate_file(run.path, data, out, [HERE]).out)
     assert [line["completions"] for line in lines] == [[one] for one in run.after]
     assert lines[3]["images"] == ["7.png", "8.png"] and lines[1]["images"][0].startswith("sha256:")
+
+
+@pytest.mark.cluster
+def test_tasks_read_a_files_many_images_and_leave_nothing_behind(run, tmp_path, monkeypatch):
+    named = [exchange(tmp_path, own, QUESTION) for own in SEEDS]
+    held = [row | {"images": [as_url(tmp_path / name) for name in row["images"]]} for row in named]
+    data = write_rows(tmp_path / "in.jsonl", [*named * 20, *held * 20, named[0] | {"images": ["gone.png"]}])
+    before, decoded = contents(Path(run.path)), []
+    monkeypatch.setattr(images, "decode", lambda content: decoded.append(content) or decode(content))
+    done = rayft.generate_file(run.path, data, tmp_path / "out.jsonl", ["data.skip_bad_rows=true"])
+    *lines, last = read_lines(done.out)
+    assert [line["completions"] for line in lines] == [[one] for one in run.after] * 40
+    assert "gone.png' is not there" in last["skip_reason"]
+    assert len(decoded) < 40  # of 160: those beside the missing one
+    assert contents(Path(run.path)) == before
 
 
 def test_evaluations_answer_with_the_images_and_name_their_rows(run, tmp_path):

@@ -11,6 +11,7 @@ from rayft.errors import InputError, storage_errors
 
 T = TypeVar("T")
 R = TypeVar("R")
+JoinCluster = Callable[[], None] | None  # called once there is work for tasks. None keeps all work here
 
 SMALL_BYTES = 2**18  # done sooner in this process than a task has started
 _ITEMS_PER_TASK_SLOT = 64

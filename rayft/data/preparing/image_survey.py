@@ -105,7 +105,7 @@ def _write_lists(notes: Folder, bundle: Bundle) -> tuple[int, int, list[str]]:
     """How many images its rows have, how many files they name, and the lists of those."""
     images, found = 0, dict[str, None]()
     for chunk in bundle.chunks:
-        for source in _sources(chunk):
+        for source in image_sources(chunk):
             images += 1
             with contextlib.suppress(BadRow):
                 found |= {chunk.image_folder.located(source): None} if isinstance(source, str) else {}
@@ -117,7 +117,7 @@ def _write_lists(notes: Folder, bundle: Bundle) -> tuple[int, int, list[str]]:
     return images, len(paths), names
 
 
-def _sources(chunk: Chunk) -> Iterator[ImageSource]:
+def image_sources(chunk: Chunk) -> Iterator[ImageSource]:
     kind = chunk.options.kind
     if transform := chunk.options.transform:  # hashing and tokenizing must each find it as it was loaded
         options = dataclasses.replace(chunk.options, transform=transform.second_copy().second_copy())
@@ -127,7 +127,7 @@ def _sources(chunk: Chunk) -> Iterator[ImageSource]:
             for one, row_format in chunk.transformed(row):
                 content = (
                     read_prompt(one, row_format)[0]
-                    if kind == "prompts"
+                    if chunk.options.as_prompts
                     else read_row(one, row_format, kind).content
                 )
                 yield from () if isinstance(content, LeftOut) else sources_in(content)

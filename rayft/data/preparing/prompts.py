@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ from rayft.config.sections import Config
 from rayft.data.encoding.encoder import Encoder
 from rayft.data.encoding.encoders import encoder_for
 from rayft.data.encoding.prompts import prompts_in
-from rayft.data.encoding.recipe import Vocabulary, recipe_for
+from rayft.data.encoding.recipe import Recipe, Vocabulary, recipe_for
 from rayft.data.preparing.cache import HELD_OUT, cache_in
-from rayft.data.preparing.corpus import Corpus, corpus_of, source_groups, with_windows
-from rayft.data.preparing.executors import LOCAL
+from rayft.data.preparing.corpus import FEW_IMAGES, Corpus, corpus_of, source_groups, with_windows
+from rayft.data.preparing.executors import LOCAL, SMALL_BYTES, JoinCluster, executor_for
 from rayft.data.preparing.hashes import FileHashes
 from rayft.data.preparing.image_survey import has_same_images
 from rayft.data.reading.chunks import Chunk, read_chunks
+from rayft.data.reading.image_files import MissingImage
 from rayft.data.reading.rows import BadRow
 from rayft.data.store.examples import image_name, stored_image
 from rayft.data.store.prepared import PreparedData, ShardSet
@@ -34,14 +36,18 @@ _Found = tuple[int, int, dict[str, Any]]  # a prompt's file, position and fields
 
 
 def eval_prompts(
-    config: Config, vocabulary: Vocabulary, data: PreparedData, most: int | None = None
+    config: Config,
+    vocabulary: Vocabulary,
+    data: PreparedData,
+    most: int | None = None,
+    join_cluster: JoinCluster = None,
 ) -> list[Prompt]:
     """The prompt of each evaluation row that has one, in order, and at most `most` for each named set."""
     encoder = encoder_for(recipe_for(config.data, vocabulary, objective_of(config).examples))
     by_set: dict[str | None, list[Prompt]] = {}
     for shards in data.eval:
         with storage_errors(f"read {shards.cache}"):
-            found = itertools.islice(_prompts_of(shards, config, data, encoder, most), most)
+            found = itertools.islice(_prompts_of(shards, config, data, encoder, most, join_cluster), most)
             by_set.setdefault(shards.title, []).extend(found)
     if prompts := [prompt for own in by_set.values() for prompt in own[:most]]:
         return prompts
@@ -51,18 +57,28 @@ def eval_prompts(
     )
 
 
-def chunks_as_prompts(corpus: Corpus) -> Iterator[Chunk]:
+def as_prompts(corpus: Corpus) -> Corpus:
+    """With its slices worked out. Its rows then need no answers, and keep all their columns."""
     files = [
         dataclasses.replace(file, options=dataclasses.replace(file.options, as_prompts=True, join_text=False))
         for file in corpus.files
     ]
-    for number, file in enumerate(with_windows(dataclasses.replace(corpus, files=files), LOCAL).files):
+    return with_windows(dataclasses.replace(corpus, files=files), LOCAL)
+
+
+def chunks_of(corpus: Corpus) -> Iterator[Chunk]:
+    for number, file in enumerate(corpus.files):
         yield from read_chunks(file, number)
         file.check_as_listed()
 
 
 def _prompts_of(
-    shards: ShardSet, config: Config, data: PreparedData, encoder: Encoder, most: int | None
+    shards: ShardSet,
+    config: Config,
+    data: PreparedData,
+    encoder: Encoder,
+    most: int | None,
+    join_cluster: JoinCluster,
 ) -> Iterator[Prompt]:
     """Shards of answers hold only tokens, so the rows are read once more, and then kept beside them."""
     if encoder.recipe.kind == "prompts":
@@ -75,7 +91,13 @@ def _prompts_of(
     except (FileNotFoundError, ValueError):
         if (corpus := _unchanged_corpus(shards, config, data)) is None:
             return _from_tokens(shards, config, encoder)
-        found = list(itertools.islice(_from_rows(shards, corpus, encoder), most))
+        found = None
+        if join_cluster and _suits_a_task(shards, corpus, most):
+            join_cluster()
+            read = functools.partial(_in_a_task, shards, encoder.recipe, most)
+            # Its sources may hold functions that a node cannot import.
+            (found,) = executor_for(True).map(read, [dataclasses.replace(corpus, sources=[])])
+        found = found or list(itertools.islice(_from_rows(shards, corpus, encoder), most))
         with contextlib.suppress(OSError):  # a cache that is only read still serves
             folder.write(name, json.dumps(found).encode())
     return (_as_prompt(shards, *one) for one in found)
@@ -104,21 +126,39 @@ def _unchanged_corpus(shards: ShardSet, config: Config, data: PreparedData) -> C
     return corpus if has_same_images(root, corpus, origin, LOCAL, remember=False) else None
 
 
-def _from_rows(shards: ShardSet, corpus: Corpus, encoder: Encoder) -> Iterator[_Found]:
+def _suits_a_task(shards: ShardSet, corpus: Corpus, most: int | None) -> bool:
+    """Whether it would read more than a few images, or a large file that holds them."""
+    is_few = min(most or shards.examples, shards.examples) <= FEW_IMAGES and corpus.size <= SMALL_BYTES
+    return shards.image_bytes > 0 and not (is_few or any(file.in_memory for file in corpus.files))
+
+
+def _in_a_task(shards: ShardSet, recipe: Recipe, most: int | None, corpus: Corpus) -> list[_Found] | None:
+    """None if this node lacks a file. The driver then reads them, and reports what is wrong."""
+    try:
+        for file in corpus.files:
+            file.check_as_listed()
+        return list(itertools.islice(_from_rows(shards, corpus, encoder_for(recipe), in_task=True), most))
+    except (DataError, MissingImage, OSError):
+        return None
+
+
+def _from_rows(shards: ShardSet, corpus: Corpus, encoder: Encoder, in_task: bool = False) -> Iterator[_Found]:
     """A row that has a loss need not have a prompt. That is an error only if no row has one."""
     wanted = {row for index in ShardReader(shards).indexes() for row in index[["file", "position"]].tolist()}
     # A transform may make several rows of one, and only some of them may be held out.
-    is_mixed = shards.name == HELD_OUT and corpus.has_transform
+    is_mixed = shards.name == HELD_OUT and any(file.options.transform for file in corpus.files)
     keys = {key for own in read_prompts([shards]) for key in own.tolist()} if is_mixed else None
     room = encoder.recipe.max_length - encoder.recipe.framing.is_causal
     first_fault, has_any = "", False
-    for chunk in chunks_as_prompts(corpus):
+    for chunk in chunks_of(as_prompts(corpus)):
         for position, row in chunk.rows():
             if (chunk.file, position) not in wanted:
                 continue
             try:
                 given = list(prompts_in(row, chunk, encoder, as_taught=True))
             except BadRow as fault:
+                if in_task and isinstance(fault, MissingImage):
+                    raise
                 first_fault = first_fault or f"{place(chunk.name, position)}: {fault}."
                 continue
             for asked, prompt in given:

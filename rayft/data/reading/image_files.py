@@ -14,6 +14,10 @@ MAX_IMAGE_BYTES = 2**26
 _S3 = "s3://"
 
 
+class MissingImage(BadRow):
+    """Another node may have the file."""
+
+
 @dataclass(frozen=True)
 class ImageFolder:
     """The folder that a file's image paths are relative to."""
@@ -57,7 +61,7 @@ def read_image(uri: str) -> bytes:
     except (OSError, ValueError) as error:
         is_absent = isinstance(error, FileNotFoundError | NotADirectoryError | ValueError)
         if is_absent or len(name) > 255 or len(uri) > 1024:
-            raise BadRow(
+            raise MissingImage(
                 f"its image {named(uri)} is not there. Correct its path. In a data file, that is relative to "
                 "the file's folder, or to the source's image_folder"
             ) from None

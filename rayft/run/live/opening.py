@@ -10,6 +10,7 @@ from rayft.batch import Prompt
 from rayft.config.data import storable
 from rayft.config.sections import Config, TrainConfig
 from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.executors import JoinCluster
 from rayft.data.preparing.prompts import eval_prompts
 from rayft.data.store.prepared import PreparedData
 from rayft.errors import ConfigError, RewardError
@@ -151,13 +152,13 @@ class Opening:
             self.rewards.check([one.prompt for (one,) in first.examples if one.prompt])
         return data
 
-    def prompts(self, data: PreparedData) -> list[Prompt]:
+    def prompts(self, data: PreparedData, join_cluster: JoinCluster = None) -> list[Prompt]:
         """Those that are answered at each evaluation."""
         train = self.config.train
         if not data.eval_examples or not (self.rewards or train.eval_samples):
             return []
         most = train.eval_prompts if self.rewards else train.eval_samples
-        prompts = eval_prompts(self._as_given, vocabulary_for(self.model), data, most)
+        prompts = eval_prompts(self._as_given, vocabulary_for(self.model), data, most, join_cluster)
         if self.rewards:
             self.rewards.check(prompts)
         return prompts

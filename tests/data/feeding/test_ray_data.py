@@ -16,11 +16,12 @@ from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 from rayft.config.data import Source
 from rayft.data.feeding.feed import LocalFeed
 from rayft.data.feeding.stream import RayFeed
-from rayft.data.preparing import image_survey, parts
+from rayft.data.preparing import image_survey, parts, prompts
 from rayft.data.ray_data import packed, through_stages
 from rayft.data.reading.source_file import SourceFile
 from rayft.data.store.shards import ShardReader
 from rayft.errors import DataError, SetupError
+from rayft.images import content_of
 from rayft.storage import s3 as s3_bucket
 from tests.data.pictures import asking, png, seeing, write_pictures
 from tests.data.samples import config_for, global_batches, number_of, numbered, prepared_for, steps, write
@@ -239,6 +240,20 @@ def test_tasks_read_store_and_stream_images_that_this_process_never_opens(tmp_pa
     there = prepared_for(config, seeing()[0], on_cluster=True)
     assert (there.origins, there.train_digest) == (here.origins, here.train_digest)
     assert streamed_images(there, config) == list(map(png, range(150)))
+
+
+@pytest.mark.parametrize("folder", [None, "/proc/self/cwd"], ids=["by a task", "which only the driver sees"])
+@pytest.mark.slow
+def test_evaluation_prompts_have_their_images(tmp_path, monkeypatch, folder):
+    write_pictures(tmp_path, 20)
+    monkeypatch.chdir(tmp_path)
+    source = {"path": write(tmp_path / "t.jsonl", map(asking, range(20))), "image_folder": folder}
+    config = config_for(source, tmp_path, eval=source)
+    prepared = prepared_for(config, seeing()[0])
+    if not folder:
+        monkeypatch.setattr(prompts, "prompts_in", None)
+    found = prompts.eval_prompts(config, seeing()[0], prepared, join_cluster=lambda: None)
+    assert [content_of(image) for one in found for image in one.images] == list(map(png, range(20)))
 
 
 @pytest.mark.slow
