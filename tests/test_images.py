@@ -17,6 +17,7 @@ import pytest
 import transformers
 
 from rayft.batch import Image
+from rayft.data.reading.image_files import ImageFolder, read_image
 from rayft.errors import ConfigError, DataError, ModelError
 from rayft.images import (
     BadImage,
@@ -162,6 +163,12 @@ def test_a_reference_is_read_only_if_its_file_is_unchanged(tmp_path):
     path.write_bytes(saved(picture(1)))
     with pytest.raises(DataError, match="missing or has changed"):
         content_of(reference)
+
+
+def test_a_file_is_found_by_either_spelling_of_an_accent(tmp_path):
+    for stored, given in (("\u00e9.png", "e\u0301.png"), ("a\u0308.png", "\u00e4.png")):
+        (tmp_path / stored).write_bytes(stored.encode())
+        assert read_image(ImageFolder(str(tmp_path)).located(given)) == stored.encode()
 
 
 def with_files_of(own, folder, max_pixels=None):

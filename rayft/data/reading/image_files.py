@@ -2,6 +2,7 @@
 
 import posixpath
 import stat
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,9 @@ class ImageFolder:
                 f"its image {named(given)} is an address, and rayft fetches none from a row. Download the "
                 "images first, as with curl or img2dataset, and give their paths"
             )
+        if not path.isascii():  # macOS takes an accent in either of its spellings, and Linux does not
+            forms = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+            path = next((one for one in forms if posixpath.lexists(posixpath.join(self.uri, one))), path)
         path = path if path.startswith(_S3) else posixpath.join(self.uri, path)
         scheme = _S3 if path.startswith(_S3) else ""
         path = scheme + posixpath.normpath(path.removeprefix(scheme))
