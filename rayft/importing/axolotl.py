@@ -254,7 +254,7 @@ def _vision(work: Translation) -> None:
     keys = work.keys
     if size := keys.take("image_size", int | tuple[int, int]):
         work.set("model.max_image_pixels", size * size if isinstance(size, int) else size[0] * size[1])
-        how = "Here the model's processor scales an image, to as near that many pixels as it can."
+        how = "rayft has the model's processor scale an image to about that many pixels, and adds no padding."
         work.differs("image_size", size, how)
     if keys.take("freeze_mm_modules", bool):
         return
