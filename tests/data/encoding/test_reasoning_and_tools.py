@@ -3,14 +3,12 @@
 import dataclasses
 import itertools
 import json
-import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rayft.data.encoding.encoders import prompt_ids
-from rayft.data.encoding.template import ChatTemplate
 from rayft.errors import ConfigError, DataError
 from rayft.models.tokenizer import chat_template_text
 from tests.data import samples
@@ -57,22 +55,17 @@ def test_both_rules_hold_for_generated_conversations(style, data):
         assert not remarks
 
 
-@pytest.mark.parametrize("style", ["the next header stops", "channels", "short ids", "results inside"])
-def test_a_long_conversation_with_tools_is_not_rendered_again_for_each_call(shown, monkeypatch, style):
-    messages = chat("q")
-    for number in range(60):
-        call = {"id": f"call{number:05d}", "function": {"name": "tide", "arguments": {"day": number}}}
-        messages.append({"role": "assistant", "tool_calls": [call]})
-        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "low"})
-    render, rendered = ChatTemplate.render, []
-    monkeypatch.setattr(
-        ChatTemplate, "render", lambda *given, **more: rendered.extend(given[1]) or render(*given, **more)
-    )
-    (text,), _ = shown(STYLES[style][0], {"messages": messages}, max_length=20_000)
-    targets = re.findall(r"\[\[(.*?)]]", text)
-    assert [re.search(r'"day": (\d+)', target)[1] for target in targets] == list(map(str, range(60)))
-    assert all(target.endswith(tuple(STYLES[style][1])) and "low" not in target for target in targets)
-    assert len(rendered) < 12 * len(messages)  # every prefix would make 30 times
+def test_a_call_keeps_a_stop_that_the_template_writes_only_because_of_earlier_turns(shown):
+    template = (
+        "{% set seen = namespace(call=false) %}{% for m in messages %}" + styles.HEADER + "{{ m.content }}"
+        "{% if m.tool_calls %}" + styles.CALLS + "<done>{{ eos_token if seen.call }}{% set seen.call = true %}"
+        "{% elif m.role == 'assistant' %}{{ eos_token }}{% endif %}"
+        "{% endfor %}{{ '<A>' if add_generation_prompt }}"
+    )  # fmt: skip
+    turn = [calling({"port": "Brest"})[1], {"role": "tool", "content": "low"}]
+    (text,), _ = shown(template, {"messages": [*chat("q"), *turn, *turn, *turn]})
+    assert text.count("<done>]]<R>") == 1
+    assert text.count("<done></s>]]<R>") == 2
 
 
 def test_the_last_thought_is_learned_where_the_prompt_opens_one(shown):

@@ -39,9 +39,6 @@ class Bounds:
         for owner, group in itertools.groupby(range(len(owners)), owners.__getitem__):
             members = list(group)
             self._runs.setdefault(owner, []).append(range(members[0], members[-1] + 1))
-        self._first_answer = next(
-            (i for i, one in enumerate(marked.messages) if one["role"] == "assistant"), 0
-        )
         self._prompt_ends: dict[tuple[str, str], str | None] = {}
 
     def answer(self, index: int) -> Answer:
@@ -60,7 +57,7 @@ class Bounds:
         # Equal gaps have equal prompts, which saves a long conversation a rendering for each answer.
         key = messages[index - 1]["role"], gap
         if key not in self._prompt_ends:
-            self._prompt_ends[key] = self._after(anchor, self._marked.messages[:index], gap, prompt=True)
+            self._prompt_ends[key] = self._after(anchor, self._marked.messages[:index], prompt=True)
         tail = self._prompt_ends[key]
         shared = 0 if tail is None else template.shared_start(tail, gap)
         if tail is not None and shared == len(tail):
@@ -100,7 +97,7 @@ class Bounds:
         """A call ends where it would end the conversation. What follows that belongs to its result."""
         template, messages = self._template, self._marked.messages
         through = [*messages[:index], messages[index] | {"content": ""} if is_parted else messages[index]]
-        if (tail := self._after(last, through, gap)) is None:
+        if (tail := self._after(last, through)) is None:
             raise unplaced(index)
         tail = tail.removesuffix(template.trailer)
         own = gap[: template.shared_start(tail, gap)].rstrip()
@@ -111,29 +108,15 @@ class Bounds:
             header = template.token.match(gap, len(own))
             return header.end() if header else len(own), ""
         result = {"role": "tool", "content": "", "tool_call_id": messages[index]["tool_calls"][0].get("id")}
-        header = template.token.match(self._after(last, [*through, result], gap) or "", len(own))
+        header = template.token.match(self._after(last, [*through, result]) or "", len(own))
         stop = header[1] if header else template.stops[0]
         return len(gap) + len(stop), stop
 
     def _through_first_stop(self, text: str) -> int:
         return min((text.index(stop) + len(stop) for stop in self._template.stops if stop in text), default=0)
 
-    def _after(
-        self, mark: int | None, messages: list[Message], gap: str, *, prompt: bool = False
-    ) -> str | None:
-        """What follows a mark when only these messages are rendered. In the whole text, `gap` does.
-
-        Rendering all of them for each answer takes quadratic time. So the turns between the first question
-        and the last answer are left out, unless the result then disagrees with the whole text.
-        """
-        answers = (i for i in reversed(range(len(messages))) if messages[i]["role"] == "assistant")
-        if (last := next(answers, 0)) > self._first_answer:
-            tail = self._rendered_after(mark, messages[: self._first_answer] + messages[last:], prompt)
-            if tail is not None and gap.startswith(tail.removesuffix(self._template.trailer).rstrip()):
-                return tail
-        return self._rendered_after(mark, messages, prompt)
-
-    def _rendered_after(self, mark: int | None, messages: list[Message], prompt: bool) -> str | None:
+    def _after(self, mark: int | None, messages: list[Message], *, prompt: bool = False) -> str | None:
+        """What follows a mark when only these messages are rendered."""
         try:
             rendering = self._dialect.render(messages, self._conversation.tools, prompt=prompt)
         except BadRow:
