@@ -1,7 +1,7 @@
 """One rank's part of each step, read straight from the shards."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from rayft.data.store.prepared import PreparedData, ShardSet
 from rayft.data.store.shards import ShardReader
 from rayft.framing import Framing
 from rayft.objectives.choice import objective_of
+from rayft.text import place
 
 _READ_TOKENS = 2**19  # of one rank, in one read
 _READ_IMAGE_BYTES = 2**24  # likewise
@@ -130,4 +131,11 @@ def source_rows(prepared: PreparedData, config: Config, step: int) -> list[str]:
     """Where each example of a step came from, as file:line."""
     rows = train_schedule(prepared, config, 0, 1).order().rows(step)
     (batch,) = _from_each(list(map(ShardReader, prepared.train)), ShardReader.entries, [rows])
-    return [prepared.train[corpus].place(entry.file, entry.position) for corpus, entry in batch]
+    names = [_file_names(shards) for shards in prepared.train]
+    return [place(names[corpus][entry.file], entry.position) for corpus, entry in batch]
+
+
+def _file_names(shards: ShardSet) -> Sequence[str]:
+    """Numbers stand in for the names if the shards were made of more files than the sources have now."""
+    (last,) = ShardReader(shards).entries([shards.examples - 1])
+    return shards.files if last.file < len(shards.files) else [f"file {n + 1}" for n in range(last.file + 1)]
