@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
+import rayft
 from rayft.engine import loop
 from rayft.engine.job import Job
 from rayft.engine.loading import load
@@ -73,6 +74,10 @@ def written(file, content):
     file.write_bytes(content)
     yield
     file.write_bytes(earlier)
+
+
+def test_the_code_that_it_depends_on_is_the_whole_package():
+    assert Path(rayft.__file__).parent == kept_check._OWN_CODE
 
 
 def after_each_change(_, model, folder, other_weights):

@@ -21,7 +21,7 @@ from rayft.execution import CheckResult, ExecutionPlan
 from rayft.storage.location import open_folder
 
 _FORMAT = 1
-_OWN_CODE = Path(__file__).parents[1]
+_OWN_CODE = Path(__file__).parents[2]
 _GPU_DRIVER = Path("/proc/driver/nvidia/version")
 # How the environment variables begin by which libraries choose kernels, or how those round.
 _SWITCHES = (
