@@ -125,8 +125,8 @@ class ModelConfig:
     add_tokens: tuple[str, ...] = ()
     """Special tokens to add. The embeddings grow to hold them and are trained, under LoRA too."""
     max_image_pixels: OptionalCount = None
-    """Larger images are scaled down to this many pixels, which for most models means fewer tokens.
-    `null` leaves it to the model's processor."""
+    """The model's processor scales images down to about this many pixels, or to its smallest size.
+    `null` leaves it as published."""
     train_vision: bool = False
     """Also tune the vision tower and its projector: all their weights, or under LoRA those of their layers
     that `lora.targets` selects. They never have dropout."""
