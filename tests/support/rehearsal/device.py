@@ -10,13 +10,15 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import rayft
 from tests.support.rehearsal.arithmetic import flops_of
 from tests.support.rehearsal.scenario import Kernel, Step
 from tests.support.rehearsal.shapes import Shapes, is_on_device, tensors_in
 
 aten = torch.ops.aten
 _NO_KERNEL = ("empty", "_unsafe_view", "detach", "lift_fresh", "record_function", "set_", "resize_")
-_SHOWN = ("/rayft/", "/transformers/", "/peft/", "/fsdp/", "/deepspeed/", "/bitsandbytes/")
+# The package by its whole path: a clone's folder, which holds the libraries too, is usually named rayft.
+_SHOWN = (f"{rayft.__path__[0]}/", "/transformers/", "/peft/", "/fsdp/", "/deepspeed/", "/bitsandbytes/")
 
 
 class DeviceMismatch(BaseException):
