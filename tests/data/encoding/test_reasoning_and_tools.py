@@ -58,8 +58,8 @@ def test_both_rules_hold_for_generated_conversations(style, data):
 def test_a_call_keeps_a_stop_that_the_template_writes_only_because_of_earlier_turns(shown):
     template = (
         "{% set seen = namespace(call=false) %}{% for m in messages %}" + styles.HEADER + "{{ m.content }}"
-        "{% if m.tool_calls %}" + styles.CALLS + "<done>{{ eos_token if seen.call }}{% set seen.call = true %}"
-        "{% elif m.role == 'assistant' %}{{ eos_token }}{% endif %}"
+        "{% if m.tool_calls %}" + styles.CALLS + "<done>{{ eos_token if seen.call }}"
+        "{% set seen.call = true %}{% elif m.role == 'assistant' %}{{ eos_token }}{% endif %}"
         "{% endfor %}{{ '<A>' if add_generation_prompt }}"
     )  # fmt: skip
     turn = [calling({"port": "Brest"})[1], {"role": "tool", "content": "low"}]
