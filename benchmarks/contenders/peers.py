@@ -188,9 +188,13 @@ def _dpo_trainer(model: Any, setting: Setting, trial: Trial, arguments: dict[str
             return dataset
 
     def parted(row: Row) -> Row:
-        cut = row["chosen"]["labels"].count(IGNORED)
-        answers = {f"{side}_ids": sequence["input_ids"][cut:] for side, sequence in row.items()}
-        return {"prompt_ids": row["chosen"]["input_ids"][:cut], **answers}
+        """TRL learns all that follows the prompt, so what a template adds after the last target must go."""
+        parts = {}
+        for side, sequence in row.items():
+            targets = [at for at, label in enumerate(sequence["labels"]) if label != IGNORED]
+            parts["prompt_ids"] = sequence["input_ids"][: targets[0]]
+            parts[f"{side}_ids"] = sequence["input_ids"][targets[0] : targets[-1] + 1]
+        return parts
 
     return OnTokens(
         model=model,
