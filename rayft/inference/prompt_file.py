@@ -27,7 +27,7 @@ from rayft.data.preparing.executors import JoinCluster, executor_for
 from rayft.data.preparing.image_survey import image_sources
 from rayft.data.preparing.parts import Bundle, Progress, each_bundle
 from rayft.data.preparing.prompts import as_prompts, chunks_of
-from rayft.data.reading.chunks import Chunk
+from rayft.data.reading.chunks import Chunk, count_rows
 from rayft.data.reading.image_files import MissingImage
 from rayft.data.reading.row_format import UNTEMPLATED
 from rayft.data.reading.rows import BadRow
@@ -214,6 +214,8 @@ def _spooled(image: Image, folder: Folder | None) -> tuple[str, str, str]:
 
 def _estimated_images(corpus: Corpus) -> int:
     """From the first rows that have any, and without opening one. It is 0 if they are few."""
+    if on_hub := [file for file in corpus.files if file.on_hub]:  # its first rows would take a download
+        return sum(len(range(*file.window)) if file.window else count_rows(file) for file in on_hub)
     count = size = 0
     with contextlib.suppress(DataError):  # checking reports it, after any bad row before it
         for chunk in chunks_of(corpus):

@@ -73,6 +73,8 @@ class FileHashes:
         return {}
 
     def _remembered(self, file: SourceFile) -> str | None:
+        if file.on_hub:
+            return file.on_hub.digest
         entry = self._notes[file.options.source].get(file.name)
         return str(entry[-1]) if isinstance(entry, list) and entry[:-1] == [file.size, *file.stamp] else None
 

@@ -211,6 +211,8 @@ def _bundles(size: int, group: FileGroup) -> Iterator[Bundle]:
                     file.check_as_listed()
                     yield Bundle(next(names), chunks, passed)
                     chunks, total, passed = [], 0, 0.0
+        except NotAsListed:
+            raise
         except DataError as error:
             fault = error
         file.check_as_listed()

@@ -17,7 +17,7 @@ from rayft.data.reading.arrow_files import arrow_batches, arrow_rows, as_stream
 from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
 from rayft.data.reading.rows import NOT_UTF8, TOO_LARGE, BadFile, BadRow, RawRow, parse_row
-from rayft.data.reading.source_file import KINDS, ReadOptions, SourceFile
+from rayft.data.reading.source_file import KINDS, ReadOptions, SourceFile, hub_errors
 from rayft.data.reading.text_files import (
     as_text,
     document_records,
@@ -65,6 +65,8 @@ class Chunk:
 
 
 def read_chunks(file: SourceFile, number: int, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
+    if file.window and not range(*file.window):
+        return
     with _opened(file) as raw:
         done = 0
         for piece in _tables(file, raw, size) if file.kind == "arrow" else _groups(file, raw, size):
@@ -74,6 +76,9 @@ def read_chunks(file: SourceFile, number: int, size: int = CHUNK_BYTES) -> Itera
 
 
 def count_rows(file: SourceFile) -> int:
+    if file.on_hub:
+        with hub_errors(file):
+            return file.on_hub.rows()
     with _opened(file) as raw:
         if file.kind == "arrow":
             return sum(len(batch) for _, batch in arrow_batches(file, raw))

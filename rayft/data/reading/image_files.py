@@ -1,5 +1,6 @@
 """The image files that rows name: where a path leads, where it may not, and reading the file."""
 
+import os
 import posixpath
 import stat
 import unicodedata
@@ -47,6 +48,13 @@ class ImageFolder:
                 "leave. Give the source an image_folder that holds it"
             )
         return path
+
+
+def hub_image_folder() -> ImageFolder:
+    """`datasets` gives the paths of the images that it has downloaded or unpacked."""
+    from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
+
+    return ImageFolder(HF_HOME, (HF_HOME, HF_HUB_CACHE, os.environ.get("HF_DATASETS_CACHE") or HF_HOME))
 
 
 def read_image(uri: str) -> bytes:

@@ -1,6 +1,7 @@
 """One file of a source, or rows that only the driver holds."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import lzma
@@ -14,12 +15,14 @@ import pyarrow as pa
 
 from rayft.batch import ExampleKind
 from rayft.config.data import Columns
-from rayft.data.reading.image_files import ImageFolder
+from rayft.data.reading.hub_files import HubFile
+from rayft.data.reading.image_files import ImageFolder, hub_image_folder
 from rayft.data.reading.row_format import RowFormat, detect, why_nothing_fits
 from rayft.data.reading.rows import BadFile, BadRow
 from rayft.data.reading.transforms import Transform
 from rayft.errors import DataError
 from rayft.storage.location import open_folder
+from rayft.text import in_one_line
 
 KINDS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
@@ -88,12 +91,13 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class SourceFile:
-    name: str  # a path, an s3:// URI, or what rows in memory are called
+    name: str  # a path, an s3:// or hf:// URI, or what rows in memory are called
     size: int
     stamp: tuple[int, ...]  # changes with the content, and begins with the time of that in ns. Or empty
     options: ReadOptions
     in_memory: InMemory | None = None
     window: tuple[int, int] | None = None  # the rows that a slice takes
+    on_hub: HubFile | None = None
 
     @property
     def suffix(self) -> str:
@@ -109,6 +113,8 @@ class SourceFile:
     def image_folder(self) -> ImageFolder:
         if self.in_memory:
             own = self.in_memory.image_folder
+        elif self.on_hub:
+            own = hub_image_folder()
         elif self.name.startswith("s3://"):
             own = ImageFolder(posixpath.dirname(self.name), ("/".join(self.name.split("/")[:3]),))
         else:
@@ -118,13 +124,16 @@ class SourceFile:
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether its first rows can be had without working out all of them."""
-        return not (self.in_memory and self.in_memory.is_lazy)
+        """Whether its first rows can be had without working out or downloading all of them."""
+        return not (self.on_hub or (self.in_memory and self.in_memory.is_lazy))
 
     def open(self) -> BinaryIO:
         if self.name.startswith("s3://"):
             prefix, _, name = self.name.rpartition("/")
             file: Any = open_folder(prefix).open_read(name)
+        elif self.on_hub:
+            with hub_errors(self):
+                file = io.FileIO(self.on_hub.downloaded())
         else:
             file = io.FileIO(self.name)
         if self.size > _READ_BYTES:
@@ -137,7 +146,7 @@ class SourceFile:
         return decompressor(raw) if decompressor else raw
 
     def check_as_listed(self) -> None:
-        if self.in_memory:
+        if self.in_memory or self.on_hub:  # a commit does not change
             return
         try:
             if self._is_as_listed():
@@ -158,6 +167,18 @@ class SourceFile:
         size, (time,) = s3_state(info)
         # A listing may give milliseconds, but an object's own header has whole seconds.
         return size == self.size and time // 10**9 == self.stamp[0] // 10**9
+
+
+@contextlib.contextmanager
+def hub_errors(file: SourceFile) -> Iterator[None]:
+    """If a node lacks the network or the token, the driver may have them."""
+    try:
+        yield
+    except Exception as error:
+        raise NotAsListed(
+            f"{file.name}: cannot download it: {in_one_line(error)}\n"
+            "Check the network, HF_TOKEN and the free space in HF_HOME, and run the same command again."
+        ) from None
 
 
 def refuse_other_files(start: bytes) -> None:

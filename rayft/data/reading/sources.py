@@ -1,9 +1,11 @@
 """From a source as the config names it to the files that it stands for, and the split and slice of them.
 
-A hub dataset, or data given from Python, stands as one file whose rows only the driver holds.
+Data given from Python stands as one file whose rows only the driver holds. So does a hub dataset, unless it
+has images in Parquet files.
 """
 
 import base64
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -24,7 +26,8 @@ import pyarrow as pa
 from rayft.batch import ExampleKind
 from rayft.config.data import STORED_PREFIX, Columns, DataConfig, FromPython, Source, Sources, dataset_library
 from rayft.data.reading.arrow_files import arrow_rows
-from rayft.data.reading.image_files import ImageFolder
+from rayft.data.reading.hub_files import files_of, has_image_files
+from rayft.data.reading.image_files import ImageFolder, hub_image_folder
 from rayft.data.reading.rows import BadRow, plain_data
 from rayft.data.reading.source_file import (
     KINDS,
@@ -39,7 +42,7 @@ from rayft.data.reading.source_file import (
 from rayft.data.reading.transforms import transform_from
 from rayft.errors import ConfigError, DataError, RayftError
 from rayft.storage.location import open_folder
-from rayft.text import in_one_line
+from rayft.text import in_one_line, without_secrets
 from rayft.user_code import with_located_file
 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
@@ -102,7 +105,7 @@ def find_files(
     try:
         files = _s3_files(path, options) if path.startswith("s3://") else _local_files(path, options)
         if files is None and _HUB_ID.fullmatch(path) and suffix_of(path) not in KINDS:
-            return [_hub_file(source, options, key)], None
+            return _hub_files(source, options, key)
         if files is None:
             where = "" if path.startswith(("s3://", "/", "~")) else f" (looked in {Path.cwd()})"
             raise DataError(f"{key}: nothing is at {path}{where}. Check the path.")
@@ -229,7 +232,7 @@ def _s3_files(uri: str, options: ReadOptions) -> _Found | None:
 
 
 def _split_and_slice(source: Source, key: str) -> tuple[str | None, str | None]:
-    """`train[:20%]` gives train and [:20%]. A hub dataset's slice is taken by `datasets` itself."""
+    """`train[:20%]` gives train and [:20%]."""
     match = _SPLIT.fullmatch((source.split or "").strip())
     try:
         if not match or "+" in match[0]:
@@ -311,38 +314,57 @@ def _choose_split(splits: list[str], source: Source, key: str) -> str:
     )
 
 
-def _hub_file(source: Source, options: ReadOptions, key: str) -> SourceFile:
-    from huggingface_hub.constants import HF_HOME
-
-    dataset = hub_dataset(source, key)
-    table = dataset.with_format("arrow")[:]  # mapped from the datasets cache
-    times = [Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]
-    stamp = (max(times), *times) if times else ()
-    in_memory = InMemory(ImageFolder(HF_HOME, (HF_HOME,)), lambda: iter(table.to_batches()))
-    return SourceFile(source.path, table.nbytes, stamp, options, in_memory)
+def _hub_files(source: Source, options: ReadOptions, key: str) -> tuple[list[SourceFile], str | None]:
+    with _not_on_the_hub(source, key):
+        builder = hub_builder(str(source.path), source.config, source.revision)
+        if not has_image_files(builder, options.columns):
+            return [_downloaded(builder, source, options, key)], None
+        split = _choose_split([str(name) for name in builder.config.data_files], source, key)
+        files = [
+            SourceFile(f"hf://datasets/{one.repository}/{one.path}", one.size, (), options, on_hub=one)
+            for one in files_of(builder, split)
+        ]
+        return files, _split_and_slice(source, key)[1]
 
 
 @functools.cache
-def hub_dataset(source: Source, key: str) -> Any:
-    """The split, downloaded to the datasets cache if need be."""
+def hub_builder(path: str, config: str | None, revision: str | None) -> Any:
+    """It knows the dataset's files. One process finds them once, and so keeps to one commit."""
     import datasets
 
+    return datasets.load_dataset_builder(path, config, revision=revision)
+
+
+def _downloaded(builder: Any, source: Source, options: ReadOptions, key: str) -> SourceFile:
+    dataset = _hub_split(builder, source.split)
+    if isinstance(dataset, Mapping):
+        dataset = dataset[_choose_split([str(name) for name in dataset], source, key)]
+    table = dataset.with_format("arrow")[:]  # mapped from the datasets cache
+    times = [Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]
+    stamp = (max(times), *times) if times else ()
+    in_memory = InMemory(hub_image_folder(), lambda: iter(table.to_batches()))
+    return SourceFile(str(source.path), table.nbytes, stamp, options, in_memory)
+
+
+@functools.cache
+def _hub_split(builder: Any, split: str | None) -> Any:
+    builder.download_and_prepare()
+    return builder.as_dataset(split)
+
+
+@contextlib.contextmanager
+def _not_on_the_hub(source: Source, key: str) -> Iterator[None]:
     try:
-        loaded = datasets.load_dataset(
-            source.path, source.config, split=source.split, revision=source.revision
-        )
-        if isinstance(loaded, datasets.DatasetDict):
-            loaded = loaded[_choose_split([str(name) for name in loaded], source, key)]
+        yield
     except RayftError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        cause = " ".join(without_secrets(str(error)).split())[:400] or type(error).__name__
         raise DataError(
             f"{key}: {source.path} is no file or folder here, and cannot be loaded from the hub: {cause}\n"
             f"Check the path or id. A private dataset needs HF_TOKEN. To choose a part, write "
             f"{key}={{path: {source.path}, config: NAME, split: NAME}}"
         ) from None
-    return loaded
 
 
 def _python_file(source: Source, given: FromPython, options: ReadOptions, key: str) -> SourceFile:

@@ -16,7 +16,7 @@ from pyarrow import feather, parquet
 from rayft.config.data import Source
 from rayft.data.preparing.prepare import check_sources
 from rayft.data.reading.rows import MAX_ROW_SIZE
-from rayft.data.reading.sources import hub_dataset, with_absolute_sources
+from rayft.data.reading.sources import with_absolute_sources
 from rayft.errors import ConfigError, DataError
 from tests.data import samples
 from tests.data.samples import chat, config_for, examples_of, number_of, numbered, read, vocabulary, write
@@ -356,30 +356,6 @@ def test_a_save_to_disk_folder_is_read_by_split(tmp_path):
     assert numbers({"path": str(tmp_path), "split": "test"}) == numbers(str(tmp_path / "test")) == [50, 51]
     with pytest.raises(DataError, match="has the splits train, test"):
         numbers({"path": str(tmp_path), "split": "dev"})
-
-
-def test_a_hub_dataset_is_loaded_by_config_split_and_revision(tmp_path, monkeypatch):
-    """The datasets library does the loading, from a folder laid out like a repository."""
-    write(tmp_path / "repository/big/train.jsonl", numbered(6))
-    write(tmp_path / "repository/big/test.jsonl", numbered(2, 50))
-    (tmp_path / "repository/README.md").write_text(
-        "---\nconfigs:\n- config_name: big\n  data_dir: big\n---\n"
-    )
-    load, asked = datasets.load_dataset, []
-
-    def load_from_folder(path, name, *, split, revision):
-        asked.append((path, revision))
-        return load(str(tmp_path / "repository"), name, split=split, cache_dir=tmp_path / "cache")
-
-    monkeypatch.setattr(datasets, "load_dataset", load_from_folder)
-    hub_dataset.cache_clear()
-    source = {"path": "some/set", "config": "big", "revision": "v2"}
-    assert numbers({**source, "split": "train[2:4]"}) == [2, 3]
-    prepared = samples.prepared_for(config_for(source, tmp_path / "runs", eval=source))
-    assert (prepared.train_examples, prepared.eval_examples) == (6, 2)
-    assert set(asked) == {("some/set", "v2")}
-    with pytest.raises(DataError, match=r"no file or folder here, and cannot be loaded from the hub.*small"):
-        numbers({**source, "config": "small"})
 
 
 @pytest.mark.parametrize(

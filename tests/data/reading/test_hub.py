@@ -1,0 +1,167 @@
+"""Datasets of a hub on loopback, as the real `datasets` and `huggingface_hub` find them."""
+
+import json
+import shutil
+
+import datasets
+import pyarrow as pa
+import pytest
+import ray
+from pyarrow import parquet
+
+from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.prepare import check_sources, is_prepared
+from rayft.data.preparing.prompts import eval_prompts
+from rayft.data.reading.sources import hub_builder
+from rayft.errors import ConfigError, DataError
+from rayft.images import content_of
+from tests.data.pictures import png, seeing
+from tests.data.samples import config_for, numbered, prepared_for, steps, write
+from tests.support.mock_hub import mock_dataset_hub
+
+ID = "some/set"
+FEATURES = datasets.Features(
+    prompt=datasets.Value("string"), completion=datasets.Value("string"), images=[datasets.Image()]
+)
+CARD = """---
+configs:
+- config_name: big
+  data_dir: big
+{}---
+"""
+DESCRIBED = """dataset_info:
+- config_name: big
+  features:
+  - {name: prompt, dtype: string}
+  - {name: completion, dtype: string}
+  - {name: images, list: image}
+"""
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    (tmp_path / "repository/big").mkdir(parents=True)
+    (tmp_path / "repository/README.md").write_text(CARD.format(""))
+    with mock_dataset_hub({ID: tmp_path / "repository"}, tmp_path / "driver", monkeypatch) as hub:
+        yield hub
+
+
+def publish(hub, each=4):
+    """Three files for training and one for testing. Row N has picture N."""
+    for number, name in enumerate(["train-0", "train-1", "train-2", "test"]):
+        rows = [
+            {"prompt": "What?", "completion": f"No. {n}", "images": [{"bytes": png(n), "path": f"{n}.png"}]}
+            for n in range(number * each, (number + 1) * each)
+        ]
+        table = pa.Table.from_pylist(rows, FEATURES.arrow_schema)
+        parquet.write_table(table, hub.folders[ID] / f"big/{name}.parquet", row_group_size=3)
+
+
+def pictures_in(prepared, config):
+    (batch,) = LocalFeed(prepared, config, 0, 1).train_batches(1, 1)
+    return [content_of(image) for (one,) in batch.examples for image in one.images]
+
+
+def downloaded(cache):
+    return sorted(path.stem for path in cache.rglob("*.parquet") if path.is_file() and path.stat().st_size)
+
+
+def test_text_is_loaded_by_config_split_and_revision_and_then_needs_no_network(hub, tmp_path, monkeypatch):
+    write(hub.folders[ID] / "big/train.jsonl", numbered(6))
+    write(hub.folders[ID] / "big/test.jsonl", numbered(2, 50))
+    source = {"path": ID, "config": "big", "revision": "v2"}
+    config = config_for(source | {"split": "train[2:4]+test"}, tmp_path, shuffle=False)
+    assert steps(prepared_for(config), config, 1, 1) == [[2, 3, 50, 51]]
+    prepared = prepared_for(config_for(source, tmp_path, eval=source))
+    assert (prepared.train_examples, prepared.eval_examples) == (6, 2)
+    assert "/resolve/v2/" in hub.requests[0]
+    with pytest.raises(DataError, match=r"no file or folder here, and cannot be loaded from the hub.*small"):
+        prepared_for(config_for(source | {"config": "small"}, tmp_path))
+    hub_builder.cache_clear()
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    hub.intercept = lambda *_: 500
+    assert prepared_for(config_for(source, tmp_path, eval=source)).origins == prepared.origins
+
+
+@pytest.mark.parametrize("card", ["", DESCRIBED], ids=["by a footer", "by its card"])
+def test_a_slice_of_images_downloads_only_its_files_and_has_the_rows_of_datasets(hub, tmp_path, card):
+    publish(hub)
+    (hub.folders[ID] / "README.md").write_text(CARD.format(card))
+    config = config_for({"path": ID, "split": "train[40%:90%]"}, tmp_path, 12, shuffle=False)
+    check_sources(config, seeing()[0])
+    assert not is_prepared(config, seeing()[0]) and not downloaded(tmp_path / "driver")
+    prepared = prepared_for(config, seeing()[0])
+    assert downloaded(tmp_path / "driver") == ["train-1", "train-2"]
+    assert pictures_in(prepared, config) == list(map(png, range(5, 11)))
+    theirs = config_for(datasets.load_dataset(ID, split="train[40%:90%]"), tmp_path / "theirs")
+    assert prepared.train_digest == prepared_for(theirs, seeing()[0]).train_digest
+
+
+def test_a_changed_file_on_the_hub_is_prepared_again(hub, tmp_path, monkeypatch):
+    config = config_for(ID, tmp_path, 12, shuffle=False)
+    for each, is_cached in [(2, False), (2, True), (1, False)]:
+        publish(hub, each)
+        with mock_dataset_hub(hub.folders, tmp_path / "cache", monkeypatch):
+            assert is_prepared(config, seeing()[0]) == is_cached
+            assert pictures_in(prepared_for(config, seeing()[0]), config) == list(map(png, range(3 * each)))
+            assert bool(downloaded(tmp_path / "cache")) != is_cached
+        shutil.rmtree(tmp_path / "cache")
+
+
+def test_a_filter_in_the_card_applies(hub, tmp_path):
+    publish(hub)
+    (hub.folders[ID] / "README.md").write_text(
+        CARD.format("  filters: [[completion, in, [No. 7, No. 13]]]\n")
+    )
+    config = config_for(ID, tmp_path)
+    assert pictures_in(prepared_for(config, seeing()[0]), config) == [png(7)]
+
+
+def test_a_folder_of_images_on_the_hub_is_read(hub, tmp_path):
+    for n in range(3):
+        (hub.folders[ID] / f"big/{n}.png").write_bytes(png(n))
+    rows = [{"file_name": f"{n}.png", "prompt": "What?", "completion": "No."} for n in range(3)]
+    (hub.folders[ID] / "big/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config = config_for(ID, tmp_path, shuffle=False)
+    assert pictures_in(prepared_for(config, seeing()[0]), config) == list(map(png, range(3)))
+
+
+def test_a_wrong_split_costs_no_download_and_a_failed_download_names_the_file(hub, tmp_path):
+    publish(hub)
+    with pytest.raises(DataError, match="has the splits train, test"):
+        check_sources(config_for({"path": ID, "split": "dev"}, tmp_path), seeing()[0])
+    with pytest.raises(ConfigError, match="list them as sources"):
+        check_sources(config_for({"path": ID, "split": "train+test"}, tmp_path), seeing()[0])
+    assert not downloaded(tmp_path / "driver")
+    hub.intercept = lambda _, path: 403 if path.endswith("train-1.parquet") else None
+    with pytest.raises(DataError, match=r"^hf://datasets/some/set/big/train-1.parquet: cannot download it"):
+        prepared_for(config_for(ID, tmp_path, skip_bad_rows=True), seeing()[0])
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_nodes_download_the_images_and_the_driver_only_what_they_cannot(hub, tmp_path, monkeypatch):
+    publish(hub, 30)
+    monkeypatch.setattr("rayft.data.preparing.corpus.SMALL_BYTES", 0)  # so that these count as many
+    variables = {"HF_ENDPOINT": hub.endpoint, "HF_HUB_CACHE": str(tmp_path / "node"), "HF_HUB_OFFLINE": "0"}
+    ray.init(
+        num_cpus=2, include_dashboard=False, object_store_memory=2**28, runtime_env={"env_vars": variables}
+    )
+    try:
+        config = config_for(ID, tmp_path / "runs", 90, shuffle=False, eval=ID)
+        prepared = prepared_for(config, seeing()[0], on_cluster=True)
+        assert pictures_in(prepared, config) == list(map(png, range(90)))
+        found = eval_prompts(config, seeing()[0], prepared, join_cluster=lambda: None)
+        assert [content_of(image) for one in found for image in one.images] == list(map(png, range(90, 120)))
+        assert downloaded(tmp_path / "node") == ["test", "train-0", "train-1", "train-2"]
+        assert not downloaded(tmp_path / "driver")
+
+        config, notices = config_for(ID, tmp_path / "other", 90, shuffle=False), []
+        prepared_for(config_for({"path": ID, "split": "train[30:60]"}, tmp_path / "slice"), seeing()[0])
+        shutil.rmtree(tmp_path / "node")  # only the driver has that file now, and nobody can get it
+        hub.intercept = lambda _, path: 401 if path.endswith("train-1.parquet") else None
+        again = prepared_for(config, seeing()[0], notices, on_cluster=True)
+        assert again.train_digest == prepared.train_digest
+        assert "not every node sees hf://datasets/some/set/big/train-1.parquet" in notices[0]
+    finally:
+        ray.shutdown()
