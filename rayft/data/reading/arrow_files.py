@@ -13,6 +13,7 @@ from rayft.data.reading.source_file import SourceFile, refuse_other_files
 
 MAX_UNPACKED_BYTES = 2**28  # of what can only be unpacked whole
 _LIMIT = f"{MAX_UNPACKED_BYTES >> 20} MiB"
+_MOST_STORED_BYTES = 2**30  # of what hardly unpacks: the hub keeps a hundred photographs in a row group
 _USUAL_EXPANSION = 100  # text unpacks to several times its size
 _USUAL_ROW_BYTES = 2**20
 _BATCH_ROWS = 512
@@ -80,10 +81,11 @@ def _row_bytes(column: Any, rows: int) -> int:
     usual = (unpacked + 8 * column.num_values) // rows  # a list of equal values is stored as one
     # A page is unpacked whole, and one of large or repeated values may be the whole column.
     is_unusual = usual > _USUAL_ROW_BYTES or expansion > _USUAL_EXPANSION
-    if usual > MAX_UNPACKED_BYTES or (unpacked > MAX_UNPACKED_BYTES and is_unusual):
+    limit = _MOST_STORED_BYTES if expansion < 2 and usual <= MAX_UNPACKED_BYTES else MAX_UNPACKED_BYTES
+    if usual > MAX_UNPACKED_BYTES or (unpacked > limit and is_unusual):
         raise BadFile(
-            f"the column {shown(column.path_in_schema)} unpacks to more than {_LIMIT} in a row group of "
-            f"{rows:,} rows. Write the file again with a smaller row_group_size, or split its rows"
+            f"the column {shown(column.path_in_schema)} unpacks to more than {limit >> 20:,} MiB in a row "
+            f"group of {rows:,} rows. Write the file again with a smaller row_group_size, or split its rows"
         )
     # Each row may repeat the largest value of the dictionary.
     dictionary = column.data_page_offset - column.dictionary_page_offset if column.has_dictionary_page else 0

@@ -1,6 +1,7 @@
 """Small files that unpack to much: memory stays bounded, or the file is refused before it is unpacked."""
 
 import gzip
+import random
 
 import pyarrow as pa
 import pytest
@@ -41,6 +42,15 @@ def test_a_row_group_that_would_unpack_whole_is_refused_and_a_column_that_is_not
     assert [position for position, _ in next(chunks_of(path)).rows()] == [-1]
     parquet.write_table(pa.table({"text": ["t"] * 130, "scan": large}), path, **options)
     assert [row for _, row in next(chunks_of(path)).rows()] == [{"text": "t"}] * 130
+
+
+@pytest.mark.slow
+def test_a_row_group_of_a_hundred_photographs_is_read(tmp_path):
+    photographs = [random.Random(seed).randbytes(3 * MIB) for seed in range(100)]
+    table = pa.table({"text": ["t"] * 100, "image": [{"bytes": one} for one in photographs]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    rows = (row for chunk in chunks_of(tmp_path / "a.parquet") for _, row in chunk.rows())
+    assert all(row["image"]["bytes"] == one for row, one in zip(rows, photographs, strict=True))
 
 
 @pytest.mark.parametrize(
