@@ -184,9 +184,11 @@ def each_bundle(
     if unseen:
         for _, file in itertools.chain.from_iterable(groups.values()):
             file.check_as_listed()
+        file = corpus.files[min(unseen)]
+        how = "With the network and HF_TOKEN on every node" if file.on_hub else "From S3 or a shared folder"
         progress.notice(
-            f"{corpus.key}: not every node sees {corpus.files[min(unseen)].name}, so the driver reads it for "
-            "them. From S3 or a shared folder, large data is prepared sooner."
+            f"{corpus.key}: not every node sees {file.name}, so the driver reads it for them. {how}, large "
+            "data is prepared sooner."
         )
     take(
         executor.each(work, (one for group in groups.values() for one in _bundles(corpus.part_bytes, group)))

@@ -162,6 +162,6 @@ def test_nodes_download_the_images_and_the_driver_only_what_they_cannot(hub, tmp
         hub.intercept = lambda _, path: 401 if path.endswith("train-1.parquet") else None
         again = prepared_for(config, seeing()[0], notices, on_cluster=True)
         assert again.train_digest == prepared.train_digest
-        assert "not every node sees hf://datasets/some/set/big/train-1.parquet" in notices[0]
+        assert "not every node sees hf://datasets/some/set/" in notices[0] and "HF_TOKEN" in notices[0]
     finally:
         ray.shutdown()
