@@ -23,6 +23,7 @@ def new_tracker(
     more=None,
     datasets=(),
     results=list,
+    has_images=False,
     **mlflow,
 ):
     config = Config(
@@ -43,6 +44,7 @@ def new_tracker(
         on_step=on_step,
         datasets=datasets,
         results=results,
+        has_images=has_images,
     )
 
 

@@ -137,6 +137,14 @@ def test_a_pause_shows_its_last_step_its_checkpoint_and_how_to_go_on(tracker, st
         assert part in output
 
 
+@pytest.mark.parametrize("has_images", [False, True])
+def test_the_end_suggests_an_image_only_after_training_on_images(tracker, capsys, has_images):
+    end(driver := tracker(has_images=has_images), "finished", 6)
+    driver.close()
+    hint = capsys.readouterr().out.partition("Next")[2].splitlines()[0]
+    assert "rayft generate" in hint and ("--image FILE" in hint) == has_images
+
+
 @pytest.mark.parametrize("extra", ["name=x", "mlflow.uri=https://me:sesame@host", "data.prefix=a\nb"])
 def test_a_pause_prints_the_command_that_goes_on_if_it_can_be_shown(
     tracker, tmp_path, monkeypatch, capsys, extra
