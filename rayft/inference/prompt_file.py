@@ -214,8 +214,8 @@ def _spooled(image: Image, folder: Folder | None) -> tuple[str, str, str]:
 
 def _estimated_images(corpus: Corpus) -> int:
     """From the first rows that have any, and without opening one. It is 0 if they are few."""
-    if on_hub := [file for file in corpus.files if file.on_hub]:  # its first rows would take a download
-        return sum(len(range(*file.window)) if file.window else count_rows(file) for file in on_hub)
+    if file := next((file for file in corpus.files if file.on_hub), None):  # its rows would take a download
+        return count_rows(file) * corpus.size // file.size
     count = size = 0
     with contextlib.suppress(DataError):  # checking reports it, after any bad row before it
         for chunk in chunks_of(corpus):

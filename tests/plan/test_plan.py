@@ -194,6 +194,15 @@ def test_steps_and_tokens_are_counted_from_small_data_without_writing(tiny, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
 
 
+@pytest.mark.parametrize(("split", "rows"), [("[:25%]", 1000), ("[40%:]", 2400)])
+def test_a_large_slice_is_estimated_from_its_own_rows(tiny, tmp_path, monkeypatch, split, rows):
+    monkeypatch.setattr(data_size, "SAMPLE_TOKENS", 20_000)
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text((json.dumps({"input_ids": [100] * 100}) + "\n") * 2000)
+    estimate = plan(tiny, f"data.train={{path: '*.jsonl', split: 'train{split}'}}")["data"]
+    assert (estimate["basis"], estimate["examples"]) == ("sampled", rows)
+
+
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.jsonl.gz"])
 @pytest.mark.slow
 def test_large_data_is_estimated_from_its_beginning_until_it_is_prepared(tiny, tmp_path, monkeypatch, name):

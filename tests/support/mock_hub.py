@@ -113,11 +113,12 @@ def mock_hub(folders, cache, monkeypatch):
 def mock_dataset_hub(folders, cache, monkeypatch):
     """The same for `datasets`, which would also ask two other hosts."""
     from datasets import config
-    from huggingface_hub import HfFileSystem
+    from huggingface_hub import HfFileSystem, constants
 
-    from rayft.data.reading.sources import hub_builder
+    from rayft.data.reading.hub_files import files_with_images, hub_builder
 
     with mock_hub(folders, cache / "hub", monkeypatch) as hub:
+        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(cache / "assets"))
         monkeypatch.setattr(config, "HF_ENDPOINT", hub.endpoint)
         monkeypatch.setattr(config, "HF_DATASETS_CACHE", cache / "datasets")
         monkeypatch.setenv("HF_DATASETS_CACHE", str(cache / "datasets"))
@@ -125,4 +126,5 @@ def mock_dataset_hub(folders, cache, monkeypatch):
             monkeypatch.setattr(config, name, False)
         HfFileSystem.clear_instance_cache()
         hub_builder.cache_clear()
+        files_with_images.cache_clear()
         yield hub

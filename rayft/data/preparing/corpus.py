@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ _LARGEST_PART_BYTES = 2**25
 _FILE_BYTES = 2**9  # opening a file costs about as much as tokenizing this
 FEW_IMAGES = 16  # read sooner in this process than a task has started
 _IMAGES_IN_A_PART = 64
+_REQUESTS_AT_ONCE = 8
 # The hashes and the recipe stand for them.
 _NOT_IN_KEY = ("source", "transform", "kind", "as_prompts", "image_folder", "join_text")
 
@@ -146,14 +148,19 @@ def with_windows(corpus: Corpus, executor: Executor) -> Corpus:
     """The corpus with each slice worked out into the rows of each file, which takes counting them."""
     files = list(corpus.files)
     for first, end, spelling in corpus.slices:
-        counts = map_files(count_rows, files[first:end], executor)
+        if files[first].on_hub:  # each is a request, which this process remembers
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+                counts = list(threads.map(count_rows, files[first:end]))
+        else:
+            counts = map_files(count_rows, files[first:end], executor)
         total = sum(counts)
         chosen, before = sliced(spelling, total), 0
         if not chosen and total:
             raise DataError(f"{corpus.key}: the slice {spelling} takes none of {total:,} rows. Widen it.")
         for number, count in enumerate(counts, first):
             start, stop = (min(max(row - before, 0), count) for row in (chosen.start, chosen.stop))
-            files[number] = dataclasses.replace(files[number], window=(start, stop))
+            share = (stop - start) / max(count, 1)
+            files[number] = dataclasses.replace(files[number], window=(start, stop), share=share)
             before += count
     return dataclasses.replace(corpus, files=files)
 

@@ -67,9 +67,12 @@ class Excerpt:
             self.tally.check_flaws(self.corpus.key, self.corpus.names, self._recipe)
 
     def _rows(self) -> Iterator[Examples]:
-        before, share = 0, 0.0
+        before, share = 0.0, 0.0
         size = _CHUNK_BYTES_WITH_IMAGES if self._recipe.processor else CHUNK_BYTES
-        for number, file in enumerate(with_windows(self.corpus, LOCAL).files):
+        files = with_windows(self.corpus, LOCAL).files
+        total = max(sum(file.size * file.share for file in files), 1)
+        for number, file in enumerate(files):
+            earlier = self.tally.rows
             for chunk in read_chunks(file, number, size):
                 # A compressed file is read ahead, so it can seem to be at its end while rows remain.
                 images_left = max(_MOST_IMAGES - self.tally.images, self._needed)
@@ -79,8 +82,11 @@ class Excerpt:
                 result = tokenize(chunk, self._recipe, self._keep)
                 self.tally.extend(result.tally)
                 yield result.examples
-                share = (before + chunk.progress * file.size) / max(self.corpus.size, 1)
-            before += file.size
+                done = (
+                    (self.tally.rows - earlier) / len(range(*file.window)) if file.window else chunk.progress
+                )
+                share = (before + done * file.size * file.share) / total
+            before += file.size * file.share
 
     def _keep(self, image: Image) -> None:
         self.images[image] = image.as_reference()

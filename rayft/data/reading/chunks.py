@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from rayft.data.reading.arrow_files import arrow_batches, arrow_rows, as_stream
+from rayft.data.reading.hub_files import rows_in
 from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
 from rayft.data.reading.rows import NOT_UTF8, TOO_LARGE, BadFile, BadRow, RawRow, parse_row
@@ -78,7 +79,7 @@ def read_chunks(file: SourceFile, number: int, size: int = CHUNK_BYTES) -> Itera
 def count_rows(file: SourceFile) -> int:
     if file.on_hub:
         with hub_errors(file):
-            return file.on_hub.rows()
+            return rows_in(file.on_hub)
     with _opened(file) as raw:
         if file.kind == "arrow":
             return sum(len(batch) for _, batch in arrow_batches(file, raw))

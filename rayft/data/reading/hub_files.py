@@ -1,10 +1,12 @@
 """The Parquet files of a hub dataset that holds images. Whichever node reads one downloads it.
 
-`datasets` would download them all to the driver, whose disk is often the smallest, and then copy them.
+`datasets` would download them all to the driver, one after another, and then copy them.
 """
 
 import contextlib
 import functools
+import hashlib
+import json
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +16,9 @@ import pyarrow as pa
 
 from rayft.config.data import Columns
 from rayft.data.reading.row_format import folded
+from rayft.storage.location import open_folder
+
+_VERSION = 1  # of the lists that are kept for working offline
 
 
 @dataclass(frozen=True)
@@ -30,14 +35,53 @@ class HubFile:
 
         return hf_hub_download(self.repository, self.path, repo_type="dataset", revision=self.commit)
 
-    def rows(self) -> int:
-        with _footer(f"hf://datasets/{self.repository}@{self.commit}/{self.path}") as footer:
-            return int(footer.metadata.num_rows)
+
+@functools.cache
+def hub_builder(path: str, config: str | None, revision: str | None) -> Any:
+    """It knows the dataset's files. One process finds them once, and so keeps to one commit."""
+    import datasets
+
+    return datasets.load_dataset_builder(path, config, revision=revision)
 
 
 @functools.cache
-def has_image_files(builder: Any, columns: Columns) -> bool:
-    """Whether a `datasets` builder would give its own Parquet files as they are, with images inside."""
+def files_with_images(
+    path: str, config: str | None, revision: str | None, columns: Columns
+) -> dict[str, list[HubFile]]:
+    """Each split's files, or none if it is another kind of dataset. Without the hub, those last listed."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    names = {"image", "images", folded(columns.images or "image")} - set(map(folded, columns.unused))
+    key = hashlib.sha256(json.dumps([path, config, revision, sorted(names)]).encode()).hexdigest()
+    kept, name = open_folder(HF_ASSETS_CACHE) / "rayft", f"files-v{_VERSION}-{key[:32]}.json"
+    try:
+        builder = hub_builder(path, config, revision)
+    except Exception:
+        if not kept.exists(name):
+            raise
+        return {split: [HubFile(**one) for one in own] for split, own in json.loads(kept.read(name)).items()}
+    if not _has_images(builder, names):
+        return {}
+    splits = _listed(builder)
+    with contextlib.suppress(OSError):  # a cache that is only read still serves
+        kept.write(name, json.dumps(splits, default=vars).encode())
+    return splits
+
+
+@functools.cache
+def rows_in(file: HubFile) -> int:
+    from huggingface_hub import try_to_load_from_cache
+    from pyarrow import parquet
+
+    cached = try_to_load_from_cache(file.repository, file.path, revision=file.commit, repo_type="dataset")
+    if isinstance(cached, str):
+        return int(parquet.read_metadata(cached).num_rows)
+    with _footer(f"hf://datasets/{file.repository}@{file.commit}/{file.path}", file.size) as footer:
+        return int(footer.metadata.num_rows)
+
+
+def _has_images(builder: Any, names: set[str]) -> bool:
+    """Whether the builder would give its own Parquet files as they are, with bytes in such a column."""
     uris = [uri for split in (builder.config.data_files or {}).values() for uri in split]
     are_own = all(uri.startswith(f"{builder.base_path}/") and uri.endswith(".parquet") for uri in uris)
     if not (uris and are_own) or builder.config.columns or builder.config.filters:
@@ -47,33 +91,35 @@ def has_image_files(builder: Any, columns: Columns) -> bool:
     else:
         with _footer(uris[0]) as footer:
             schema = footer.schema_arrow
-    names = {"image", "images", folded(columns.images or "image")} - set(map(folded, columns.unused))
     return any(folded(field.name) in names and _has_bytes(field.type) for field in schema)
 
 
-@functools.cache
-def files_of(builder: Any, split: str) -> list[HubFile]:
+def _listed(builder: Any) -> dict[str, list[HubFile]]:
     """In the order of `datasets`, and all of the commit that the builder found."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, RepoFile
 
     repository, commit = builder.repo_id, builder.base_path.rpartition("@")[2]
-    paths = [uri.removeprefix(f"{builder.base_path}/") for uri in builder.config.data_files[split]]
-    folder = posixpath.commonpath(list(map(posixpath.dirname, paths)))
+    splits = {
+        str(split): [uri.removeprefix(f"{builder.base_path}/") for uri in uris]
+        for split, uris in builder.config.data_files.items()
+    }
+    folder = posixpath.commonpath([posixpath.dirname(path) for paths in splits.values() for path in paths])
     tree = HfApi().list_repo_tree(repository, folder, recursive=True, revision=commit, repo_type="dataset")
-    listed: dict[str, Any] = {entry.path: entry for entry in tree}
-    return [
-        HubFile(repository, commit, one.path, one.size, one.lfs.sha256 if one.lfs else one.blob_id)
-        for one in map(listed.__getitem__, paths)
-    ]
+    files = {
+        one.path: HubFile(repository, commit, one.path, one.size, one.lfs.sha256 if one.lfs else one.blob_id)
+        for one in tree
+        if isinstance(one, RepoFile)
+    }
+    return {split: [files[path] for path in paths] for split, paths in splits.items()}
 
 
 @contextlib.contextmanager
-def _footer(uri: str) -> Iterator[Any]:
+def _footer(uri: str, size: int | None = None) -> Iterator[Any]:
     """Only the file's end is fetched."""
     from huggingface_hub import HfFileSystem
     from pyarrow import parquet
 
-    with HfFileSystem().open(uri, cache_type="none") as file:
+    with HfFileSystem().open(uri, cache_type="none", size=size) as file:
         yield parquet.ParquetFile(file)
 
 

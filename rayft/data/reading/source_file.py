@@ -97,6 +97,7 @@ class SourceFile:
     options: ReadOptions
     in_memory: InMemory | None = None
     window: tuple[int, int] | None = None  # the rows that a slice takes
+    share: float = 1.0  # of its rows, which those are
     on_hub: HubFile | None = None
 
     @property

@@ -26,7 +26,7 @@ import pyarrow as pa
 from rayft.batch import ExampleKind
 from rayft.config.data import STORED_PREFIX, Columns, DataConfig, FromPython, Source, Sources, dataset_library
 from rayft.data.reading.arrow_files import arrow_rows
-from rayft.data.reading.hub_files import files_of, has_image_files
+from rayft.data.reading.hub_files import files_with_images, hub_builder
 from rayft.data.reading.image_files import ImageFolder, hub_image_folder
 from rayft.data.reading.rows import BadRow, plain_data
 from rayft.data.reading.source_file import (
@@ -315,24 +315,16 @@ def _choose_split(splits: list[str], source: Source, key: str) -> str:
 
 
 def _hub_files(source: Source, options: ReadOptions, key: str) -> tuple[list[SourceFile], str | None]:
+    dataset = str(source.path), source.config, source.revision
+    joins_splits = re.search(r"\+|^\s*all\b", source.split or "")
     with _not_on_the_hub(source, key):
-        builder = hub_builder(str(source.path), source.config, source.revision)
-        if not has_image_files(builder, options.columns):
-            return [_downloaded(builder, source, options, key)], None
-        split = _choose_split([str(name) for name in builder.config.data_files], source, key)
-        files = [
-            SourceFile(f"hf://datasets/{one.repository}/{one.path}", one.size, (), options, on_hub=one)
-            for one in files_of(builder, split)
-        ]
-        return files, _split_and_slice(source, key)[1]
-
-
-@functools.cache
-def hub_builder(path: str, config: str | None, revision: str | None) -> Any:
-    """It knows the dataset's files. One process finds them once, and so keeps to one commit."""
-    import datasets
-
-    return datasets.load_dataset_builder(path, config, revision=revision)
+        if joins_splits or not (splits := files_with_images(*dataset, options.columns)):
+            return [_downloaded(hub_builder(*dataset), source, options, key)], None
+    files = [
+        SourceFile(f"hf://datasets/{one.repository}/{one.path}", one.size, (), options, on_hub=one)
+        for one in splits[_choose_split(list(splits), source, key)]
+    ]
+    return files, _split_and_slice(source, key)[1]
 
 
 def _downloaded(builder: Any, source: Source, options: ReadOptions, key: str) -> SourceFile:
@@ -362,8 +354,8 @@ def _not_on_the_hub(source: Source, key: str) -> Iterator[None]:
         cause = " ".join(without_secrets(str(error)).split())[:400] or type(error).__name__
         raise DataError(
             f"{key}: {source.path} is no file or folder here, and cannot be loaded from the hub: {cause}\n"
-            f"Check the path or id. A private dataset needs HF_TOKEN. To choose a part, write "
-            f"{key}={{path: {source.path}, config: NAME, split: NAME}}"
+            f"Check the path or id, and the network. A private dataset needs HF_TOKEN. To choose a part, "
+            f"write {key}={{path: {source.path}, config: NAME, split: NAME}}"
         ) from None
 
 

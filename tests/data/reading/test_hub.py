@@ -10,11 +10,13 @@ import ray
 from pyarrow import parquet
 
 from rayft.data.feeding.feed import LocalFeed
+from rayft.data.preparing.corpus import find_corpora
 from rayft.data.preparing.prepare import check_sources, is_prepared
 from rayft.data.preparing.prompts import eval_prompts
-from rayft.data.reading.sources import hub_builder
-from rayft.errors import ConfigError, DataError
+from rayft.data.reading.hub_files import files_with_images, hub_builder
+from rayft.errors import DataError
 from rayft.images import content_of
+from rayft.inference.prompt_file import _estimated_images
 from tests.data.pictures import png, seeing
 from tests.data.samples import config_for, numbered, prepared_for, steps, write
 from tests.support.mock_hub import mock_dataset_hub
@@ -66,6 +68,13 @@ def downloaded(cache):
     return sorted(path.stem for path in cache.rglob("*.parquet") if path.is_file() and path.stat().st_size)
 
 
+def start_again_offline(hub, monkeypatch):
+    hub_builder.cache_clear()
+    files_with_images.cache_clear()
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    hub.intercept = lambda *_: 500
+
+
 def test_text_is_loaded_by_config_split_and_revision_and_then_needs_no_network(hub, tmp_path, monkeypatch):
     write(hub.folders[ID] / "big/train.jsonl", numbered(6))
     write(hub.folders[ID] / "big/test.jsonl", numbered(2, 50))
@@ -77,9 +86,7 @@ def test_text_is_loaded_by_config_split_and_revision_and_then_needs_no_network(h
     assert "/resolve/v2/" in hub.requests[0]
     with pytest.raises(DataError, match=r"no file or folder here, and cannot be loaded from the hub.*small"):
         prepared_for(config_for(source | {"config": "small"}, tmp_path))
-    hub_builder.cache_clear()
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    hub.intercept = lambda *_: 500
+    start_again_offline(hub, monkeypatch)
     assert prepared_for(config_for(source, tmp_path, eval=source)).origins == prepared.origins
 
 
@@ -108,6 +115,28 @@ def test_a_changed_file_on_the_hub_is_prepared_again(hub, tmp_path, monkeypatch)
         shutil.rmtree(tmp_path / "cache")
 
 
+def test_images_that_were_downloaded_need_no_network(hub, tmp_path, monkeypatch):
+    publish(hub)
+    prepared_for(config := config_for(ID, tmp_path), seeing()[0])
+    start_again_offline(hub, monkeypatch)
+    assert is_prepared(config, seeing()[0])
+    config = config_for({"path": ID, "split": "train[-2:]"}, tmp_path, shuffle=False)
+    assert pictures_in(prepared_for(config, seeing()[0]), config) == [png(10), png(11)]
+
+
+@pytest.mark.parametrize(("split", "first"), [("train[-2:]+test", 10), ("all", 0)])
+def test_splits_with_images_can_be_joined(hub, tmp_path, split, first):
+    publish(hub)
+    config = config_for({"path": ID, "split": split}, tmp_path, 16, shuffle=False)
+    assert pictures_in(prepared_for(config, seeing()[0]), config) == list(map(png, range(first, 16)))
+
+
+def test_the_images_of_prompts_are_counted_without_a_download(hub, tmp_path):
+    publish(hub, 20)
+    (corpus,) = find_corpora(config_for(ID, tmp_path))
+    assert _estimated_images(corpus) == pytest.approx(60, rel=0.25) and not downloaded(tmp_path / "driver")
+
+
 def test_a_filter_in_the_card_applies(hub, tmp_path):
     publish(hub)
     (hub.folders[ID] / "README.md").write_text(
@@ -130,8 +159,6 @@ def test_a_wrong_split_costs_no_download_and_a_failed_download_names_the_file(hu
     publish(hub)
     with pytest.raises(DataError, match="has the splits train, test"):
         check_sources(config_for({"path": ID, "split": "dev"}, tmp_path), seeing()[0])
-    with pytest.raises(ConfigError, match="list them as sources"):
-        check_sources(config_for({"path": ID, "split": "train+test"}, tmp_path), seeing()[0])
     assert not downloaded(tmp_path / "driver")
     hub.intercept = lambda _, path: 403 if path.endswith("train-1.parquet") else None
     with pytest.raises(DataError, match=r"^hf://datasets/some/set/big/train-1.parquet: cannot download it"):

@@ -45,12 +45,15 @@ def test_a_row_group_that_would_unpack_whole_is_refused_and_a_column_that_is_not
 
 
 @pytest.mark.slow
-def test_a_row_group_of_a_hundred_photographs_is_read(tmp_path):
+def test_a_row_group_of_a_hundred_photographs_is_read_within_a_limit_of_its_own(tmp_path, monkeypatch):
     photographs = [random.Random(seed).randbytes(3 * MIB) for seed in range(100)]
     table = pa.table({"text": ["t"] * 100, "image": [{"bytes": one} for one in photographs]})
     parquet.write_table(table, tmp_path / "a.parquet")
     rows = (row for chunk in chunks_of(tmp_path / "a.parquet") for _, row in chunk.rows())
     assert all(row["image"]["bytes"] == one for row, one in zip(rows, photographs, strict=True))
+    monkeypatch.setattr("rayft.data.reading.arrow_files._MOST_STORED_BYTES", 290 * MIB)
+    with pytest.raises(DataError, match=r"unpacks to more than 290 MiB in a row group of 100 rows"):
+        next(chunks_of(tmp_path / "a.parquet"))
 
 
 @pytest.mark.parametrize(
