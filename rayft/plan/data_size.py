@@ -66,7 +66,7 @@ def data_size(config: Config, vocabulary: Vocabulary, unread_length: int | None)
 
 def _in_cache(config: Config, vocabulary: Vocabulary, corpora: list[Corpus]) -> bool:
     """An object store is not asked: a plan is often made far from it, without credentials."""
-    size = sum(file.size for corpus in corpora for file in corpus.files)
+    size = sum(file.size for corpus in corpora for file in corpus.files if not file.on_hub)
     if config.storage.startswith("s3://") or size > _QUICK_TO_HASH_BYTES:
         return False
     storage = open_folder(config.storage).local_path

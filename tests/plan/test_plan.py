@@ -2,7 +2,10 @@ import gzip
 import json
 import random
 
+import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from typer.testing import CliRunner
 
 from benchmarks.architectures import LLAMA_70B, OTHERS
@@ -201,6 +204,14 @@ def test_a_large_slice_is_estimated_from_its_own_rows(tiny, tmp_path, monkeypatc
         (tmp_path / f"{name}.jsonl").write_text((json.dumps({"input_ids": [100] * 100}) + "\n") * 2000)
     estimate = plan(tiny, f"data.train={{path: '*.jsonl', split: 'train{split}'}}")["data"]
     assert (estimate["basis"], estimate["examples"]) == ("sampled", rows)
+
+
+def test_a_parquet_file_of_one_row_group_is_estimated_from_its_rows(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(data_size, "SAMPLE_TOKENS", 20_000)
+    ids = np.random.default_rng(0).integers(7, 263, (4000, 100)).tolist()
+    parquet.write_table(pa.table({"input_ids": ids}), tmp_path / "rows.parquet")
+    estimate = plan(tiny, "data.train=rows.parquet")["data"]
+    assert (estimate["basis"], estimate["examples"]) == ("sampled", 4000)
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.jsonl.gz"])

@@ -148,7 +148,7 @@ def with_windows(corpus: Corpus, executor: Executor) -> Corpus:
     """The corpus with each slice worked out into the rows of each file, which takes counting them."""
     files = list(corpus.files)
     for first, end, spelling in corpus.slices:
-        if files[first].on_hub:  # each is a request, which this process remembers
+        if files[first].on_hub:  # each is a request, whose answer this node keeps
             with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
                 counts = list(threads.map(count_rows, files[first:end]))
         else:

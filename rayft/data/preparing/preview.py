@@ -18,7 +18,7 @@ from rayft.data.preparing.executors import LOCAL
 from rayft.data.preparing.holdout import Holdout, choose_holdout, count_shared, none_held_out, overlap_warning
 from rayft.data.preparing.tally import Tally, nothing_left
 from rayft.data.preparing.tokenizing import tokenize
-from rayft.data.reading.chunks import CHUNK_BYTES, read_chunks
+from rayft.data.reading.chunks import CHUNK_BYTES, count_rows, read_chunks
 from rayft.data.store.examples import Examples, with_images
 from rayft.framing import Framing
 from rayft.images import Processor, content_of, decode
@@ -72,6 +72,8 @@ class Excerpt:
         files = with_windows(self.corpus, LOCAL).files
         total = max(sum(file.size * file.share for file in files), 1)
         for number, file in enumerate(files):
+            # Parquet is read a row group ahead, so its bytes say little of how far the rows have come.
+            rows = len(range(*file.window)) if file.window else count_rows(file) if file.is_parquet else 0
             earlier = self.tally.rows
             for chunk in read_chunks(file, number, size):
                 # A compressed file is read ahead, so it can seem to be at its end while rows remain.
@@ -82,9 +84,7 @@ class Excerpt:
                 result = tokenize(chunk, self._recipe, self._keep)
                 self.tally.extend(result.tally)
                 yield result.examples
-                done = (
-                    (self.tally.rows - earlier) / len(range(*file.window)) if file.window else chunk.progress
-                )
+                done = (self.tally.rows - earlier) / rows if rows else chunk.progress
                 share = (before + done * file.size * file.share) / total
             before += file.size * file.share
 

@@ -38,9 +38,18 @@ def arrow_batches(file: SourceFile, raw: BinaryIO) -> _Batches:
             raise BadFile(f"it unpacks to more than {_LIMIT}. Unpack it first")
         raw, start = pa.BufferReader(whole), whole
     refuse_other_files(start)
-    if file.suffix in (".parquet", ".pq"):
+    if file.is_parquet:
         return _parquet_batches(file, raw)
     return _of_used_columns(file, _ipc_batches(raw, is_indexed=start.startswith(b"ARROW1")))
+
+
+def arrow_row_count(file: SourceFile, raw: BinaryIO) -> int:
+    from pyarrow import parquet
+
+    if file.is_parquet and raw.read(4) == b"PAR1":
+        return int(parquet.read_metadata(raw).num_rows)
+    raw.seek(0)
+    return sum(len(batch) for _, batch in arrow_batches(file, raw))
 
 
 def as_stream(batch: pa.RecordBatch) -> bytes:

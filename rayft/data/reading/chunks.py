@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from rayft.data.reading.arrow_files import arrow_batches, arrow_rows, as_stream
+from rayft.data.reading.arrow_files import arrow_batches, arrow_row_count, arrow_rows, as_stream
 from rayft.data.reading.hub_files import rows_in
 from rayft.data.reading.image_files import ImageFolder
 from rayft.data.reading.row_format import LINES, PASSAGES, RowFormat
@@ -82,7 +82,7 @@ def count_rows(file: SourceFile) -> int:
             return rows_in(file.on_hub)
     with _opened(file) as raw:
         if file.kind == "arrow":
-            return sum(len(batch) for _, batch in arrow_batches(file, raw))
+            return arrow_row_count(file, raw)
         return sum(1 for _ in _records(dataclasses.replace(file, window=(0, sys.maxsize)), raw)[0])
 
 

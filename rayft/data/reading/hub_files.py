@@ -16,9 +16,10 @@ import pyarrow as pa
 
 from rayft.config.data import Columns
 from rayft.data.reading.row_format import folded
+from rayft.storage.folder import Folder
 from rayft.storage.location import open_folder
 
-_VERSION = 1  # of the lists that are kept for working offline
+_VERSION = 1  # of the hub's answers, as they are kept for working offline
 
 
 @dataclass(frozen=True)
@@ -48,27 +49,25 @@ def hub_builder(path: str, config: str | None, revision: str | None) -> Any:
 def files_with_images(
     path: str, config: str | None, revision: str | None, columns: Columns
 ) -> dict[str, list[HubFile]]:
-    """Each split's files, or none if it is another kind of dataset. Without the hub, those last listed."""
-    from huggingface_hub.constants import HF_ASSETS_CACHE
+    """Each split's files, or none if it is another kind of dataset. Offline, those that were last listed."""
+    import datasets
 
     names = {"image", "images", folded(columns.images or "image")} - set(map(folded, columns.unused))
     key = hashlib.sha256(json.dumps([path, config, revision, sorted(names)]).encode()).hexdigest()
-    kept, name = open_folder(HF_ASSETS_CACHE) / "rayft", f"files-v{_VERSION}-{key[:32]}.json"
-    try:
-        builder = hub_builder(path, config, revision)
-    except Exception:
-        if not kept.exists(name):
-            raise
-        return {split: [HubFile(**one) for one in own] for split, own in json.loads(kept.read(name)).items()}
-    if not _has_images(builder, names):
-        return {}
-    splits = _listed(builder)
-    with contextlib.suppress(OSError):  # a cache that is only read still serves
-        kept.write(name, json.dumps(splits, default=vars).encode())
+    name = f"files-{key[:32]}.json"
+    # Without the hub, `datasets` gives a builder of no files: its latest copy, of whatever revision.
+    if _kept().exists(name) and (
+        datasets.config.HF_HUB_OFFLINE or not hub_builder(path, config, revision).config.data_files
+    ):
+        listed = json.loads(_kept().read(name))
+        return {split: [HubFile(**one) for one in own] for split, own in listed.items()}
+    builder = hub_builder(path, config, revision)
+    splits = _listed(builder) if _has_images(builder, names) else {}
+    if splits or _kept().exists(name):
+        _keep(name, splits)
     return splits
 
 
-@functools.cache
 def rows_in(file: HubFile) -> int:
     from huggingface_hub import try_to_load_from_cache
     from pyarrow import parquet
@@ -76,8 +75,22 @@ def rows_in(file: HubFile) -> int:
     cached = try_to_load_from_cache(file.repository, file.path, revision=file.commit, repo_type="dataset")
     if isinstance(cached, str):
         return int(parquet.read_metadata(cached).num_rows)
+    if _kept().exists(name := f"rows-{file.digest}.json"):
+        return int(_kept().read(name))
     with _footer(f"hf://datasets/{file.repository}@{file.commit}/{file.path}", file.size) as footer:
-        return int(footer.metadata.num_rows)
+        _keep(name, rows := int(footer.metadata.num_rows))
+    return rows
+
+
+def _kept() -> Folder:
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    return open_folder(HF_ASSETS_CACHE) / f"rayft/v{_VERSION}"
+
+
+def _keep(name: str, answer: object) -> None:
+    with contextlib.suppress(OSError):  # a cache that is only read still serves
+        _kept().write(name, json.dumps(answer, default=vars).encode())
 
 
 def _has_images(builder: Any, names: set[str]) -> bool:

@@ -111,6 +111,10 @@ class SourceFile:
         return KINDS.get(self.suffix)
 
     @property
+    def is_parquet(self) -> bool:
+        return self.suffix in (".parquet", ".pq")
+
+    @property
     def image_folder(self) -> ImageFolder:
         if self.in_memory:
             own = self.in_memory.image_folder

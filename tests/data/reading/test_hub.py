@@ -17,6 +17,7 @@ from rayft.data.reading.hub_files import files_with_images, hub_builder
 from rayft.errors import DataError
 from rayft.images import content_of
 from rayft.inference.prompt_file import _estimated_images
+from rayft.plan import data_size
 from tests.data.pictures import png, seeing
 from tests.data.samples import config_for, numbered, prepared_for, steps, write
 from tests.support.mock_hub import mock_dataset_hub
@@ -115,13 +116,36 @@ def test_a_changed_file_on_the_hub_is_prepared_again(hub, tmp_path, monkeypatch)
         shutil.rmtree(tmp_path / "cache")
 
 
-def test_images_that_were_downloaded_need_no_network(hub, tmp_path, monkeypatch):
+def test_images_that_were_downloaded_need_no_network_and_go_before_an_older_copy(hub, tmp_path, monkeypatch):
+    publish(hub, 1)
+    datasets.load_dataset(ID)
+    shutil.rmtree(tmp_path / "driver/hub")  # the hub here has only one commit
     publish(hub)
-    prepared_for(config := config_for(ID, tmp_path), seeing()[0])
+    config = config_for({"path": ID, "split": "train[-2:]"}, tmp_path, shuffle=False)
+    prepared_for(config, seeing()[0])
     start_again_offline(hub, monkeypatch)
     assert is_prepared(config, seeing()[0])
-    config = config_for({"path": ID, "split": "train[-2:]"}, tmp_path, shuffle=False)
-    assert pictures_in(prepared_for(config, seeing()[0]), config) == [png(10), png(11)]
+    config = config_for({"path": ID, "split": "train[-3:]"}, tmp_path, shuffle=False)
+    assert pictures_in(prepared_for(config, seeing()[0]), config) == [png(9), png(10), png(11)]
+
+
+def test_a_dataset_that_is_gone_from_the_hub_is_not_taken_from_an_earlier_list(hub, tmp_path, monkeypatch):
+    publish(hub)
+    prepared_for(config := config_for(ID, tmp_path), seeing()[0])
+    with (
+        mock_dataset_hub({}, tmp_path / "driver", monkeypatch),
+        pytest.raises(DataError, match="cannot be loaded from the hub"),
+    ):
+        prepared_for(config, seeing()[0])
+
+
+def test_a_plan_counts_a_prepared_slice_however_large_its_split_is(hub, tmp_path, monkeypatch):
+    publish(hub)
+    monkeypatch.setattr(data_size, "_QUICK_TO_HASH_BYTES", 1)
+    prepared_for(config := config_for({"path": ID, "split": "train[:5]"}, tmp_path), seeing()[0])
+    monkeypatch.setattr(data_size, "Excerpt", None)
+    found = data_size.data_size(config, seeing()[0], None)
+    assert (found.basis, found.examples) == ("counted", 5)
 
 
 @pytest.mark.parametrize(("split", "first"), [("train[-2:]+test", 10), ("all", 0)])
